@@ -1,0 +1,33 @@
+"""Errors that a user can cause. Each message names the cause and the remedy."""
+
+
+class RedraftError(Exception):
+    """Base of every error that redraft raises on purpose."""
+
+
+class OptionError(RedraftError, ValueError):
+    """A setting is out of range, or does not go with another."""
+
+
+class PromptError(RedraftError, ValueError):
+    """A prompt is empty, malformed or too long."""
+
+
+class CheckpointError(RedraftError):
+    """A model or a drafter is missing, damaged or unsupported."""
+
+
+class BackendError(RedraftError):
+    """A back end is not installed, or cannot run on this machine."""
+
+
+class BuildError(RedraftError):
+    """An engine or a drafter could not be made or written."""
+
+
+class EngineError(RedraftError):
+    """An engine folder cannot be opened, or the engine is closed."""
+
+
+class GenerationError(RedraftError):
+    """One request failed while it ran."""

@@ -1,0 +1,204 @@
+"""From a checkpoint's config.json to our decoder's shape, refusing what we do not implement."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CONFIG_MAPPING
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from redraft.errors import CheckpointError
+from redraft.models.decoder import DecoderConfig
+from redraft.quiet import quiet_libraries
+
+# What sets each family apart, as DecoderConfig fields.
+FAMILIES: dict[str, Callable[[Any], dict[str, bool]]] = {
+    "llama": lambda c: {
+        "qkv_bias": c.attention_bias,
+        "output_bias": c.attention_bias,
+        "mlp_bias": c.mlp_bias,
+    },
+    "mistral": lambda c: {},
+    "phi3": lambda c: {},
+    "qwen2": lambda c: {"qkv_bias": True},
+    "qwen3": lambda c: {
+        "qkv_bias": c.attention_bias,
+        "output_bias": c.attention_bias,
+        "qk_norm": True,
+    },
+}
+
+# The keys that each kind of rotary scaling reads, beside the common ones.
+_ROPE_COMMON = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_ROPE_LENGTH = {"factor", "original_max_position_embeddings"}
+_ROPE_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": _ROPE_LENGTH | {"low_freq_factor", "high_freq_factor"},
+    "longrope": _ROPE_LENGTH | {"attention_factor", "short_factor", "long_factor"},
+    "yarn": _ROPE_LENGTH
+    | {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
+    | {"finetuned"},  # a note from the original YaRN code, read by dynamic YaRN alone
+}
+
+# Fields of related architectures that change the maths, with the values that leave it alone.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "hidden_activation": ("silu", "swish"),
+    "is_causal": (True,),
+    **dict.fromkeys(
+        (
+            *("rope_interleaved", "alibi", "use_alibi", "use_logn_attn", "use_dynamic_ntk"),
+            *("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"),
+            *("query_pre_attn_scalar", "attention_multiplier", "attention_chunk_size"),
+            *("num_experts", "num_local_experts", "n_routed_experts", "no_rope_layers"),
+            *("dual_chunk_attention_config", "per_layer_config", "use_bidirectional_attention"),
+            *("use_parallel_residual", "use_qk_norm", "qk_layernorm", "lm_head_bias"),
+            *("is_encoder_decoder", "add_cross_attention", "scale_depth", "dim_model_base"),
+        ),
+        (False,),
+    ),
+    **dict.fromkeys(
+        (
+            *("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"),
+            *("scale_emb", "rope_ratio", "rotary_pct"),
+        ),
+        (1,),
+    ),
+}
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size"),
+    *("num_hidden_layers", "num_attention_heads"),
+)
+
+
+class ModelConfig:
+    """A checked config.json. transformers fills in each family's defaults and old spellings."""
+
+    def __init__(self, raw: dict[str, Any], origin: str) -> None:
+        self._origin = origin
+        self._check_fields(raw)
+        try:
+            with quiet_libraries():
+                self._parsed: Any = CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
+        except Exception as cause:  # its validators raise classes of several libraries
+            reason = " ".join(str(cause).split())
+            raise CheckpointError(f"{origin} is not valid: {reason} Correct it.") from cause
+        self._rope: dict[str, Any] = self._parsed.rope_parameters
+        self._check_rope()
+        self.decoder = self._decoder_config()
+        self.dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "")
+        self.max_positions = self._max_positions()
+        self.rotary_tables(1, 1)  # a bad rotary value should fail now, not in mid-build
+
+    def rotary_tables(self, capacity: int, max_seq_len: int) -> tuple[Tensor, Tensor]:
+        """cos and sin, [capacity, rotary size / 2]. `max_seq_len` picks longrope's factors."""
+        size, kind = self.decoder.rotary_size, self._rope["rope_type"]
+        try:
+            if kind == "default":
+                exponents = torch.arange(0, size, 2).float() / size
+                frequencies, scale = 1.0 / self._rope["rope_theta"] ** exponents, 1.0
+            else:
+                with quiet_libraries():
+                    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](
+                        self._parsed, seq_len=max_seq_len
+                    )
+        except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as cause:
+            raise CheckpointError(
+                f"{self._origin} has rotary settings that cannot be used ({cause}). "
+                "Correct rope_theta and rope_scaling."
+            ) from cause
+        angles = torch.outer(torch.arange(capacity).float(), frequencies)
+        return angles.cos() * scale, angles.sin() * scale
+
+    def _unsupported(self, field: str, value: object, hint: str = "") -> CheckpointError:
+        return CheckpointError(
+            f"{self._origin} sets {field} to {value!r}, which redraft does not implement. "
+            f"{hint or 'Use a checkpoint without it.'}"
+        )
+
+    def _check_fields(self, raw: dict[str, Any]) -> None:
+        family = raw.get("model_type")
+        if not isinstance(family, str) or family not in FAMILIES:
+            raise self._unsupported("model_type", family, f"It builds {', '.join(FAMILIES)}.")
+        for field in ("quantization_config", "quantization", "compression_config"):
+            if raw.get(field):
+                raise CheckpointError(
+                    f"{self._origin} has {field}: another tool has quantized this checkpoint. "
+                    "Build from the original weights, with --quantize int8 or int4."
+                )
+        for name in raw.get("architectures") or ():
+            if str(name).lower() != f"{family}forcausallm":
+                raise self._unsupported("architectures", name, "Use a causal language model.")
+        for field, neutral in _NEUTRAL_VALUES.items():
+            if raw.get(field) is not None and raw[field] not in neutral:
+                raise self._unsupported(field, raw[field])
+        for field in _SIZES:
+            if type(raw.get(field)) is not int or raw[field] < 1:
+                raise CheckpointError(
+                    f"{self._origin} needs {field} as a positive integer, not {raw.get(field)!r}."
+                )
+
+    def _check_rope(self) -> None:
+        kind = self._rope.get("rope_type")
+        if kind not in _ROPE_KEYS:
+            raise self._unsupported("rope_type", kind, f"It implements {', '.join(_ROPE_KEYS)}.")
+        for key in sorted(self._rope.keys() - _ROPE_COMMON - _ROPE_KEYS[kind]):
+            if self._rope[key] is not None:
+                raise self._unsupported(f"rope_scaling's {key}", self._rope[key])
+        # transformers rotates whole heads in every other family, whatever the config says.
+        fraction = self._rope.get("partial_rotary_factor", 1.0)
+        if fraction != 1 and self._parsed.model_type != "phi3":
+            raise self._unsupported("partial_rotary_factor", fraction, "Only phi3 has it.")
+
+    def _decoder_config(self) -> DecoderConfig:
+        c = self._parsed
+        head_size = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
+        if c.num_key_value_heads < 1 or c.num_attention_heads % c.num_key_value_heads:
+            raise self._unsupported(
+                "num_key_value_heads", c.num_key_value_heads, "It must divide num_attention_heads."
+            )
+        traits = FAMILIES[c.model_type](c)
+        for field, trait in (("attention_bias", "qkv_bias"), ("mlp_bias", "mlp_bias")):
+            if getattr(c, field, False) and not traits.get(trait):
+                raise self._unsupported(field, True, f"{c.model_type} models have no such bias.")
+        return DecoderConfig(
+            vocab_size=c.vocab_size,
+            hidden_size=c.hidden_size,
+            mlp_size=c.intermediate_size,
+            heads=c.num_attention_heads,
+            kv_heads=c.num_key_value_heads,
+            head_size=head_size,
+            rotary_size=int(head_size * self._rope.get("partial_rotary_factor", 1.0)),
+            norm_eps=c.rms_norm_eps,
+            windows=self._windows(),
+            tied_head=c.tie_word_embeddings,
+            **traits,
+        )
+
+    def _windows(self) -> tuple[int | None, ...]:
+        c = self._parsed
+        window = getattr(c, "sliding_window", None)
+        if window is not None and (c.model_type == "llama" or window < 1):
+            raise self._unsupported("sliding_window", window)
+        kinds = getattr(c, "layer_types", None)
+        if kinds is None:
+            return (window,) * c.num_hidden_layers
+        by_kind = {"full_attention": None} | ({"sliding_attention": window} if window else {})
+        for kind in kinds:
+            if kind not in by_kind:
+                raise self._unsupported("layer_types", kind)
+        windows = tuple(by_kind[kind] for kind in kinds)
+        if c.model_type == "phi3" and set(windows) != {window}:
+            raise self._unsupported("layer_types", kinds)
+        return windows
+
+    def _max_positions(self) -> int:
+        """The longest context that the model claims. Some configs leave the scaling out of it."""
+        stated = self._parsed.max_position_embeddings
+        if self._rope["rope_type"] not in ("linear", "yarn"):
+            return stated
+        original = self._rope.get("original_max_position_embeddings", stated)
+        return max(stated, int(original * (self._rope.get("factor") or 1)))

@@ -1,0 +1,1 @@
+"""Distilling a drafter from a checkpoint."""
