@@ -1,3 +1,24 @@
-"""Ahead-of-time TensorRT engines for LLMs, with speculative decoding inside."""
+"""Ahead-of-time TensorRT engines for LLMs, with speculative decoding inside.
+
+The names in `__all__` are public. Every module of the package is internal.
+"""
+
+from typing import TYPE_CHECKING
+
+from redraft.api import build
+from redraft.errors import RedraftError
+from redraft.runtime.params import SamplingParams
+
+if TYPE_CHECKING:
+    from redraft.runtime.engine import Engine
 
 __version__ = "0.1.0"
+__all__ = ["Engine", "RedraftError", "SamplingParams", "build"]
+
+
+def __getattr__(name: str) -> "type[Engine]":
+    if name != "Engine":
+        raise AttributeError(f"module 'redraft' has no attribute {name!r}")
+    from redraft.runtime.engine import Engine  # loads torch, so only on demand
+
+    return Engine

@@ -1,5 +1,7 @@
 """Errors that a user can cause. Each message names the cause and the remedy."""
 
+from collections.abc import Sequence
+
 
 class RedraftError(Exception):
     """Base of every error that redraft raises on purpose."""
@@ -30,4 +32,8 @@ class EngineError(RedraftError):
 
 
 class GenerationError(RedraftError):
-    """One request failed while it ran."""
+    """One request failed while it ran. `results` has the others', and None for each failure."""
+
+    def __init__(self, message: str, results: Sequence[object] = ()) -> None:
+        super().__init__(message)
+        self.results = list(results)

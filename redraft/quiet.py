@@ -5,7 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_LOGGERS = ("transformers", "huggingface_hub", "torch.onnx", "torch.export", "onnxscript", "onnx_ir")
+_LOGGERS = (
+    "transformers",
+    "huggingface_hub",
+    "torch.onnx",
+    "torch.export",
+    "onnxscript",
+    "onnx_ir",
+)
 
 
 @contextmanager

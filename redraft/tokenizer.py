@@ -30,6 +30,7 @@ class Tokenizer:
         self.end_token: int | None = self._inner.eos_token_id
         self.has_chat_template = bool(self._inner.chat_template)
         self.size = len(self._inner)
+        self.longest_token = max(map(len, self._inner.get_vocab()))  # in characters, at most
         added = self._inner.added_tokens_decoder
         self.special_tokens = frozenset(id_ for id_, token in added.items() if token.special)
 
@@ -77,7 +78,9 @@ class Tokenizer:
                 [dict(message) for message in messages], tokenize=False, add_generation_prompt=True
             )
         except jinja2.TemplateError as cause:
-            raise PromptError(f"The model's chat template refuses these messages: {cause}") from cause
+            raise PromptError(
+                f"The model's chat template refuses these messages: {cause}"
+            ) from cause
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         return self.encode(self.render_chat(messages), add_special_tokens=False)

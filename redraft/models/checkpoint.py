@@ -108,7 +108,9 @@ class Checkpoint:
         with torch.device("meta"):
             shapes = {name: tuple(p.shape) for name, p in Decoder(config, 1).named_parameters()}
         outer = {"embedding.weight": _EMBEDDING, "norm.weight": _NORM, "head.weight": _HEAD}
-        modules = _LAYER_MODULES | (_PHI3_MODULES if self._raw_config["model_type"] == "phi3" else {})
+        modules = _LAYER_MODULES | (
+            _PHI3_MODULES if self._raw_config["model_type"] == "phi3" else {}
+        )
         qkv_rows = [n * config.head_size for n in (config.heads, config.kv_heads, config.kv_heads)]
         layout = {}
         for name, shape in shapes.items():

@@ -22,7 +22,13 @@ _ENTRY_POINTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_FLOATS = {"F16", "BF16", "F32", "F64", *map(str, (torch.half, torch.bfloat16, torch.float, torch.double))}
+_FLOATS = {
+    "F16",
+    "BF16",
+    "F32",
+    "F64",
+    *map(str, (torch.half, torch.bfloat16, torch.float, torch.double)),
+}
 _DOWNLOAD_AGAIN = "Download or save the checkpoint again."
 
 

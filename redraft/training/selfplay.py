@@ -33,7 +33,10 @@ class ChatFrame:
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "ChatFrame":
         if not tokenizer.has_chat_template:
-            return cls(tokenizer.encode("Question:\n"), tokenizer.encode("\nAnswer:", add_special_tokens=False))
+            return cls(
+                tokenizer.encode("Question:\n"),
+                tokenizer.encode("\nAnswer:", add_special_tokens=False),
+            )
         before, after = tokenizer.render_chat([{"role": "user", "content": _MARK}]).split(_MARK)
         return cls(*(tokenizer.encode(part, add_special_tokens=False) for part in (before, after)))
 
@@ -74,7 +77,9 @@ class SelfPlay:
         finished: list[_Conversation] = []
         written = 0
         while written < tokens:
-            hidden = self._forward([row.due.popleft() for row in rows], [row.length for row in rows])
+            hidden = self._forward(
+                [row.due.popleft() for row in rows], [row.length for row in rows]
+            )
             for row in rows:
                 row.length += 1
             free = [i for i, row in enumerate(rows) if not row.due]

@@ -1,0 +1,58 @@
+"""Which back ends this machine can build for, and which it can run."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+
+from redraft.errors import BackendError
+
+STANDARD, RTX = "tensorrt", "tensorrt_rtx"
+INSTALL = {STANDARD: "pip install 'redraft[tensorrt]'", RTX: "pip install 'redraft[rtx]'"}
+
+
+class Choice(NamedTuple):
+    backend: str
+    for_gpu: bool
+    library: str | None  # the TensorRT module that compiles the plan
+    reason: str
+
+
+def gpu_capability() -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+
+
+def installed(module: str) -> bool:
+    return find_spec(module) is not None
+
+
+def choose_backend(wanted: str) -> Choice:
+    """Resolve `auto` to what can run here. A back end that is named is taken or refused."""
+    gpu = gpu_capability()
+    if wanted == "tensorrt":
+        library = _compiling_library(gpu is not None)
+        return Choice(wanted, True, library, f"as asked, compiled by {library}")
+    if wanted != "auto":
+        return Choice(wanted, wanted == "torch" and gpu is not None, None, "as asked")
+    if gpu is None:
+        return Choice("onnxruntime", False, None, "since torch finds no NVIDIA GPU")
+    rtx_runs = gpu in ((8, 0), (8, 6), (8, 9)) or gpu[0] == 12
+    for library, runs in ((STANDARD, True), (RTX, rtx_runs)):
+        if runs and installed(library):
+            return Choice("tensorrt", True, library, f"since there is a GPU, and {library} for it")
+    return Choice("torch", True, None, "since there is a GPU, but no TensorRT for it")
+
+
+def _compiling_library(has_gpu: bool) -> str:
+    for library in (STANDARD, RTX) if has_gpu else (RTX,):
+        if installed(library):
+            return library
+    if installed(STANDARD):
+        raise BackendError(
+            "Standard TensorRT compiles only on a GPU, and torch finds none. "
+            f"TensorRT-RTX needs none: {INSTALL[RTX]}"
+        )
+    raise BackendError(
+        f"TensorRT is not installed. Run {INSTALL[STANDARD]} for a data-centre GPU, or "
+        f"{INSTALL[RTX]} for an RTX card or none; or use --backend onnxruntime."
+    )

@@ -1,0 +1,1 @@
+"""From a checkpoint to an engine folder: step -> ONNX -> plan."""

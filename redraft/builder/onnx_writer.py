@@ -1,0 +1,78 @@
+"""Lowering a traced step for one back end, and streaming its weights to disk beside it."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+import torch
+from torch import Tensor
+
+from redraft.manifest import GRAPH, GRAPH_DATA
+from redraft.models.checkpoint import Weights
+from redraft.plugins.emitter import Emitter, Lowering
+from redraft.tensors import Signature
+
+_ALIGNMENT = 4096  # so that a weight can be mapped rather than read
+
+Layouts = dict[str, Callable[[Tensor], Tensor]]
+
+
+def write_onnx(
+    model: ir.Model,
+    signature: Signature,
+    lowerings: Mapping[str, Lowering],
+    weights: Weights,
+    folder: Path,
+) -> None:
+    """Write the graph and its external data. One weight is in memory at a time."""
+    layouts = _lower(model, lowerings)
+    _tidy(model, signature)
+    with (folder / GRAPH_DATA).open("wb") as data:
+        for name, weight in weights:
+            value = model.graph.initializers[name]
+            assert value.dtype is not None and value.shape is not None
+            laid_out = layouts[name](weight) if name in layouts else weight
+            offset = data.seek(-data.tell() % _ALIGNMENT, 1)
+            length = data.write(laid_out.contiguous().view(torch.uint8).numpy().data)
+            value.const_value = ir.ExternalTensor(
+                GRAPH_DATA, offset, length, value.dtype, shape=value.shape, name=name
+            )
+    (folder / GRAPH).write_bytes(ir.to_proto(model).SerializeToString())
+
+
+def _lower(model: ir.Model, lowerings: Mapping[str, Lowering]) -> Layouts:
+    layouts: Layouts = {}
+    for node in list(model.graph):
+        if node.domain == "redraft":
+            op = Emitter()
+            attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+            outputs = lowerings[node.op_type](op, *node.inputs, **attributes)
+            for index, new in enumerate(op.tape.nodes):
+                new.name = new.outputs[0].name = f"{node.name}.{index}"
+            ir.convenience.replace_nodes_and_values(
+                model.graph, node, [node], op.tape.nodes, node.outputs, outputs
+            )
+            layouts |= op.layouts
+    domains = {node.domain for node in model.graph}
+    model.opset_imports.update(dict.fromkeys(domains - {""}, 1))
+    del model.opset_imports["redraft"]
+    return layouts
+
+
+def _tidy(model: ir.Model, signature: Signature) -> None:
+    """Keep the shapes that were declared, and nothing else that the trace left behind."""
+    graph = model.graph
+    passes.CommonSubexpressionEliminationPass()(model)
+    passes.NameFixPass()(model)
+    graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
+    for node in graph:
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
+            value.shape = None
+    declared = (*signature.inputs, *signature.outputs)
+    for value, spec in zip((*graph.inputs, *graph.outputs), declared, strict=True):
+        value.name, value.shape = spec.name, ir.Shape(spec.axes)

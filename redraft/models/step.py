@@ -1,0 +1,129 @@
+"""One call of the engine: run the tree, pick, verify, and draft the next tree."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from redraft.models.decoder import Decoder, DecoderConfig
+from redraft.models.indexing import count, rows_of, take, with_rows
+from redraft.models.quantization import quantize_layers
+from redraft.models.redrafter import ReDrafter, ReDrafterConfig
+from redraft.models.sampling import draft_noise, pick_tokens, report_logprobs
+from redraft.models.step_io import StepInputs, StepOutputs
+from redraft.models.tree import (
+    NO_TOKEN,
+    Candidates,
+    Tree,
+    best_nodes,
+    first_nodes,
+    locate_cells,
+    root_alone,
+    subtree,
+    to_tree,
+)
+from redraft.models.verification import verify
+from redraft.plugins.attention import LayerCache
+
+
+@dataclass(frozen=True)
+class StepConfig:
+    """All that decides the step's graph. The weights are apart."""
+
+    decoder: DecoderConfig
+    drafter: ReDrafterConfig | None
+    beams: int  # W
+    draft_len: int  # D; 0 with no drafter
+    max_nodes: int  # M
+    capacity: int  # of the cache and the rotary tables
+    dtype: str
+    quantize: str | None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "StepConfig":
+        decoder, drafter = fields["decoder"], fields["drafter"]
+        parts = {
+            "decoder": DecoderConfig(**{**decoder, "windows": tuple(decoder["windows"])}),
+            "drafter": drafter and ReDrafterConfig(**drafter),
+        }
+        return cls(**{**fields, **parts})
+
+
+class Step(nn.Module):
+    """Made without weights, on the meta device: `fill` gives it some, and the export needs none."""
+
+    def __init__(self, config: StepConfig) -> None:
+        super().__init__()
+        self.config = config
+        with torch.device("meta"):
+            self.decoder = Decoder(config.decoder, config.capacity)
+            self.drafter = ReDrafter(config.drafter) if config.drafter else None
+            if config.quantize:
+                quantize_layers(self.decoder, self.drafter, config.quantize)
+        self.to(getattr(torch, config.dtype)).requires_grad_(False).eval()
+
+    def forward(
+        self, inputs: StepInputs, caches: Sequence[LayerCache]
+    ) -> tuple[StepOutputs, list[LayerCache]]:
+        tree = Tree(inputs.flat_tokens, inputs.position_offsets, inputs.tree_mask)
+        tree = first_nodes(tree, inputs.node_range, inputs.tree_sizes)
+        hidden, updated = self.decoder(*tree, inputs.cache_lengths, inputs.context_slots, caches)
+        hidden = take(hidden.view(*tree.tokens.shape, hidden.shape[1]), inputs.logit_rows)
+        logits = self.decoder.logits(hidden.flatten(0, 1))
+        logits = logits.view(*inputs.logit_rows.shape, logits.shape[1])
+
+        positions = inputs.cache_lengths[:, None] + tree.depths.gather(1, inputs.logit_rows) + 1
+        tree = subtree(tree, inputs.logit_rows)
+        picks = pick_tokens(logits, tree, positions, inputs)
+        length, path, on_path, last = verify(tree, picks, self.config.draft_len)
+        tokens = picks.gather(1, path)
+        logprobs = report_logprobs(logits, path, tokens, inputs.logprob_rows)
+        finite = count(logits.sum(-1).gather(1, path).abs() < torch.inf) == path.shape[1]
+
+        root, root_position = picks.gather(1, last)[:, 0], positions.gather(1, last)
+        candidates = self._draft(take(hidden, last), root, root_position, inputs)
+        beams = candidates.paths[:, -self.config.beams :]
+        nodes = best_nodes(candidates, self.config.max_nodes)
+        next_tree = to_tree(nodes)
+        outputs = StepOutputs(
+            num_accepted_tokens=length,
+            accepted_tokens=torch.where(on_path, tokens, NO_TOKEN),
+            accepted_path=torch.where(on_path, inputs.logit_rows.gather(1, path), -1),
+            logits_finite=finite,
+            token_logprobs=logprobs.chosen,
+            top_logprobs=logprobs.top,
+            top_tokens=logprobs.top_tokens,
+            next_draft_tokens=beams,
+            next_draft_indices=locate_cells(beams, nodes),
+            next_flat_tokens=next_tree.tokens,
+            next_spec_decoding_position_offsets=next_tree.depths,
+            spec_decoding_mask=next_tree.mask,
+            next_node_scores=nodes.scores,
+            logits=logits,
+            hidden_states=hidden,
+        )
+        return outputs, updated
+
+    def _draft(
+        self, hidden: Tensor, root: Tensor, root_position: Tensor, inputs: StepInputs
+    ) -> Candidates:
+        """Candidates for every row: drafted in `draft_rows`, and the root alone in the others."""
+        beams, draft_len, rows = self.config.beams, self.config.draft_len, inputs.draft_rows
+        alone = root_alone(root, 1 + beams * draft_len, draft_len)
+        if self.drafter is None:
+            return alone
+        positions = root_position + torch.arange(1, draft_len + 1, device=root.device)
+        noise = draft_noise(positions, self.drafter.vocabulary, inputs)
+        hidden, root, noise = (rows_of(part, rows) for part in (hidden, root, noise))
+        drafted = self.drafter.draft(hidden, root, self.decoder.embedding, noise, beams)
+        return Candidates(*(with_rows(a, rows, d) for a, d in zip(alone, drafted, strict=True)))
+
+
+def run_flat(step: Step, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Call the step with flat inputs, and return flat outputs, both in the signature's order."""
+    fixed = len(StepInputs._fields)
+    keys, values = tensors[fixed::2], tensors[fixed + 1 :: 2]
+    outputs, caches = step(StepInputs(*tensors[:fixed]), list(map(LayerCache, keys, values)))
+    return (*outputs, *(tensor for cache in caches for tensor in cache))

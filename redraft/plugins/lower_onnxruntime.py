@@ -1,0 +1,75 @@
+"""The plugin ops in the forms that ONNX Runtime runs fastest on a CPU."""
+
+import onnx_ir as ir
+
+from redraft.plugins.cutoff import GRID_END, GRID_STEP
+from redraft.plugins.emitter import Emitter, Lowering
+from redraft.plugins.quantized import BLOCK
+
+_BINS = 1024
+# MatMulNBits has fast kernels only at this level, which rounds each block of activations to int8.
+_INT8_COMPUTE = 4
+
+
+def cached_attention(
+    op: Emitter, *inputs: ir.Value, heads: int, kv_heads: int, head_size: int
+) -> tuple[ir.Value, ...]:
+    query, key, value, keys, values, lengths, mask = inputs
+
+    def by_head(x: ir.Value, count: int) -> ir.Value:
+        return op("Transpose", op("Reshape", x, [0, 0, count, head_size]), perm=[0, 2, 1, 3])
+
+    keys = op("TensorScatter", keys, by_head(key, kv_heads), lengths)
+    values = op("TensorScatter", values, by_head(value, kv_heads), lengths)
+    context = op("Shape", mask, start=3)
+    live = (op("Slice", cache, [0], context, [2]) for cache in (keys, values))
+    attended = op("Attention", by_head(query, heads), *live, mask)
+    attended = op("Transpose", attended, perm=[0, 2, 1, 3])
+    return op("Reshape", attended, [0, 0, heads * head_size]), keys, values
+
+
+def quantized_matmul(
+    op: Emitter, *inputs: ir.Value, bits: int, rows: int, columns: int
+) -> tuple[ir.Value, ...]:
+    x, codes, scales = inputs
+    # int8's one scale a row is repeated for each block, and long blocks run faster.
+    block = next(size for size in (64, BLOCK) if columns % size == 0) if bits == 8 else BLOCK
+    blocks = columns // block
+    assert scales.dtype is not None
+    op.relayout(codes, ir.DataType.UINT8, [rows, blocks, block * bits // 8], lambda c: c)
+    op.relayout(scales, scales.dtype, [rows, blocks], lambda s: s.expand(rows, blocks))
+    sizes = {"K": columns, "N": rows, "bits": bits, "block_size": block}
+    product = op(
+        "MatMulNBits",
+        x,
+        codes,
+        scales,
+        domain="com.microsoft",
+        accuracy_level=_INT8_COMPUTE,
+        **sizes,
+    )
+    return (product,)
+
+
+def cutoff(op: Emitter, *inputs: ir.Value) -> tuple[ir.Value, ...]:
+    """Radix selection: three histograms, each over the bin in which the last one met the target."""
+    levels, weights, target = inputs
+    shape = op("Concat", op("Shape", levels, end=2), [_BINS + 2], axis=0)
+    empty, found, width = op("Expand", 0.0, shape), op("Mul", target, 0.0), GRID_END / _BINS
+    while width >= GRID_STEP:
+        # Bin _BINS takes what lies above the range, and bin -1, the last, what lies below it.
+        bins = op("Clip", op("Mul", op("Sub", levels, found), 1 / width), -1.0, _BINS)
+        bins = op("Cast", op("Floor", bins), to=ir.DataType.INT32)
+        histogram = op("ScatterElements", empty, bins, weights, axis=2, reduction="add")
+        missing = op("Sub", target, op("Slice", histogram, [_BINS + 1], [_BINS + 2], [2]))
+        running = op("CumSum", op("Slice", histogram, [0], [_BINS - 1], [2]), op("Squeeze", [2]))
+        short = op("ReduceSum", op("Cast", op("Less", running, missing), to=ir.DataType.FLOAT), [2])
+        found, width = op("Add", found, op("Mul", short, width)), width / _BINS
+    return (found,)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "CachedAttention": cached_attention,
+    "QuantizedMatMul": quantized_matmul,
+    "Cutoff": cutoff,
+}

@@ -1,0 +1,69 @@
+"""The plugin ops as native TensorRT layers, so that one graph serves TensorRT and TensorRT-RTX."""
+
+import onnx_ir as ir
+
+from redraft.plugins.cutoff import GRID_END, GRID_STEP
+from redraft.plugins.emitter import Emitter, Lowering
+from redraft.plugins.quantized import BLOCK, pack_nibbles, unpack
+
+_FUSED_HEAD_SIZES = {"float16": (64, 80, 96, 128, 256), "bfloat16": (64, 80, 96, 128)}
+
+
+def attention_fuses(dtype: str, head_size: int) -> bool:
+    return head_size in _FUSED_HEAD_SIZES.get(dtype.lower(), ())
+
+
+def cached_attention(
+    op: Emitter, *inputs: ir.Value, heads: int, kv_heads: int, head_size: int
+) -> tuple[ir.Value, ...]:
+    query, key, value, keys, values, lengths, mask = inputs
+
+    def by_head(x: ir.Value, count: int) -> ir.Value:
+        return op("Transpose", op("Reshape", x, [0, 0, count, head_size]), perm=[0, 2, 1, 3])
+
+    assert keys.dtype is not None
+    # Without this attribute the build fails unless the kernel fuses, which proves that it does.
+    fallback = {} if attention_fuses(keys.dtype.name, head_size) else {"TRT_decomposable": 1}
+    keys = op("TensorScatter", keys, by_head(key, kv_heads), lengths)
+    values = op("TensorScatter", values, by_head(value, kv_heads), lengths)
+    context = op("Shape", mask, start=3)
+    live = (op("Slice", cache, [0], context, [2]) for cache in (keys, values))
+    attended = op("Attention", by_head(query, heads), *live, mask, **fallback)  # type: ignore[arg-type]
+    attended = op("Transpose", attended, perm=[0, 2, 1, 3])
+    return op("Reshape", attended, [0, 0, heads * head_size]), keys, values
+
+
+def quantized_matmul(
+    op: Emitter, *inputs: ir.Value, bits: int, rows: int, columns: int
+) -> tuple[ir.Value, ...]:
+    x, codes, scales = inputs
+    assert scales.dtype is not None
+    if bits == 8:
+        op.relayout(codes, ir.DataType.INT8, [columns, rows], lambda c: unpack(c, 8).T)
+        op.relayout(scales, scales.dtype, [rows], lambda s: s)
+        weight = op("DequantizeLinear", codes, scales, axis=1)
+    else:
+        op.relayout(
+            codes, ir.DataType.INT4, [columns, rows], lambda c: pack_nibbles(unpack(c, 4).T)
+        )
+        op.relayout(scales, scales.dtype, [columns // BLOCK, rows], lambda s: s.T)
+        weight = op("DequantizeLinear", codes, scales, axis=0, block_size=BLOCK)
+    return (op("MatMul", x, weight),)
+
+
+def cutoff(op: Emitter, *inputs: ir.Value) -> tuple[ir.Value, ...]:
+    """Bisection: find, bit by bit, the greatest level below which the weights fall short."""
+    levels, weights, target = inputs
+    found, step = op("Mul", target, 0.0), GRID_END / 2
+    while step >= GRID_STEP:
+        tried = op("Add", found, step)
+        below = op("ReduceSum", op("Where", op("Less", levels, tried), weights, 0.0), [2])
+        found, step = op("Where", op("Less", below, target), tried, found), step / 2
+    return (found,)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "CachedAttention": cached_attention,
+    "QuantizedMatMul": quantized_matmul,
+    "Cutoff": cutoff,
+}

@@ -1,0 +1,59 @@
+"""What an engine is built from, and how."""
+
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from redraft import checks
+
+BACKENDS = ("auto", "tensorrt", "onnxruntime", "torch")
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+PRECISIONS = ("int8", "int4")
+KV_CACHES = ("linear",)
+# The tree logic compares all pairs of candidates, and a draft is unrolled in the graph.
+LIMITS = {"max_batch_size": 256, "beams": 64, "draft_len": 16, "max_nodes": 256}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of a build. None asks for the default; a manifest holds what was chosen."""
+
+    model: str
+    revision: str | None = None
+    drafter: str = "auto"
+    backend: str = "auto"
+    dtype: str | None = None
+    quantize: str | None = None
+    kv_cache: str = "linear"
+    keep_onnx: bool = False
+    max_batch_size: int | None = None
+    max_seq_len: int | None = None
+    beams: int | None = None
+    draft_len: int | None = None
+    max_nodes: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("model", "drafter", "revision"):
+            value = getattr(self, name)
+            if not (isinstance(value, str) and value) and (name, value) != ("revision", None):
+                raise checks.refusal(name, "a name or a path", value)
+        checks.choice("backend", self.backend, BACKENDS)
+        checks.choice("kv_cache", self.kv_cache, KV_CACHES)
+        checks.flag("keep_onnx", self.keep_onnx)
+        for name, choices in (("dtype", DTYPES), ("quantize", PRECISIONS)):
+            if getattr(self, name) is not None:
+                checks.choice(name, getattr(self, name), choices)
+        for name in ("max_seq_len", *LIMITS):
+            if (value := getattr(self, name)) is not None:
+                low = 2 if name == "max_seq_len" else 1
+                object.__setattr__(self, name, checks.integer(name, value, low, LIMITS.get(name)))
+
+    def command(self, out: Path) -> str:
+        """The command line that builds this recipe."""
+        options = asdict(self)
+        words = ["redraft", "build", options.pop("model"), "--out", str(out)]
+        for name, value in options.items():
+            flag = f"--{name.replace('_', '-')}"
+            if value:
+                words += [flag] if value is True else [flag, str(value)]
+        return shlex.join(words)

@@ -1,0 +1,1 @@
+"""Running an engine folder. The runtime knows an engine through its manifest alone."""

@@ -1,0 +1,114 @@
+"""The buffers of one step, allocated once from the manifest's declarations."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from redraft.runtime.device import ALIGNMENT, Device
+from redraft.tensors import Signature, TensorSpec
+
+
+class Buffer:
+    """Room for a tensor's largest shape. A smaller one is packed at its start."""
+
+    def __init__(self, spec: TensorSpec, flat: Tensor) -> None:
+        self.spec, self.flat = spec, flat
+        self._views: dict[tuple[int, ...], Tensor] = {}
+
+    def view(self, sizes: Mapping[str, int]) -> Tensor:
+        """The same shape gives the same object, so an executor can skip what has not changed."""
+        shape = self.spec.shape(sizes)
+        if shape not in self._views:
+            self._views[shape] = self.flat[: math.prod(shape)].view(shape)
+        return self._views[shape]
+
+
+class Arena:
+    """Small tensors side by side, on the host and on the device, so that one copy moves all."""
+
+    def __init__(self, specs: Sequence[TensorSpec], signature: Signature, device: Device) -> None:
+        dtypes = [getattr(torch, spec.dtype) for spec in specs]
+        sizes = [
+            -(-largest_size(spec, signature) * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+            for spec, dtype in zip(specs, dtypes, strict=True)
+        ]
+        self._host, self._device = (
+            device.host_bytes(sum(sizes)),
+            device.zeros([sum(sizes)], torch.uint8),
+        )
+        parts = list(
+            zip(specs, dtypes, self._host.split(sizes), self._device.split(sizes), strict=True)
+        )
+        self._arrays = {spec.name: host.view(dtype).numpy() for spec, dtype, host, _ in parts}
+        self.buffers = {spec.name: Buffer(spec, part.view(dtype)) for spec, dtype, _, part in parts}
+
+    def upload(self, values: Mapping[str, Sequence[int]]) -> None:
+        for name, flat in values.items():
+            self._arrays[name][: len(flat)] = flat
+        self._device.copy_(self._host, non_blocking=True)
+
+    def download(self) -> None:
+        self._host.copy_(self._device, non_blocking=True)
+
+    def array(self, name: str, sizes: Mapping[str, int]) -> npt.NDArray[Any]:
+        shape = self.buffers[name].spec.shape(sizes)
+        return self._arrays[name][: math.prod(shape)].reshape(shape)
+
+
+class StepBuffers:
+    """All that a step binds, but the cache and the requests' settings."""
+
+    def __init__(self, signature: Signature, device: Device) -> None:
+        specs, prompt = signature.tensors, signature.profiles["prompt"]
+        chunk = prompt["width"].max
+
+        def with_role(role: str) -> list[TensorSpec]:
+            return [spec for spec in specs.values() if spec.role == role]
+
+        def allocate(spec: TensorSpec) -> Buffer:
+            dtype = getattr(torch, spec.dtype)
+            return Buffer(spec, device.zeros([largest_size(spec, signature)], dtype))
+
+        self.uploads = Arena([*with_role("upload"), specs["flat_tokens"]], signature, device)
+        self.readback = Arena(with_role("readback"), signature, device)
+        self.results = {spec.name: allocate(spec) for spec in with_role("result")}
+        # A prompt is a chain: its depths count up, and its mask is a triangle.
+        counting = ("position_offsets", *(spec.name for spec in with_role("range")))
+        constants = {name: allocate(specs[name]) for name in (*counting, "tree_mask")}
+        for name in counting:
+            constants[name].flat.copy_(torch.arange(len(constants[name].flat)))
+        constants["tree_mask"].flat[: chunk**2] = torch.ones(chunk, chunk).tril().flatten()
+
+        self._fixed = self.uploads.buffers | self.readback.buffers | self.results | constants
+        self._tree_outputs = [spec for spec in signature.outputs if spec.role == "tree"]
+        self._tree, self._next_tree = ([allocate(s) for s in self._tree_outputs] for _ in range(2))
+        self._largest = signature.largest
+
+    def bind(self, sizes: Mapping[str, int], *, prompt: bool) -> dict[str, Tensor]:
+        buffers = self._fixed | {buffer.spec.name: buffer for buffer in self._next_tree}
+        if not prompt:
+            buffers |= {str(buffer.spec.feeds): buffer for buffer in self._tree}
+        return {name: buffer.view(sizes) for name, buffer in buffers.items()}
+
+    def swap_trees(self) -> None:
+        """After a decode step, its outputs become the next one's inputs."""
+        self._tree, self._next_tree = self._next_tree, self._tree
+
+    def keep_prompt_tree(self, row: int) -> None:
+        self._copy_tree(self._next_tree, 0, row)
+
+    def move_row(self, source: int, target: int) -> None:
+        self._copy_tree(self._tree, source, target)
+
+    def _copy_tree(self, buffers: Iterable[Buffer], source: int, target: int) -> None:
+        for old, new in zip(buffers, self._tree, strict=True):
+            new.view(self._largest)[target] = old.view(self._largest)[source]
+
+
+def largest_size(spec: TensorSpec, signature: Signature) -> int:
+    return max(math.prod(spec.bounds(profile)[2]) for profile in signature.profiles.values())

@@ -1,0 +1,150 @@
+"""The public face of the runtime."""
+
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from redraft.errors import EngineError, GenerationError, OptionError, PromptError
+from redraft.manifest import TOKENIZER, Manifest
+from redraft.runtime.admission import Prompt, make_request
+from redraft.runtime.executors import open_executor
+from redraft.runtime.loop import Loop
+from redraft.runtime.params import SamplingParams
+from redraft.runtime.request import Request
+from redraft.runtime.results import Chunk, Completion
+from redraft.runtime.runner import Runner
+from redraft.tokenizer import Tokenizer
+
+_LOCK_WAIT = 0.005  # seconds between looks at what another thread's steps have brought
+
+
+class Engine:
+    """A built engine, loaded. Threads may share it: their requests share its batch."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        folder = Path(folder).expanduser()
+        self._manifest = Manifest.read(folder)
+        self._manifest.check_files(folder)
+        self._tokenizer = Tokenizer(folder) if TOKENIZER in self._manifest.files else None
+        self._lock = threading.Lock()
+        try:
+            executor = open_executor(self._manifest, folder)
+            with executor.device.scope():
+                self._loop: Loop | None = Loop(self._manifest, Runner(self._manifest, executor))
+        except (torch.OutOfMemoryError, MemoryError) as cause:
+            raise EngineError(
+                f"{folder} does not fit in memory. Rebuild it with a lower --max-batch-size or "
+                "--max-seq-len, or with --quantize."
+            ) from cause
+
+    def generate(
+        self,
+        prompts: str | Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Completion]:
+        """Complete every prompt, and return the results in order.
+
+        If one fails, the others finish first, and are the `results` of the GenerationError.
+        """
+        requests = self._requests(prompts, params)
+        with self._submitted(requests):
+            for request in requests:
+                self._run_until(lambda request=request: request.done)  # type: ignore[misc]
+        results = [None if request.error else request.completion() for request in requests]
+        for index, request in enumerate(requests):
+            if request.error:
+                which = f"Prompt {index}: " if len(requests) > 1 else ""
+                raise GenerationError(f"{which}{request.error}", results)
+        return [result for result in results if result]
+
+    def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> Generator[Chunk, None, None]:
+        """Yield one prompt's completion as it is made. Closing the generator frees its slot."""
+        (request,) = self._requests([prompt], params)
+        return self._chunks(request)
+
+    def close(self) -> None:
+        """Release the engine's memory."""
+        with self._lock:
+            self._loop = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _requests(
+        self,
+        prompts: str | Iterable[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+    ) -> list[Request]:
+        self._open_loop()
+        if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping):
+            raise PromptError(f"generate takes a list of prompts, not a {type(prompts).__name__}.")
+        listed = [prompts] if isinstance(prompts, str) else list(prompts)
+        if not isinstance(params, list | tuple):
+            params = [SamplingParams() if params is None else params] * len(listed)  # type: ignore[list-item]
+        if len(params) != len(listed):
+            raise OptionError(
+                f"There are {len(listed)} prompts and {len(params)} SamplingParams. "
+                "Give one for all, or one for each."
+            )
+        requests = []
+        for index, (prompt, own) in enumerate(zip(listed, params, strict=True)):
+            try:
+                requests.append(make_request(prompt, own, self._manifest, self._tokenizer))
+            except (OptionError, PromptError) as mistake:
+                if len(listed) == 1:
+                    raise
+                raise type(mistake)(f"Prompt {index}: {mistake}") from None
+        return requests
+
+    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
+        with self._submitted([request]):
+            for index in range(request.max_tokens):
+                self._run_until(lambda index=index: index < len(request.chunks) or request.done)  # type: ignore[misc]
+                if index == len(request.chunks):
+                    break
+                yield request.chunks[index]
+        if request.error:
+            raise request.error
+
+    @contextmanager
+    def _submitted(self, requests: Sequence[Request]) -> Iterator[None]:
+        try:
+            for request in requests:
+                request.start_clock()
+                self._open_loop().arrivals.append(request)
+            yield
+        finally:
+            # Only a flag, since the garbage collector may close a stream in the midst of a step.
+            for request in requests:
+                request.cancelled = True
+
+    def _run_until(self, ready: Callable[[], bool]) -> None:
+        """Take steps, for everyone's requests, unless another thread is taking them."""
+        while not ready():
+            with self._turn() as mine:
+                if mine and not ready():
+                    self._open_loop().step()
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        mine = self._lock.acquire(timeout=_LOCK_WAIT)
+        try:
+            yield mine
+        finally:
+            if mine:
+                self._lock.release()
+
+    def _open_loop(self) -> Loop:
+        if (loop := self._loop) is None:
+            raise EngineError("This engine is closed. Open a new redraft.Engine.")
+        return loop

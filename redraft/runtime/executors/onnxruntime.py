@@ -1,0 +1,61 @@
+"""The exported step on ONNX Runtime's CPU provider, with the cache updated in place."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import torch
+from torch import Tensor
+
+from redraft.manifest import GRAPH, Manifest
+from redraft.runtime.cores import usable_cores
+from redraft.runtime.device import Cpu, address
+
+_ERRORS_ONLY = 3
+
+
+class _CpuBesideOnnxRuntime(Cpu):
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        # After a parallel op torch's idle threads spin, and take the cores from ONNX Runtime's.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with super().scope():
+                yield
+        finally:
+            torch.set_num_threads(threads)
+
+
+class OnnxRuntimeExecutor:
+    def __init__(self, manifest: Manifest, folder: Path) -> None:
+        self.device = _CpuBesideOnnxRuntime()
+        options = ort.SessionOptions()
+        options.log_severity_level = _ERRORS_ONLY
+        options.intra_op_num_threads = usable_cores()
+        # Shapes change at every step, so there is no memory pattern to reuse.
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = ort.InferenceSession(folder / GRAPH, options, ["CPUExecutionProvider"])
+        except Exception as cause:  # its error classes share no other base
+            problem = f"ONNX Runtime {ort.__version__} cannot load {folder / GRAPH}: {cause}"
+            raise manifest.refusal(folder, problem) from cause
+        self._binding = self._session.io_binding()
+        signature = manifest.signature
+        self._binders = {spec.name: self._binding.bind_input for spec in signature.inputs}
+        self._binders |= {spec.name: self._binding.bind_output for spec in signature.outputs}
+        self._dtypes = {name: np.dtype(spec.dtype) for name, spec in signature.tensors.items()}
+        self._bound: dict[str, Tensor] = {}
+
+    def launch(self, profile: str, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if self._bound.get(name) is not tensor:
+                self._bound.pop(name, None)
+                self._binders[name](
+                    name, "cpu", 0, self._dtypes[name], tensor.shape, address(tensor)
+                )
+                self._bound[name] = tensor
+        self._session.run_with_iobinding(self._binding)

@@ -1,0 +1,40 @@
+"""Gumbel noise that depends on the seed, the position and the token id, and on nothing else."""
+
+import torch
+from torch import Tensor
+
+_GOLDEN = 0x9E3779B97F4A7C15
+# SplitMix64's output function: shifts, each but the last followed by a multiplication.
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_MASK = 2**64 - 1
+
+
+def gumbel_noise(draws: list[tuple[int, int]], vocab_size: int, device: torch.device) -> Tensor:
+    """A row [V] in fp32 for each (seed, position)."""
+    keys = [
+        _signed(_mix(_mix(seed & _MASK) + position * _GOLDEN & _MASK)) for seed, position in draws
+    ]
+    bits = torch.tensor(keys).to(device, non_blocking=True)[:, None]
+    bits = bits + torch.arange(1, vocab_size + 1, device=device) * _signed(_GOLDEN)
+    for shift, factor in _ROUNDS:
+        bits ^= _shift_right(bits, shift)
+        bits *= _signed(factor)
+    # In fp64, so that the uniform is never 0 or 1 and the rare large values keep their odds.
+    uniform = _shift_right(bits, 12).double().add_(0.5).mul_(2.0**-52)
+    return uniform.log_().neg_().float().log_().neg_()
+
+
+def _mix(bits: int) -> int:
+    bits = bits + _GOLDEN & _MASK
+    for shift, factor in _ROUNDS:
+        bits = (bits ^ bits >> shift) * factor & _MASK
+    return bits
+
+
+def _shift_right(bits: Tensor, shift: int) -> Tensor:
+    """As for unsigned integers, which torch cannot shift."""
+    return (bits >> shift).bitwise_and_(_MASK >> shift)
+
+
+def _signed(bits: int) -> int:
+    return bits - 2**64 if bits >= 2**63 else bits

@@ -1,0 +1,61 @@
+"""An engine's inputs and outputs, as the manifest declares them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+MAX_LOGPROBS = 20
+
+# Who reads and writes a tensor, which decides where the runtime keeps it.
+Role = Literal[
+    "upload",  # written by the host before each step
+    "readback",  # read by the host after each step
+    "setting",  # a row for each request slot, written when the request needs it
+    "range",  # 0, 1, 2 and so on: an input that carries a length
+    "tree",  # an output of one step that is an input of the next
+    "cache",
+    "result",  # stays on the device
+]
+
+
+class Bounds(NamedTuple):
+    min: int
+    opt: int
+    max: int
+
+
+# An optimisation profile: the bounds of each named axis.
+Profile = Mapping[str, Bounds]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str  # as torch names it
+    axes: tuple[int | str, ...]  # a fixed size, or the name of a dynamic axis
+    role: Role
+    feeds: str | None = None  # for an output, the input that it becomes in the next step
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
+
+    def bounds(self, profile: Profile) -> list[tuple[int, ...]]:
+        """The smallest, the typical and the largest shape."""
+        return [self.shape({axis: b[i] for axis, b in profile.items()}) for i in range(3)]
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    profiles: dict[str, Profile]  # in the order of the plan's profiles
+
+    @property
+    def tensors(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in (*self.inputs, *self.outputs)}
+
+    @property
+    def largest(self) -> dict[str, int]:
+        """Each axis's greatest size in any profile."""
+        profiles = list(self.profiles.values())
+        return {axis: max(profile[axis].max for profile in profiles) for axis in profiles[0]}
