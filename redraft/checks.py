@@ -12,17 +12,19 @@ def refusal(name: str, wanted: str, value: object) -> OptionError:
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        if low <= int(value) and (high is None or int(value) <= high):
-            return int(value)
+    if not isinstance(value, bool) and isinstance(value, numbers.Integral):
+        whole = int(value)
+        if low <= whole and (high is None or whole <= high):
+            return whole
     span = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise refusal(name, f"an integer {span}", value)
 
 
 def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
     """A number from `low` to `high`. With `above`, `low` itself is refused."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if value <= high and not (value <= low if above else value < low):
+    if not isinstance(value, bool) and isinstance(value, numbers.Real):
+        too_low = value <= low if above else value < low
+        if value <= high and not too_low:  # NaN fails the first
             return float(value)
     span = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
     raise refusal(name, f"a number {span}", value)

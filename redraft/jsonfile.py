@@ -1,6 +1,10 @@
 """Reading the JSON files that users bring."""
 
+import codecs
 import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,3 +23,23 @@ def read_object(path: Path, error: type[RedraftError], remedy: str) -> dict[str,
     if not isinstance(content, dict):
         raise error(f"{path} does not hold a JSON object. {remedy}")
     return content
+
+
+@contextmanager
+def clean_view(folder: Path) -> Iterator[Path]:
+    """A stand-in for `folder` with no byte-order marks, on which transformers stumbles."""
+    with tempfile.TemporaryDirectory() as name:
+        for path in folder.iterdir():
+            if path.suffix in (".json", ".jinja", ".txt") and _has_mark(path):
+                Path(name, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(name, path.name).symlink_to(path.absolute())
+        yield Path(name)
+
+
+def _has_mark(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+    except OSError:  # for whoever needs the file to report
+        return False

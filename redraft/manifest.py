@@ -58,6 +58,10 @@ class Manifest:
     def draft_len(self) -> int:
         return self.step["draft_len"]
 
+    @property
+    def chains(self) -> int:
+        return self.step["chains"]
+
     def write(self, folder: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
         text = json.dumps({**content, "checksum": _checksum(content)}, indent=1)
@@ -80,7 +84,7 @@ class Manifest:
             )
         if checksum != _checksum(content):
             raise EngineError(f"{path} is damaged or was edited. {_remedy(content, folder)}")
-        parts = {
+        parts: dict[str, Any] = {
             "recipe": Recipe(**content["recipe"]),
             "signature": _signature(**content["signature"]),
             "files": {name: FileRecord(*record) for name, record in content["files"].items()},

@@ -1,7 +1,5 @@
 """A checkpoint's or an engine's tokenizer and chat template."""
 
-import codecs
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,15 +8,12 @@ import jinja2
 from transformers import AutoTokenizer
 
 from redraft.errors import CheckpointError, PromptError
+from redraft.jsonfile import clean_view
 from redraft.quiet import quiet_libraries
 
 Message = Mapping[str, Any]
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_OTHER_FILES = (
-    *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("merges.txt", "chat_template.jinja"),
-)
 
 
 class Tokenizer:
@@ -39,16 +34,11 @@ class Tokenizer:
         """Load a checkpoint's tokenizer, or return None if it has none."""
         if not any((folder / name).exists() for name in _VOCABULARY_FILES):
             return None
-        # transformers stumbles on a byte-order mark, so it is given clean copies.
-        with tempfile.TemporaryDirectory() as clean:
+        with clean_view(folder) as clean:
             try:
-                for name in (*_VOCABULARY_FILES, *_OTHER_FILES):
-                    if (folder / name).exists():
-                        content = (folder / name).read_bytes().removeprefix(codecs.BOM_UTF8)
-                        Path(clean, name).write_bytes(content)
-                return cls(Path(clean))
+                return cls(clean)
             except Exception as cause:  # the tokenizers library raises plain Exception
-                reason = " ".join(str(cause).replace(clean, str(folder)).split())
+                reason = " ".join(str(cause).replace(str(clean), str(folder)).split())
                 raise CheckpointError(
                     f"Cannot load the tokenizer in {folder}: {reason} Download its files again, "
                     "or save it with transformers' save_pretrained."
@@ -82,8 +72,15 @@ class Tokenizer:
                 f"The model's chat template refuses these messages: {cause}"
             ) from cause
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_turns(self, messages: Sequence[Message]) -> list[int]:
+        """In the chat template, or with none as paragraphs for the model to continue."""
+        if not self.has_chat_template:
+            return self.encode("\n\n".join(message["content"] for message in messages))
         return self.encode(self.render_chat(messages), add_special_tokens=False)
+
+    def spell(self, token: int) -> str:
+        """One token as text, even a special one."""
+        return self._inner.decode([token]) if token < self.size else ""
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode(

@@ -10,11 +10,12 @@ from redraft.models.drafter_files import StoredDrafter, bundled_for
 from redraft.models.hub import locate
 from redraft.models.step import StepConfig
 from redraft.progress import Reporter
-from redraft.recipe import DTYPES, Recipe
+from redraft.recipe import DTYPES, LIMITS, Recipe
 from redraft.tensors import Signature
 
 # TensorRT wants each address on a 256-byte boundary, and a prompt binds one row of the cache.
 _CAPACITY_MULTIPLE = 128
+_CHAINS_BESIDE_A_DRAFTER = 2
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
         )
     dtype = _dtype(recipe.dtype, checkpoint, choice)
     drafter = _drafter(recipe.drafter, checkpoint, reporter)
+    drafts = recipe.drafter != "none"
     beams, draft_len, max_nodes = _tree_shape(recipe, drafter, defaults)
     max_batch_size = recipe.max_batch_size or defaults.max_batch_size
     reserve = max(defaults.prompt_chunk, max_nodes)
@@ -61,6 +63,7 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
         beams=beams,
         draft_len=draft_len,
         max_nodes=max_nodes,
+        chains=_CHAINS_BESIDE_A_DRAFTER if drafter else beams * drafts,
         capacity=-(-(max_seq_len + reserve) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE,
         dtype=DTYPES[dtype],
         quantize=recipe.quantize,
@@ -69,13 +72,13 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
         recipe,
         model=checkpoint.source.name,
         revision=checkpoint.source.revision,
-        drafter=drafter.source.name if drafter else "none",
+        drafter=drafter.source.name if drafter else "ngram" if drafts else "none",
         backend=choice.backend,
         dtype=dtype,
         max_batch_size=max_batch_size,
         max_seq_len=max_seq_len,
     )
-    if drafter:
+    if drafts:
         recipe = replace(recipe, beams=beams, draft_len=draft_len, max_nodes=max_nodes)
     return Resolved(recipe, drafter, step, declare(step, max_batch_size, defaults.prompt_chunk))
 
@@ -90,14 +93,17 @@ def _dtype(wanted: str | None, checkpoint: Checkpoint, choice: Choice) -> str:
 
 
 def _drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> StoredDrafter | None:
-    if spec == "none":
+    if spec in ("none", "ngram"):
         return None
-    if spec in ("ngram", "self"):
-        raise OptionError(f"--drafter {spec} is not implemented. Use auto, none or a ReDrafter.")
+    if spec == "self":
+        raise OptionError(
+            "--drafter self is not implemented. Use auto, ngram, none or a ReDrafter."
+        )
     drafter = bundled_for(checkpoint) if spec == "auto" else StoredDrafter(locate(spec))
     if drafter is None:
         reporter.say(
-            "Drafter: none, since none is bundled for this model. `redraft train` makes one."
+            "Drafter: ngram, since no ReDrafter is bundled for this model. "
+            "`redraft train` makes one."
         )
         return None
     drafter.check_fits(checkpoint)
@@ -114,15 +120,15 @@ def _drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> StoredDra
 def _tree_shape(
     recipe: Recipe, drafter: StoredDrafter | None, defaults: _Defaults
 ) -> tuple[int, int, int]:
-    if drafter is None:
+    if recipe.drafter == "none":
         for name in ("beams", "draft_len", "max_nodes"):
             if getattr(recipe, name) is not None:
                 raise OptionError(
                     f"--{name.replace('_', '-')} shapes the draft, but this engine has no drafter. "
-                    "Drop it, or give a --drafter."
+                    "Drop it, or drop --drafter none."
                 )
         return 1, 0, 1
-    guesses = drafter.config.draft_vocab_size
+    guesses = drafter.config.draft_vocab_size if drafter else LIMITS["beams"]
     beams = recipe.beams or min(defaults.beams, guesses)
     draft_len = recipe.draft_len or defaults.draft_len
     full_tree = 1 + beams * draft_len

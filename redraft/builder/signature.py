@@ -6,7 +6,7 @@ from redraft.models.step import StepConfig
 from redraft.models.step_io import StepInputs, StepOutputs
 from redraft.tensors import MAX_LOGPROBS, Bounds, Profile, Signature, TensorSpec
 
-_STAGE_AXES = ("controlled", "sampled", "top_k_cut", "top_p_cut", "reported")
+_STAGE_AXES = ("controlled", "sampled", "top_k_cut", "top_p_cut", "reported", "drafted", "chained")
 _SCORED_PROMPT_ROWS = 16  # for `verify`; generating needs one
 
 
@@ -18,6 +18,8 @@ def declare(config: StepConfig, max_batch_size: int, prompt_chunk: int) -> Signa
         "V": decoder.vocab_size,
         "H": decoder.hidden_size,
         "W": config.beams,
+        "CHAINS": config.chains,
+        "D": config.draft_len,
         "D+1": config.draft_len + 1,
         "M": config.max_nodes,
         "TOP": min(MAX_LOGPROBS, decoder.vocab_size),
@@ -33,13 +35,15 @@ def declare(config: StepConfig, max_batch_size: int, prompt_chunk: int) -> Signa
             )
         return found
 
-    inputs, outputs = specs(StepInputs), specs(StepOutputs)
+    present = {"drafted": config.drafter is not None, "chained": config.chains > 0}
+    inputs = [spec for spec in specs(StepInputs) if present.get(str(spec.axes[0]), True)]
+    outputs = specs(StepOutputs)
     cache_axes = ("batch", decoder.kv_heads, config.capacity, decoder.head_size)
     for layer in range(decoder.layers):
         for kind in ("key", "value"):
-            past, present = f"past_{kind}_{layer}", f"present_{kind}_{layer}"
+            past, updated = f"past_{kind}_{layer}", f"present_{kind}_{layer}"
             inputs.append(TensorSpec(past, config.dtype, cache_axes, "cache"))
-            outputs.append(TensorSpec(present, config.dtype, cache_axes, "cache", past))
+            outputs.append(TensorSpec(updated, config.dtype, cache_axes, "cache", past))
     profiles = {
         "prompt": _profile(config, 1, prompt_chunk, Bounds(1, 1, _SCORED_PROMPT_ROWS)),
         "generation": _profile(
@@ -57,6 +61,5 @@ def _profile(config: StepConfig, batch: int, width: int, scored: Bounds) -> Prof
         "nodes": Bounds(1, width, width),
         "scored": scored,
         "context": Bounds(1, min(1024, config.capacity), config.capacity),
-        "drafted": Bounds(0, 1, batch),
         **dict.fromkeys(_STAGE_AXES, Bounds(0, 1, batch)),
     }

@@ -42,7 +42,8 @@ def trace_frame(config: StepConfig, signature: Signature) -> ir.Model:
     """All of the step but its decoder layers, each of which is one node."""
     step = Step(config)
     step.decoder.layers = nn.ModuleList(map(_LayerNode, range(config.decoder.layers)))
-    return _trace(_FlatStep(step), signature.inputs, [spec.name for spec in signature.outputs])
+    flat = _FlatStep(step, [spec.name for spec in signature.inputs])
+    return _trace(flat, signature.inputs, [spec.name for spec in signature.outputs])
 
 
 def trace_layer(config: StepConfig) -> ir.Model:
@@ -64,12 +65,12 @@ def trace_layer(config: StepConfig) -> ir.Model:
 
 
 class _FlatStep(nn.Module):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, names: list[str]) -> None:
         super().__init__()
-        self.module = step
+        self.module, self._names = step, names
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        return run_flat(self.module, tensors)
+        return run_flat(self.module, dict(zip(self._names, tensors, strict=True)))
 
 
 class _FlatLayer(nn.Module):
@@ -145,8 +146,10 @@ def _splice(graph: ir.Graph, node: ir.Node, layer: ir.Graph, prefix: str) -> Non
     layer.outputs.clear()
     layer.initializers.clear()
     layer.remove(nodes)
-    for named in (*weights, *nodes, *(value for inner in nodes for value in inner.outputs)):
-        named.name = prefix + str(named.name)
+    for value in (*weights, *(value for inner in nodes for value in inner.outputs)):
+        value.name = f"{prefix}{value.name}"
+    for inner in nodes:
+        inner.name = f"{prefix}{inner.name}"
     for weight in weights:
         graph.initializers.add(weight)
     for inner_input, outer_input in zip(inputs, node.inputs, strict=True):

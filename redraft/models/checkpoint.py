@@ -84,6 +84,9 @@ class Checkpoint:
             if type(token) is int
         ]
 
+    def embedding_weight(self) -> Tensor:
+        return self.files.read(_EMBEDDING)
+
     def head_weight(self) -> Tensor:
         return self.files.read(_EMBEDDING if self.config.decoder.tied_head else _HEAD)
 

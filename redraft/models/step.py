@@ -20,9 +20,11 @@ from redraft.models.tree import (
     best_nodes,
     first_nodes,
     locate_cells,
+    pad_from,
     root_alone,
     subtree,
     to_tree,
+    with_chains,
 )
 from redraft.models.verification import verify
 from redraft.plugins.attention import LayerCache
@@ -37,6 +39,7 @@ class StepConfig:
     beams: int  # W
     draft_len: int  # D; 0 with no drafter
     max_nodes: int  # M
+    chains: int  # how many the host may supply
     capacity: int  # of the cache and the rotary tables
     dtype: str
     quantize: str | None
@@ -67,8 +70,7 @@ class Step(nn.Module):
     def forward(
         self, inputs: StepInputs, caches: Sequence[LayerCache]
     ) -> tuple[StepOutputs, list[LayerCache]]:
-        tree = Tree(inputs.flat_tokens, inputs.position_offsets, inputs.tree_mask)
-        tree = first_nodes(tree, inputs.node_range, inputs.tree_sizes)
+        tree = self._tree(inputs)
         hidden, updated = self.decoder(*tree, inputs.cache_lengths, inputs.context_slots, caches)
         hidden = take(hidden.view(*tree.tokens.shape, hidden.shape[1]), inputs.logit_rows)
         logits = self.decoder.logits(hidden.flatten(0, 1))
@@ -85,7 +87,7 @@ class Step(nn.Module):
         root, root_position = picks.gather(1, last)[:, 0], positions.gather(1, last)
         candidates = self._draft(take(hidden, last), root, root_position, inputs)
         beams = candidates.paths[:, -self.config.beams :]
-        nodes = best_nodes(candidates, self.config.max_nodes)
+        nodes = best_nodes(candidates, torch.arange(self.config.max_nodes, device=root.device))
         next_tree = to_tree(nodes)
         outputs = StepOutputs(
             num_accepted_tokens=length,
@@ -106,6 +108,21 @@ class Step(nn.Module):
         )
         return outputs, updated
 
+    def _tree(self, inputs: StepInputs) -> Tree:
+        """This step's N nodes: the best of the last draft and of the host's chains."""
+        nodes, rows = inputs.node_range, inputs.chain_rows
+        tree = first_nodes(
+            Tree(inputs.flat_tokens, inputs.position_offsets, inputs.tree_mask), nodes
+        )
+        if self.config.chains:
+            chained = Tree(*(rows_of(part, rows) for part in tree))
+            both = with_chains(
+                chained, inputs.node_scores, inputs.chain_tokens, inputs.chain_scores
+            )
+            merged = to_tree(best_nodes(both, nodes))
+            tree = Tree(*(with_rows(old, rows, new) for old, new in zip(tree, merged, strict=True)))
+        return pad_from(tree, nodes, inputs.tree_sizes)
+
     def _draft(
         self, hidden: Tensor, root: Tensor, root_position: Tensor, inputs: StepInputs
     ) -> Candidates:
@@ -121,9 +138,11 @@ class Step(nn.Module):
         return Candidates(*(with_rows(a, rows, d) for a, d in zip(alone, drafted, strict=True)))
 
 
-def run_flat(step: Step, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Call the step with flat inputs, and return flat outputs, both in the signature's order."""
-    fixed = len(StepInputs._fields)
-    keys, values = tensors[fixed::2], tensors[fixed + 1 :: 2]
-    outputs, caches = step(StepInputs(*tensors[:fixed]), list(map(LayerCache, keys, values)))
+def run_flat(step: Step, tensors: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+    """Call the step with its inputs by name. Return its outputs in the signature's order."""
+    # The inputs of a stage that this step lacks are absent, and never read.
+    named: dict[str, Any] = {name: tensors.get(name) for name in StepInputs._fields}
+    layers = range(step.config.decoder.layers)
+    caches = [LayerCache(tensors[f"past_key_{i}"], tensors[f"past_value_{i}"]) for i in layers]
+    outputs, caches = step(StepInputs(**named), caches)
     return (*outputs, *(tensor for cache in caches for tensor in cache))

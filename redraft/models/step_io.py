@@ -35,7 +35,14 @@ class StepInputs(NamedTuple):
     top_k_rows: Annotated[Tensor, Declared("int64", "top_k_cut", "upload")]
     top_p_rows: Annotated[Tensor, Declared("int64", "top_p_cut", "upload")]
     logprob_rows: Annotated[Tensor, Declared("int64", "reported", "upload")]
+    # Only with a ReDrafter.
     draft_rows: Annotated[Tensor, Declared("int64", "drafted", "upload")]
+
+    # The host's own guesses, to be merged into some rows' trees. Not with --drafter none.
+    chain_rows: Annotated[Tensor, Declared("int64", "chained", "upload")]
+    chain_tokens: Annotated[Tensor, Declared("int64", "chained CHAINS D", "upload")]
+    chain_scores: Annotated[Tensor, Declared("float32", "chained CHAINS D", "upload")]
+    node_scores: Annotated[Tensor, Declared("float32", "chained nodes", "upload")]
 
     temperature: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
     top_k: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]

@@ -7,7 +7,7 @@ Three beams from the root 7, with the score of each prefix:
     7 3 8        0 -0.2 -1.5           depth:  0  1     2     2     1     2
     7 4 5        0 -1.8 -2.0           score:  0 -0.2  -0.7  -1.5  -1.8  -2.0
 
-Node 3 sees nodes 0, 1 and 3. A child never scores above its parent, so any first N nodes are a tree.
+Node 3 sees nodes 0, 1 and 3. No child scores above its parent, so any first N nodes are a tree.
 """
 
 from typing import NamedTuple
@@ -45,8 +45,8 @@ def root_alone(root: Tensor, paths: int, draft_len: int) -> Candidates:
     )
 
 
-def best_nodes(candidates: Candidates, max_nodes: int) -> Candidates:
-    """The M likeliest distinct paths, ties by depth and then by index; the rest is padding."""
+def best_nodes(candidates: Candidates, node_range: Tensor) -> Candidates:
+    """The N likeliest distinct paths, ties by depth and then by index; the rest is padding."""
     paths, scores = candidates
     index = torch.arange(paths.shape[1], device=paths.device)
     order = count(paths >= 0) * paths.shape[1] + index
@@ -56,8 +56,7 @@ def best_nodes(candidates: Candidates, max_nodes: int) -> Candidates:
     same = count(paths[:, :, None] != paths[:, None]) == 0
     live = (scores > -torch.inf) & (count(before & same) == 0)
     rank = count(before & live[:, None])
-    node = torch.arange(max_nodes, device=paths.device)
-    chosen = live[:, None] & (rank[:, None] == node[:, None])  # [B, M, C]
+    chosen = live[:, None] & (rank[:, None] == node_range[:, None])  # [B, N, C]
     source, filled = (chosen.long() * index).sum(-1), count(chosen) > 0
     return Candidates(
         take(paths, source), torch.where(filled, scores.gather(1, source), -torch.inf)
@@ -85,15 +84,31 @@ def locate_cells(beams: Tensor, nodes: Candidates) -> Tensor:
     return (is_cell.long() * number[:, None]).sum(2) - 1
 
 
-def first_nodes(tree: Tree, node_range: Tensor, sizes: Tensor) -> Tree:
-    """The first N nodes. In row b, those from sizes[b] on become padding."""
+def first_nodes(tree: Tree, node_range: Tensor) -> Tree:
     tokens, depths, mask = (part.index_select(1, node_range) for part in tree)
+    return Tree(tokens, depths, mask.index_select(2, node_range))
+
+
+def pad_from(tree: Tree, node_range: Tensor, sizes: Tensor) -> Tree:
+    """In row b, turn the nodes from sizes[b] on into padding."""
     live = node_range < sizes[:, None]
-    own = node_range[:, None] == node_range
     return Tree(
-        torch.where(live, tokens, tree.tokens[:, :1]),
-        torch.where(live, depths, 0),
-        (mask.index_select(2, node_range) & live[:, :, None]) | own,
+        torch.where(live, tree.tokens, tree.tokens[:, :1]),
+        torch.where(live, tree.depths, 0),
+        (tree.mask & live[:, :, None]) | (node_range[:, None] == node_range),
+    )
+
+
+def with_chains(tree: Tree, scores: Tensor, chains: Tensor, chain_scores: Tensor) -> Candidates:
+    """The tree's N paths, with their `scores`, and every prefix of `chains` [B, chains, D]."""
+    column = torch.arange(chains.shape[2] + 1, device=chains.device)
+    in_column = tree.mask[:, :, None] & (tree.depths[:, None] == column[:, None])[:, None]
+    paths = (in_column.long() * (tree.tokens[:, None, None] - NO_TOKEN)).sum(-1) + NO_TOKEN
+    root = tree.tokens[:, :1, None].expand(-1, chains.shape[1], -1)
+    rooted = torch.cat([root, chains], dim=2)[:, :, None]
+    prefixes = torch.where(column <= column[1:, None], rooted, NO_TOKEN).flatten(1, 2)
+    return Candidates(
+        torch.cat([paths, prefixes], 1), torch.cat([scores, chain_scores.flatten(1)], 1)
     )
 
 

@@ -35,7 +35,7 @@ def encode_prompt(prompt: Any, manifest: Manifest, tokenizer: Tokenizer | None) 
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
         raise PromptError(
             "A prompt is a string, a list of token ids or a list of chat messages, not "
-            f"{reprlib.repr(prompt)}. generate takes a list of prompts, so write [ids] or [messages]."
+            f"{reprlib.repr(prompt)}. generate takes a list of them: [ids] or [messages]."
         )
     is_text = isinstance(prompt, str) or any(isinstance(item, Mapping) for item in prompt[:1])
     tokens = _encode_text(prompt, manifest, tokenizer) if prompt and is_text else prompt

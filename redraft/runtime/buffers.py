@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from redraft.runtime.device import ALIGNMENT, Device
 from redraft.tensors import Signature, TensorSpec
+
+Uploads = Mapping[str, Sequence[float]]  # the values of inputs, flattened
 
 
 class Buffer:
@@ -47,9 +48,10 @@ class Arena:
         self._arrays = {spec.name: host.view(dtype).numpy() for spec, dtype, host, _ in parts}
         self.buffers = {spec.name: Buffer(spec, part.view(dtype)) for spec, dtype, _, part in parts}
 
-    def upload(self, values: Mapping[str, Sequence[int]]) -> None:
+    def upload(self, values: Uploads) -> None:
         for name, flat in values.items():
-            self._arrays[name][: len(flat)] = flat
+            if flat:  # an engine without a stage has no input for its empty list
+                self._arrays[name][: len(flat)] = flat
         self._device.copy_(self._host, non_blocking=True)
 
     def download(self) -> None:

@@ -2,12 +2,14 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
+from torch import Tensor
 
 from redraft.errors import EngineError, GenerationError, OptionError, PromptError
 from redraft.manifest import TOKENIZER, Manifest
@@ -20,7 +22,7 @@ from redraft.runtime.results import Chunk, Completion
 from redraft.runtime.runner import Runner
 from redraft.tokenizer import Tokenizer
 
-_LOCK_WAIT = 0.005  # seconds between looks at what another thread's steps have brought
+_LOCK_WAIT = 0.002  # seconds between looks at what another thread's steps have brought
 
 
 class Engine:
@@ -54,7 +56,7 @@ class Engine:
         requests = self._requests(prompts, params)
         with self._submitted(requests):
             for request in requests:
-                self._run_until(lambda request=request: request.done)  # type: ignore[misc]
+                self._run_until(request, request.max_tokens)
         results = [None if request.error else request.completion() for request in requests]
         for index, request in enumerate(requests):
             if request.error:
@@ -109,7 +111,7 @@ class Engine:
     def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
         with self._submitted([request]):
             for index in range(request.max_tokens):
-                self._run_until(lambda index=index: index < len(request.chunks) or request.done)  # type: ignore[misc]
+                self._run_until(request, index + 1)
                 if index == len(request.chunks):
                     break
                 yield request.chunks[index]
@@ -128,23 +130,36 @@ class Engine:
             for request in requests:
                 request.cancelled = True
 
-    def _run_until(self, ready: Callable[[], bool]) -> None:
+    def _run_until(self, request: Request, tokens: int) -> None:
         """Take steps, for everyone's requests, unless another thread is taking them."""
-        while not ready():
-            with self._turn() as mine:
-                if mine and not ready():
-                    self._open_loop().step()
-
-    @contextmanager
-    def _turn(self) -> Iterator[bool]:
-        mine = self._lock.acquire(timeout=_LOCK_WAIT)
-        try:
-            yield mine
-        finally:
-            if mine:
-                self._lock.release()
+        while len(request.chunks) < tokens and not request.done:
+            if self._lock.locked():
+                time.sleep(_LOCK_WAIT)
+                continue
+            with self._lock:
+                self._open_loop().step()
 
     def _open_loop(self) -> Loop:
         if (loop := self._loop) is None:
             raise EngineError("This engine is closed. Open a new redraft.Engine.")
         return loop
+
+
+class Internals(NamedTuple):
+    manifest: Manifest
+    tokenizer: Tokenizer | None
+    device: torch.device
+    score: Callable[[list[int]], Tensor]  # the logits after each token, [tokens, V]
+
+
+def internals(engine: Engine) -> Internals:
+    """What our own tools need of an engine, kept off its public face."""
+
+    def score(tokens: list[int]) -> Tensor:
+        with engine._lock:
+            return engine._open_loop().score(
+                Request(tokens, SamplingParams(), engine._manifest, None)
+            )
+
+    device = engine._open_loop().runner.executor.device.torch_device
+    return Internals(engine._manifest, engine._tokenizer, device, score)

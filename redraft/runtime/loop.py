@@ -1,13 +1,17 @@
 """The runtime's loop: schedule, run, record."""
 
+import time
 from collections import deque
+
+import torch
+from torch import Tensor
 
 from redraft.errors import GenerationError
 from redraft.manifest import Manifest
 from redraft.runtime.request import Request, Run
 from redraft.runtime.runner import Runner
 from redraft.runtime.scheduler import Scheduler
-from redraft.runtime.tree_size import TreeSizer
+from redraft.runtime.speculation import Speculator
 
 
 class Loop:
@@ -18,7 +22,7 @@ class Loop:
         self.runner, self._recipe = runner, manifest.recipe
         self._rows = manifest.signature.largest["batch"]
         self._scheduler: Scheduler[Request] = Scheduler(self._rows)
-        self._sizer = TreeSizer(manifest.max_nodes, runner.executor.device.torch_device.type)
+        self._speculator = Speculator(manifest, runner.executor.device.torch_device.type)
         self._live: dict[Request, None] = {}  # in order of arrival
         self._mid_step = False
 
@@ -34,6 +38,15 @@ class Loop:
                 self._decode(self._scheduler.rows[: self._scheduler.decoding])
             self._mid_step = False
 
+    def score(self, request: Request) -> Tensor:
+        """The logits after each of a request's tokens. Any others must read their text anew."""
+        with self.runner.executor.device.scope():
+            self._start_over()
+            self._mid_step, request.slot, parts = True, 0, []
+            while request.cached < len(request.tokens):
+                parts.append(self.runner.score(request, row=0))
+        return torch.cat(parts)
+
     def _update_rows(self) -> None:
         scheduler = self._scheduler
         for request in [request for request in scheduler.rows if request.done]:
@@ -47,17 +60,19 @@ class Loop:
         if admitted := scheduler.admit():
             admitted.cached = 0
             self.runner.settings.seat(admitted)
+            self._speculator.seat(admitted)
 
     def _read_prompt(self, request: Request) -> None:
         row = self._scheduler.decoding
-        run = self.runner.read_prompt(request, row, draft=self._sizer.wants_draft(request))
+        run = self.runner.read_prompt(request, row, draft=self._speculator.wants_draft(request))
         if request.cached == len(request.tokens):
             self._scheduler.finish_prompt()
             self._record(request, run, speculated=False)
 
     def _decode(self, requests: list[Request]) -> None:
-        plan = self._sizer.plan(requests)
-        runs = self.runner.decode(requests, plan.tree_sizes, plan.draft_rows)
+        plan, started = self._speculator.plan(requests), time.perf_counter()
+        runs = self.runner.decode(requests, plan)
+        self._speculator.learn(requests, plan, runs, time.perf_counter() - started)
         for request, run in zip(requests, runs, strict=True):
             self._record(request, run, speculated=True)
 

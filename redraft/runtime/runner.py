@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import numpy.typing as npt
 from torch import Tensor
 
 from redraft.manifest import Manifest
-from redraft.runtime.buffers import StepBuffers
+from redraft.runtime.buffers import StepBuffers, Uploads
 from redraft.runtime.cache import LinearCache
 from redraft.runtime.executors import Executor
 from redraft.runtime.request import Request, Run
 from redraft.runtime.results import TokenLogprobs
 from redraft.runtime.settings import Settings
+from redraft.runtime.speculation import Plan
 
 _CONTEXT_BUCKET = {"cpu": 16, "cuda": 256}
 
@@ -28,8 +30,9 @@ class Runner:
         self._stages = {
             spec.name: str(spec.axes[0])
             for spec in self._signature.inputs
-            if spec.role == "upload" and spec.axes[0] != "batch"
+            if spec.role == "upload" and len(spec.axes) == 1 and spec.axes != ("batch",)
         }
+        self._chains = manifest.chains
 
     def read_prompt(self, request: Request, row: int, *, draft: bool) -> Run | None:
         """Run the next chunk of a prompt. The last gives a token; None means non-finite logits."""
@@ -49,16 +52,15 @@ class Runner:
         self._buffers.keep_prompt_tree(row)
         return _run(results, 0, request, drafted=0)
 
-    def decode(
-        self, requests: Sequence[Request], tree_sizes: Sequence[int], draft_rows: Sequence[int]
-    ) -> list[Run | None]:
+    def decode(self, requests: Sequence[Request], plan: Plan) -> list[Run | None]:
         """Run a step for the requests in rows 0 to B-1."""
-        nodes = max(tree_sizes)
-        values: dict[str, Sequence[int]] = {
+        tree_sizes, nodes = plan.tree_sizes, max(plan.tree_sizes)
+        values: Uploads = {
             "tree_sizes": tree_sizes,
             "logit_rows": [*range(nodes)] * len(requests),
-            "draft_rows": draft_rows,
+            "draft_rows": plan.draft_rows,
             **self.settings.prepare(requests),
+            **self._chain_inputs(requests, plan),
         }
         results = self._call("generation", requests, 0, values)
         self._buffers.swap_trees()
@@ -92,19 +94,36 @@ class Runner:
     def clear_row(self, row: int) -> None:
         self._cache.clear_row(row)
 
+    def _chain_inputs(self, requests: Sequence[Request], plan: Plan) -> Uploads:
+        tokens: list[int] = []
+        scores: list[float] = []
+        node_scores: list[float] = []
+        for row, chains in plan.chains.items():
+            # Where there are too few, a chain is given again, and merges with itself.
+            for chain in islice(cycle(chains), self._chains):
+                tokens, scores = tokens + chain.tokens, scores + chain.scores
+            padding = [-math.inf] * max(plan.tree_sizes)
+            node_scores += (requests[row].node_scores + padding)[: len(padding)]
+        return {
+            "chain_rows": list(plan.chains),
+            "chain_tokens": tokens,
+            "chain_scores": scores,
+            "node_scores": node_scores,
+        }
+
     def _call(
         self,
         profile: str,
         requests: Sequence[Request],
         first_row: int,
-        values: Mapping[str, Sequence[int]],
+        values: Uploads,
     ) -> dict[str, npt.NDArray[Any]]:
         device, buffers, bounds = (
             self.executor.device,
             self._buffers,
             self._signature.profiles[profile],
         )
-        lengths, nodes = [request.cached for request in requests], max(values["tree_sizes"])
+        lengths, nodes = [request.cached for request in requests], int(max(values["tree_sizes"]))
         bucket = _CONTEXT_BUCKET[device.torch_device.type]
         sizes = {
             "batch": len(requests),

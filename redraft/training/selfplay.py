@@ -1,8 +1,9 @@
 """The model writes its own prompts and answers, many at a time."""
 
+import math
 import random
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -15,8 +16,10 @@ from redraft.training.openings import draw_opening
 from redraft.training.shards import Shard
 
 _ROWS = 64
+_CACHE_BYTES = 4_000_000_000
+_FEWEST_TOKENS = 64
 _PROMPT_TOKENS = 56
-_ANSWER_TOKENS = 144
+ANSWER_TOKENS = 144
 _PROMPT_TEMPERATURE = 0.9
 _ANSWER_TEMPERATURES = (0.0, 0.0, 0.7)
 _TOP_K = 40
@@ -40,9 +43,13 @@ class ChatFrame:
         before, after = tokenizer.render_chat([{"role": "user", "content": _MARK}]).split(_MARK)
         return cls(*(tokenizer.encode(part, add_special_tokens=False) for part in (before, after)))
 
-    @property
-    def capacity(self) -> int:
-        return len(self.before) + _PROMPT_TOKENS + len(self.after) + _ANSWER_TOKENS
+
+def capacity_for(tokenizer: Tokenizer, prompts: Sequence[list[int]] | None) -> int:
+    """The longest conversation, in tokens."""
+    if prompts:
+        return max(map(len, prompts)) + ANSWER_TOKENS
+    frame = ChatFrame.of(tokenizer)
+    return len(frame.before) + _PROMPT_TOKENS + len(frame.after) + ANSWER_TOKENS
 
 
 @dataclass
@@ -58,25 +65,37 @@ class _Conversation:
 
 
 class SelfPlay:
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tokenizer: Tokenizer,
+        end_tokens: Collection[int],
+        prompts: Sequence[list[int]] | None = None,  # to answer, in place of the model's own
+    ) -> None:
         self._decoder, self._tokenizer, self._end_tokens = decoder, tokenizer, end_tokens
-        self._frame = ChatFrame.of(tokenizer)
+        self._frame, self._prompts = ChatFrame.of(tokenizer), prompts
         config, like = decoder.config, decoder.rotary_cos
-        shape = (config.layers, 2, _ROWS, config.kv_heads, self._frame.capacity, config.head_size)
-        self._cache = like.new_zeros(shape)
-        # Every conversation starts alike, so that part of the cache is filled once.
-        for length, token in enumerate(self._frame.before[:-1]):
-            self._forward([token], [length])
-        self._cache[:, :, 1:] = self._cache[:, :, :1]
+        row_shape = (config.kv_heads, len(like), config.head_size)
+        row_bytes = 2 * config.layers * math.prod(row_shape) * like.element_size()
+        self._rows = max(1, min(_ROWS, _CACHE_BYTES // row_bytes))
+        self._cache = like.new_zeros(config.layers, 2, self._rows, *row_shape)
+        if not prompts:
+            # Every conversation starts alike, so that part of the cache is filled once.
+            for length, token in enumerate(self._frame.before[:-1]):
+                self._forward([token], [length])
+            self._cache[:, :, 1:] = self._cache[:, :, :1]
 
-    def write_shard(self, seed: int, tokens: int, advance: Callable[[int], None]) -> Shard:
-        """Generate at least `tokens` tokens of answers. The same seed gives the same shard."""
+    def write_shard(self, seed: int, tokens: int, go_on: Callable[[int], bool]) -> Shard:
+        """Generate `tokens` tokens of answers, or fewer if `go_on`, given the count, says no.
+
+        The same seed gives the same shard.
+        """
         rng = random.Random(seed)
         generator = torch.Generator(self._cache.device).manual_seed(seed)
-        rows = [self._begin(rng) for _ in range(_ROWS)]
+        rows = [self._begin(rng) for _ in range(self._rows)]
         finished: list[_Conversation] = []
         written = 0
-        while written < tokens:
+        while written < tokens and (go_on(written) or written < _FEWEST_TOKENS):
             hidden = self._forward(
                 [row.due.popleft() for row in rows], [row.length for row in rows]
             )
@@ -90,7 +109,6 @@ class SelfPlay:
                 if not self._extend(rows[i], token, states[i], rng):
                     finished.append(rows[i])
                     rows[i] = self._begin(rng)
-            advance(min(answering, tokens - written))
             written += answering
         answers = [row for row in finished + rows if row.tokens]
         return Shard(
@@ -100,9 +118,12 @@ class SelfPlay:
         )
 
     def _begin(self, rng: random.Random) -> _Conversation:
+        if self._prompts:
+            due = deque(rng.choice(self._prompts))
+            return _Conversation(due, 0, rng.choice(_ANSWER_TEMPERATURES), answering=True)
         opening = self._tokenizer.encode(draw_opening(rng), add_special_tokens=False)
-        due = [self._frame.before[-1], *opening[: _PROMPT_TOKENS - 1]]
-        return _Conversation(deque(due), len(self._frame.before) - 1)
+        due = deque([self._frame.before[-1], *opening[: _PROMPT_TOKENS - 1]])
+        return _Conversation(due, len(self._frame.before) - 1)
 
     def _extend(self, row: _Conversation, token: int, hidden: Tensor, rng: random.Random) -> bool:
         """Add the model's pick to the prompt or the answer. Return whether the row goes on."""
@@ -111,7 +132,7 @@ class SelfPlay:
             row.tokens.append(token)
             row.hidden.append(hidden)
             row.due.append(token)
-            return not ended and len(row.tokens) < _ANSWER_TOKENS
+            return not ended and len(row.tokens) < ANSWER_TOKENS
         if ended or row.length >= len(self._frame.before) + _PROMPT_TOKENS:
             row.due.extend(self._frame.after or [token])
             row.answering, row.temperature = True, rng.choice(_ANSWER_TEMPERATURES)

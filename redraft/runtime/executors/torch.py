@@ -24,7 +24,7 @@ class TorchExecutor:
             self.step = fill(Step(StepConfig.from_json(manifest.step)), weights)
 
     def launch(self, profile: str, tensors: Mapping[str, Tensor]) -> None:
-        results = run_flat(self.step, [tensors[spec.name] for spec in self._signature.inputs])
+        results = run_flat(self.step, tensors)
         for spec, result in zip(self._signature.outputs, results, strict=True):
             if spec.role != "cache":  # which was updated in place
                 tensors[spec.name].copy_(result)

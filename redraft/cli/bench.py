@@ -1,0 +1,73 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from redraft.cli.common import AsJson, EngineFolder, MovedModel, PromptFile, print_json, print_table
+from redraft.progress import Reporter
+from redraft.runtime.params import SamplingParams
+
+if TYPE_CHECKING:
+    from redraft.tools.bench import Results
+
+
+def bench(
+    folder: EngineFolder,
+    prompts: PromptFile = None,
+    every: Annotated[int, Option(min=1, help="Take every n-th prompt.")] = 1,
+    max_tokens: Annotated[int, Option(min=2, help="New tokens for each prompt.")] = 128,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, Option(help="As in `redraft run`.")] = 1.0,
+    tree_size: Annotated[
+        list[int] | None, Option(help="Also time this fixed number of nodes. May be repeated.")
+    ] = None,
+    against: Annotated[
+        list[Path] | None, Option(help="Also time this other engine. May be repeated.")
+    ] = None,
+    transformers: Annotated[
+        bool, Option("--transformers", help="Also time transformers' generate.")
+    ] = False,
+    model: MovedModel = None,
+    as_json: AsJson = False,
+) -> None:
+    """Time an engine against plain decoding, at batch 1, in one interleaved run."""
+    params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p)
+    from redraft.tools.bench import bench_engine
+
+    results = bench_engine(
+        folder,
+        params,
+        Reporter(),
+        prompts=prompts,
+        every=every,
+        tree_sizes=tree_size or (),
+        against=against or (),
+        transformers=transformers,
+        model=model,
+    )
+    if as_json:
+        print_json(asdict(results))
+    else:
+        print_results(results)
+
+
+def print_results(results: "Results") -> None:
+    contenders = results.contenders
+    header = ("", "tokens/s", "speed-up", "by prompt", "tokens/step", "first token", "same text")
+    rows: list[tuple[str, ...]] = [
+        (
+            *(name, f"{f.tokens_per_second:.1f}", f"{f.speedup:.2f}"),
+            "{:.2f} to {:.2f}".format(*f.speedup_range),
+            *(f"{f.tokens_per_step:.2f}", f"{f.time_to_first_token * 1000:.0f} ms"),
+            f"{f.same_text} of {results.prompts}",
+        )
+        for name, f in contenders.items()
+    ]
+    print_table(f"{results.prompts} prompts, {results.tokens} tokens", [header, *rows])
+    baseline, *others = contenders
+    rows = [
+        (category, *(f"{contenders[name].speedup_by_category[category]:.2f}" for name in others))
+        for category in contenders[baseline].speedup_by_category
+    ]
+    print_table("Speed-up by category", [("", *others), *rows])

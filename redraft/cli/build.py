@@ -1,0 +1,74 @@
+import shlex
+from typing import Annotated
+
+from typer import Option
+
+import redraft
+from redraft.cli.common import Model, Revision
+from redraft.progress import Reporter
+from redraft.recipe import BACKENDS, DTYPES, KV_CACHES, PRECISIONS
+
+
+def build(
+    model: Model,
+    out: Annotated[str, Option(metavar="DIR", help="The engine folder to write.")],
+    drafter: Annotated[
+        str,
+        Option(
+            metavar="SPEC",
+            help="auto (a bundled ReDrafter, else ngram), ngram, none, or a ReDrafter's folder or "
+            "hub name.",
+        ),
+    ] = "auto",
+    backend: Annotated[
+        str, Option(metavar="|".join(BACKENDS), help="auto takes the fastest that runs here.")
+    ] = "auto",
+    dtype: Annotated[
+        str | None,
+        Option(metavar="|".join(DTYPES), help="Default: fp32 for a CPU, 16 bits for a GPU."),
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="|".join(PRECISIONS), help="Store the weights as integers.")
+    ] = None,
+    kv_cache: Annotated[
+        str, Option(metavar="|".join(KV_CACHES), help="The kind of cache.")
+    ] = "linear",
+    keep_onnx: Annotated[
+        bool, Option("--keep-onnx", help="Keep model.onnx beside a plan.")
+    ] = False,
+    max_batch_size: Annotated[int | None, Option(help="Requests at once. Default: 8.")] = None,
+    max_seq_len: Annotated[
+        int | None, Option(help="Prompt and answer together. Default: 2048 (CPU), 4096 (GPU).")
+    ] = None,
+    beams: Annotated[
+        int | None, Option(help="Beams in a draft. Default: 4 (CPU), 8 (GPU).")
+    ] = None,
+    draft_len: Annotated[
+        int | None, Option(help="Tokens in a beam. Default: 4 (CPU), 5 (GPU).")
+    ] = None,
+    max_nodes: Annotated[
+        int | None, Option(help="The largest tree. Default: 16 (CPU), 32 (GPU).")
+    ] = None,
+    revision: Revision = None,
+    quiet: Annotated[bool, Option("--quiet", help="Show no progress.")] = False,
+) -> None:
+    """Build an engine from a checkpoint."""
+    folder = redraft.build(
+        model,
+        out,
+        drafter=drafter,
+        backend=backend,
+        dtype=dtype,
+        quantize=quantize,
+        kv_cache=kv_cache,
+        keep_onnx=keep_onnx,
+        max_batch_size=max_batch_size,
+        max_seq_len=max_seq_len,
+        beams=beams,
+        draft_len=draft_len,
+        max_nodes=max_nodes,
+        revision=revision,
+        quiet=quiet,
+    )
+    command = shlex.join(["redraft", "run", str(folder), "--prompt", "Why is the sky blue?"])
+    Reporter(quiet).say(f"Next{', on a GPU' if backend == 'tensorrt' else ''}: {command}")

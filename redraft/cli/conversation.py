@@ -1,0 +1,94 @@
+"""Streaming answers to the terminal, once or as a chat."""
+
+import sys
+from contextlib import closing, suppress
+
+from redraft.cli.common import print_table
+from redraft.errors import GenerationError, PromptError
+from redraft.progress import Reporter, printable
+from redraft.runtime.admission import Prompt
+from redraft.runtime.engine import Engine, internals
+from redraft.runtime.params import SamplingParams
+from redraft.runtime.results import Chunk
+
+_GREEN, _RESET = "\x1b[32m", "\x1b[0m"
+
+
+class Conversation:
+    def __init__(
+        self,
+        engine: Engine,
+        params: SamplingParams,
+        reporter: Reporter,
+        *,
+        raw: bool,
+        show_drafts: bool,
+    ) -> None:
+        self._engine, self._params, self._reporter = engine, params, reporter
+        self._tokenizer, self._show_drafts = internals(engine).tokenizer, show_drafts
+        self._raw = raw or self._tokenizer is None or not self._tokenizer.has_chat_template
+        self._history: list[dict[str, str]] = []
+        if self._raw and self._tokenizer and not raw:
+            reporter.say("This model has no chat template, so it will continue the prompt.")
+
+    def prompt_for(self, text: str) -> Prompt:
+        return text if self._raw else [*self._history, {"role": "user", "content": text}]
+
+    def answer(self, text: str) -> None:
+        chunks = []
+        with closing(self._engine.stream(self.prompt_for(text), self._params)) as stream:
+            for chunk in stream:
+                chunks.append(chunk)
+                shown = printable(chunk.text) if sys.stdout.isatty() else chunk.text
+                coloured = self._show_drafts and chunk.drafted and shown
+                print(f"{_GREEN}{shown}{_RESET}" if coloured else shown, end="", flush=True)
+        print(flush=True)
+        reply = "".join(chunk.text for chunk in chunks)
+        self._history += [
+            {"role": "user", "content": text},
+            {"role": "assistant", "content": reply},
+        ]
+        if self._params.logprobs is not None:
+            self._print_logprobs(chunks)
+        stats = chunks[-1].stats
+        assert stats is not None
+        self._reporter.say(
+            f"[{stats.completion_tokens} tokens ({chunks[-1].finish_reason}), "
+            f"{stats.tokens_per_second:.1f} tokens/s, {stats.tokens_per_step:.2f} tokens per step, "
+            f"first token after {stats.time_to_first_token:.2f} s]"
+        )
+
+    def chat(self) -> None:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() line editing and history)
+        self._reporter.say("/new starts afresh, Ctrl-C stops an answer, and Ctrl-D leaves.")
+        while True:
+            try:
+                text = input("> ").strip()
+            except EOFError:
+                print()
+                return
+            try:
+                if text == "/new":
+                    self._history.clear()
+                elif text:
+                    self.answer(text)
+            except KeyboardInterrupt:
+                print()
+            except (PromptError, GenerationError) as error:
+                self._reporter.say(f"Error: {error}{' Or type /new.' if self._history else ''}")
+
+    def _print_logprobs(self, chunks: list[Chunk]) -> None:
+        assert self._tokenizer is not None
+        spell = self._tokenizer.spell
+        rows = [
+            (
+                *(repr(spell(entry.token_id)), f"{entry.logprob:.3f}"),
+                ", ".join(
+                    f"{spell(token)!r} {logprob:.3f}" for token, logprob in entry.top.items()
+                ),
+            )
+            for chunk in chunks
+            for entry in chunk.logprobs or ()
+        ]
+        print_table("Log-probabilities", [("token", "logprob", "likeliest"), *rows])

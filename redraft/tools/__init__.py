@@ -1,0 +1,1 @@
+"""Measuring and checking an engine: bench, verify and inspect."""

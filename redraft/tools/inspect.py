@@ -1,0 +1,42 @@
+"""An engine's recipe and tensors, from its manifest alone."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from redraft.manifest import Manifest
+from redraft.progress import human_size
+from redraft.tensors import TensorSpec
+
+Rows = list[tuple[str, ...]]
+
+
+def describe(folder: Path) -> dict[str, Rows]:
+    """Tables by title. The first row of each is its header."""
+    manifest = Manifest.read(folder)
+    signature, profiles = manifest.signature, manifest.signature.profiles
+    facts = {
+        **asdict(manifest.recipe),
+        "end_tokens": ", ".join(map(str, manifest.end_tokens)),
+        "gpu_targets": ", ".join(manifest.gpu_targets),
+        **manifest.libraries,
+    }
+    axes = [
+        (axis, *(f"{profile[axis].min} to {profile[axis].max}" for profile in profiles.values()))
+        for axis in signature.largest
+    ]
+    return {
+        "Recipe": [("setting", "value"), *((k, str(v)) for k, v in facts.items() if v)],
+        "Files": [("file", "size"), *((k, human_size(v.size)) for k, v in manifest.files.items())],
+        "Inputs": _tensor_rows(signature.inputs),
+        "Outputs": _tensor_rows(signature.outputs),
+        "Profiles": [("axis", *profiles), *axes],
+    }
+
+
+def _tensor_rows(specs: tuple[TensorSpec, ...]) -> Rows:
+    caches = [spec for spec in specs if spec.role == "cache"]
+    named = [(spec.name, spec) for spec in specs if spec.role != "cache"]
+    last_layer = len(caches) // 2 - 1
+    named += [(f"{spec.name[:-1]}{{0..{last_layer}}}", spec) for spec in caches[:2]]
+    rows = [(name, s.dtype, f"[{', '.join(map(str, s.axes))}]", s.role) for name, s in named]
+    return [("name", "dtype", "shape", "role"), *rows]

@@ -1,0 +1,107 @@
+"""The checkpoint that an engine was built from, run by transformers."""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from redraft.errors import CheckpointError
+from redraft.jsonfile import clean_view
+from redraft.manifest import Manifest
+from redraft.models.checkpoint import Checkpoint
+from redraft.models.hub import locate
+from redraft.models.quantization import BITS
+from redraft.plugins.quantized import dequantize, quantize
+from redraft.quiet import quiet_libraries
+
+
+def find_checkpoint(manifest: Manifest, model: str | None) -> Checkpoint:
+    recipe = manifest.recipe
+    try:
+        checkpoint = Checkpoint(locate(model) if model else locate(recipe.model, recipe.revision))
+    except CheckpointError as cause:
+        raise CheckpointError(f"{cause} If the checkpoint has moved, give --model.") from cause
+    if checkpoint.fingerprint != manifest.model_fingerprint:
+        raise CheckpointError(
+            f"{checkpoint.source.name} does not hold the weights that this engine was built from. "
+            "Give those as --model, or rebuild the engine."
+        )
+    return checkpoint
+
+
+class Reference:
+    def __init__(
+        self, checkpoint: Checkpoint, manifest: Manifest, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._manifest, self._device = manifest, device
+        had_bars = transformers_logging.is_progress_bar_enabled()
+        transformers_logging.disable_progress_bar()
+        try:
+            with quiet_libraries(), clean_view(checkpoint.source.folder) as folder:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+                _fix_longrope(config.rope_parameters, manifest.max_seq_len)
+                self._model: Any = AutoModelForCausalLM.from_pretrained(
+                    folder, config=config, dtype=dtype, trust_remote_code=False
+                ).to(device)
+        finally:
+            if had_bars:
+                transformers_logging.enable_progress_bar()
+        # The checkpoint's own may ask for sampling or penalties.
+        self._model.generation_config = GenerationConfig(
+            eos_token_id=manifest.end_tokens or None, pad_token_id=0
+        )
+
+    @torch.no_grad()
+    def logits(self, prompt: list[int], answer: list[int]) -> Tensor:
+        """The logits that precede each token of the answer, [tokens, V]."""
+        tokens = torch.tensor([prompt + answer[:-1]], device=self._device)
+        return (
+            self._model(tokens, logits_to_keep=len(answer), use_cache=False).logits[0].float().cpu()
+        )
+
+    def generate(
+        self, prompt: list[int], max_tokens: int, **sampling: Any
+    ) -> tuple[list[int], list[float]]:
+        """The new tokens, and the time of the call followed by the time of each token."""
+        clock, tokens = _Clock(), torch.tensor([prompt], device=self._device)
+        with quiet_libraries():
+            output = self._model.generate(
+                tokens,
+                attention_mask=torch.ones_like(tokens),
+                max_new_tokens=min(max_tokens, self._manifest.max_seq_len - len(prompt)),
+                streamer=clock,
+                **sampling,
+            )
+        return output[0, len(prompt) :].tolist(), clock.times
+
+    @torch.no_grad()
+    def round_weights(self, precision: str) -> None:
+        """Give each linear layer the weights that a quantized engine holds."""
+        scale_dtype = getattr(torch, self._manifest.step["dtype"])
+        for name, layer in self._model.named_modules():
+            if isinstance(layer, nn.Linear):
+                bits = 8 if name == "lm_head" else BITS[precision]
+                codes, scales = quantize(layer.weight, bits, scale_dtype)
+                layer.weight = nn.Parameter(dequantize(codes, scales.float(), bits))
+
+
+class _Clock:
+    """A streamer, which transformers calls with the prompt and then with each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _fix_longrope(rope: dict[str, Any], max_seq_len: int) -> None:
+    """transformers changes factors in mid-text, where an engine keeps one set throughout."""
+    if rope["rope_type"] == "longrope" and max_seq_len > rope["original_max_position_embeddings"]:
+        rope["short_factor"] = rope["long_factor"]

@@ -1,0 +1,47 @@
+"""How far a training run has come, kept beside its data so that a killed run can go on."""
+
+import pickle
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from redraft.errors import BuildError
+
+FORMAT_VERSION = 1
+
+
+class Journal:
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        """Take up the record in `folder`, if it is of a run with the same `settings`."""
+        self._path = folder / "progress.pt"
+        self._record: dict[str, Any] = {"format_version": FORMAT_VERSION, "settings": settings}
+        if self._path.exists():
+            try:
+                earlier = torch.load(self._path, map_location="cpu", weights_only=True)
+            except (EOFError, OSError, RuntimeError, pickle.UnpicklingError) as cause:
+                raise BuildError(
+                    f"{self._path} is damaged. Delete it; the data is kept."
+                ) from cause
+            if all(earlier.get(key) == value for key, value in self._record.items()):
+                self._record = earlier
+        self._started = time.monotonic() - self._record.get("seconds", 0.0)
+
+    @property
+    def seconds(self) -> float:
+        """Spent on the run, the killed attempts included."""
+        return time.monotonic() - self._started
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._record.get(key, default)
+
+    def save(self, **entries: Any) -> None:
+        self._record |= {**entries, "seconds": self.seconds}
+        partial = self._path.with_suffix(".partial")
+        with partial.open("wb") as file:
+            torch.save(self._record, file)
+        partial.replace(self._path)
+
+    def discard(self) -> None:
+        self._path.unlink(missing_ok=True)
