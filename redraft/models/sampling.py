@@ -86,7 +86,9 @@ def _drawn(logits: Tensor, positions: Tensor, inputs: StepInputs) -> Tensor:
 
     rows = inputs.top_k_rows
     levels, top_k = rows_of(level, rows), setting(inputs.top_k, rows_of(slots, rows))
-    limit = with_rows(limit, rows, cutoff(levels, torch.ones_like(levels), top_k))
+    limit = with_rows(
+        limit, rows, cutoff(levels, torch.ones_like(levels), top_k.expand(-1, levels.shape[1], -1))
+    )
 
     rows = inputs.top_p_rows
     levels, top_p = rows_of(level, rows), setting(inputs.top_p, rows_of(slots, rows))

@@ -16,8 +16,10 @@ def on_grid(distance: Tensor) -> Tensor:
 
 
 def cutoff(levels: Tensor, weights: Tensor, target: Tensor) -> Tensor:
-    """The least level [R, K, 1] up to which the `weights` [R, K, V] add up to `target` [R, 1 or
-    K, 1]. Where they never do, a level that keeps every token."""
+    """The least level up to which the `weights` [R, K, V] add up to `target` [R, K, 1].
+
+    Where they never do, a level that keeps every token.
+    """
     if torch.compiler.is_exporting():
         return torch.onnx.ops.symbolic(
             "redraft::Cutoff",

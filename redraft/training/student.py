@@ -20,8 +20,6 @@ class Design:
     depth: int = 4
     # Each depth is trained on this share of the rows of the one before, as it is reached less.
     depth_share: float = 0.6
-    label_temperature: float = 0.7
-    input_dropout: float = 0.0
 
 
 class Whitening(nn.Module):
@@ -69,7 +67,6 @@ class Student(nn.Module):
         device = self.drafter.vocabulary.device
         positions, _ = following(data, starts - 1, self.design.depth)
         hidden = self.whiten_hidden(data.hidden[starts].to(device).float())
-        hidden = F.dropout(hidden, self.design.input_dropout, self.training)
         state = torch.zeros_like(hidden)
         for depth in range(self.design.depth):
             rows = max(1, round(len(starts) * share**depth))
@@ -84,8 +81,7 @@ class Student(nn.Module):
         total = self.whiten_hidden.mean.new_zeros(())
         for depth, logits in enumerate(self(data, starts, self.design.depth_share)):
             at = positions[: len(logits), depth]
-            teacher = data.hidden[at].to(logits.device).float() / self.design.label_temperature
-            labels = self.drafter.head(teacher).softmax(-1)
+            labels = self.drafter.head(data.hidden[at].to(logits.device).float()).softmax(-1)
             known = torch.isin(data.tokens[at].to(logits.device), vocabulary)
             counted = known & inside[: len(logits), depth].to(logits.device)
             total = total + (F.cross_entropy(logits, labels, reduction="none") * counted).sum()
