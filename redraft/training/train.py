@@ -163,7 +163,7 @@ def _write_data(
                 break
             if not path.exists():
                 play = play or _self_play(checkpoint, tokenizer, prompts)
-                shard = play.write_shard(index, int(min(_SHARD_TOKENS, wanted - tokens)), go_on)
+                shard = play.write_shard(index, int(min(_SHARD_TOKENS, wanted)), go_on)
                 write_shard(path, shard, checkpoint.fingerprint)
                 journal.save()
             tokens += len(read_shard(path, checkpoint.fingerprint).tokens)

@@ -15,6 +15,7 @@ import torch
 import redraft
 from redraft import RedraftError, SamplingParams
 from tests.support import engines, reference, tiny
+from tests.support.cli import redraft_command
 
 PROMPTS = tiny.random_prompts([3, 20, 7, 35, 11, 2])
 PARAMS = SamplingParams(
@@ -232,15 +233,13 @@ def edit_manifest(**changes):
 def test_a_damaged_folder_gives_the_command_that_rebuilds_it(
     engine_folder, tmp_path, name, damage, message
 ):
-    from redraft.cli import app
-
     folder = shutil.copytree(engine_folder, tmp_path / "my engine")
     damage(folder / name)
     with pytest.raises(RedraftError, match=f"{name}.*{message}") as caught:
         redraft.Engine(folder)
     program, *arguments = shlex.split(str(caught.value).splitlines()[-1])
     assert program == "redraft"
-    app([*arguments, "--quiet"], standalone_mode=False)
+    assert redraft_command(*arguments).status == 0
     assert (folder / "manifest.json").read_text() == (engine_folder / "manifest.json").read_text()
 
 

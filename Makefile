@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: install demo test lint format check-install
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml scripts/make-venv
+	PYTHON=$(PYTHON) scripts/make-venv .venv --editable . dev
+	touch $@
+
+engines/demo/manifest.json: | install
+	$(BIN)/redraft build $(DEMO_MODEL) --out engines/demo
+
+demo: install engines/demo/manifest.json
+	$(BIN)/python examples/run.py engines/demo
+
+test: install
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+check-install:
+	PYTHON=$(PYTHON) scripts/check-install $(DEMO_MODEL)

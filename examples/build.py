@@ -1,0 +1,12 @@
+"""Build an engine: python examples/build.py [MODEL [OUT]]"""
+
+import argparse
+
+import redraft
+
+parser = argparse.ArgumentParser(description="Build an engine for the best back end here.")
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("out", nargs="?", default="engines/demo")
+arguments = parser.parse_args()
+
+redraft.build(arguments.model, arguments.out, max_seq_len=1024)

@@ -1,0 +1,48 @@
+"""The exported graph has nothing that would keep a step from being replayed as a CUDA graph."""
+
+import onnx
+import pytest
+from onnx import helper
+
+from tests.support import engines
+
+CONTROL_FLOW = {"If", "Loop", "Scan", "SequenceMap"}
+SIZED_BY_DATA = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "SplitToSequence"}
+# The inputs whose values decide the shape of an op's output.
+SHAPE_INPUTS = {
+    **dict.fromkeys(("Reshape", "Expand", "TopK", "Tile", "Split", "OneHot", "Pad"), slice(1, 2)),
+    **dict.fromkeys(("Slice", "Squeeze", "Unsqueeze", "ReduceSum", "ReduceMax"), slice(1, None)),
+    **dict.fromkeys(("Range", "ConstantOfShape"), slice(None)),
+}
+
+
+def offenders(graph):
+    carries_data = {value.name for value in graph.input}
+    for node in graph.node:
+        shaping = node.input[SHAPE_INPUTS.get(node.op_type, slice(0))]
+        if node.op_type in CONTROL_FLOW | SIZED_BY_DATA or carries_data.intersection(shaping):
+            yield node.op_type
+        if node.op_type not in ("Shape", "Size") and carries_data.intersection(node.input):
+            carries_data.update(node.output)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", engines.DOUBLE])
+def test_the_host_chooses_every_shape(checkpoint, drafter, tmp_path, target):
+    folder = engines.build(checkpoint, tmp_path / "engine", target, drafter, keep_onnx=True)
+    graph = onnx.load(folder / "model.onnx").graph
+    assert {"TopK", "TensorScatter", "ArgMax"} <= {node.op_type for node in graph.node}
+    assert list(offenders(graph)) == []
+    assert {node.domain for node in graph.node} == {""}
+
+
+def test_the_walk_finds_what_it_looks_for():
+    nodes = [
+        helper.make_node("Shape", ["x"], ["size"]),
+        helper.make_node("Expand", ["x", "size"], ["fine"]),
+        helper.make_node("ReduceMax", ["fine"], ["longest"]),
+        helper.make_node("Slice", ["x", "size", "longest"], ["cut"]),
+        helper.make_node("NonZero", ["x"], ["found"]),
+        helper.make_node("If", ["x"], ["either"]),
+    ]
+    graph = helper.make_graph(nodes, "bad", [helper.make_tensor_value_info("x", 7, [3])], [])
+    assert list(offenders(graph)) == ["Slice", "NonZero", "If"]

@@ -1,0 +1,109 @@
+"""Real plans, compiled by TensorRT. Without a GPU that is TensorRT-RTX, and nothing loads them."""
+
+import dataclasses
+from unittest import mock
+
+import onnx
+import pytest
+import torch
+
+import redraft
+from redraft import RedraftError, backends
+from redraft.builder import plan
+from redraft.manifest import Manifest
+from tests.support import engines, tiny
+
+pytestmark = pytest.mark.skipif(
+    not (
+        backends.installed(backends.RTX)
+        or (torch.cuda.is_available() and backends.installed("tensorrt"))
+    ),
+    reason="needs TensorRT-RTX, or TensorRT and a GPU",
+)
+
+# One layer with each family's head size, vocabulary and traits, as in Llama 3.2 1B, Mistral 7B,
+# Qwen2.5 7B, Qwen3 8B and Phi-3 mini.
+FAMILIES = {
+    "llama": {"head_dim": 64, "vocab_size": 128256, "tie_word_embeddings": True},
+    "mistral": {"head_dim": 128, "vocab_size": 32000, "sliding_window": 32},
+    "qwen2": {
+        "hidden_size": 256,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "vocab_size": 152064,
+    },
+    "qwen3": {"head_dim": 128, "vocab_size": 151936},
+    "phi3": {
+        "hidden_size": 192,
+        "num_attention_heads": 2,
+        "vocab_size": 32064,
+        "sliding_window": 32,
+    },
+}
+
+
+def compile_model(model, folder, drafter, **options):
+    """Build a plan. Return its manifest, and whether its attention was allowed not to fuse."""
+    checkpoint = tiny.save(model, folder / "model", tokenizer=False)
+    if drafter == "bigram":
+        drafter = tiny.save_bigram_drafter(model, folder / "drafter")
+    with mock.patch.object(plan, "check_network", wraps=plan.check_network) as check:
+        out = engines.build(
+            checkpoint, folder / "engine", "tensorrt", drafter, keep_onnx=True, **options
+        )
+    manifest, (network, _) = Manifest.read(out), check.call_args.args
+    assert network.keys() == manifest.signature.tensors.keys()
+    assert manifest.files["model.plan"].size > 0.9 * manifest.files["model.onnx.data"].size
+    assert manifest.gpu_targets and list(manifest.signature.profiles) == ["prompt", "generation"]
+    nodes = onnx.load(out / "model.onnx", load_external_data=False).graph.node
+    return manifest, any(a.name == "TRT_decomposable" for node in nodes for a in node.attribute)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantize"), [("fp32", None), ("fp16", "int8"), ("bf16", "int4")], ids=str
+)
+def test_the_whole_step_compiles(tmp_path, dtype, quantize):
+    model = tiny.random_model(head_dim=64, num_hidden_layers=1)
+    manifest, decomposed = compile_model(model, tmp_path, "bigram", dtype=dtype, quantize=quantize)
+    assert decomposed == (dtype == "fp32")
+    outputs = {spec.name for spec in manifest.signature.outputs}
+    assert {"next_draft_tokens", "spec_decoding_mask", "num_accepted_tokens"} <= outputs
+    if not torch.cuda.is_available():
+        with pytest.raises(
+            RedraftError, match="TensorRT engine.*no NVIDIA GPU.*--backend onnxruntime"
+        ):
+            redraft.Engine(tmp_path / "engine")
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_compiles_with_fused_attention(tmp_path, family, dtype):
+    model = tiny.random_model(family, num_hidden_layers=1, **FAMILIES[family])
+    _, decomposed = compile_model(model, tmp_path, "none", dtype=dtype)
+    assert not decomposed
+
+
+def test_an_odd_head_size_is_decomposed_and_the_build_says_so(checkpoint, tmp_path, capsys):
+    out = redraft.build(
+        checkpoint, tmp_path / "engine", backend="tensorrt", dtype="bf16", beams=2, draft_len=2
+    )
+    assert "no fused attention for bf16 at head size 16" in capsys.readouterr().err
+    assert sorted(path.name for path in out.glob("model*")) == ["model.plan"]
+
+
+def test_tensorrts_first_error_is_reported(engine_folder, tmp_path):
+    model = onnx.load(engine_folder / "model.onnx")
+    next(node for node in model.graph.node if node.op_type == "ArgMax").op_type = "Multinomial"
+    onnx.save(model, tmp_path / "model.onnx")
+    library = backends.choose_backend("tensorrt").library
+    with pytest.raises(RedraftError, match="could not compile the step: .*Multinomial"):
+        plan.compile_plan(tmp_path, Manifest.read(engine_folder).signature, library, None)
+
+
+def test_a_network_that_departs_from_the_manifest_is_refused(engine_folder):
+    signature = Manifest.read(engine_folder).signature
+    signature = dataclasses.replace(signature, inputs=signature.inputs[:1], outputs=())
+    plan.check_network({"flat_tokens": ("INT64", [-1, -1])}, signature)
+    for found in ({"flat_tokens": ("INT32", [-1, -1])}, {"flat_tokens": ("INT64", [1, -1])}, {}):
+        with pytest.raises(RedraftError, match="flat_tokens"):
+            plan.check_network(found, signature)

@@ -1,0 +1,117 @@
+import json
+import re
+
+import pytest
+
+import redraft
+from redraft import SamplingParams
+from tests.support import engines, tiny
+from tests.support.cli import redraft_command
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """It recites, and answers a chat with "ABC..."."""
+    root = tmp_path_factory.mktemp("cli")
+    engines.engine_for(tiny.reciting_model({tiny.TURN: ord("A")}), root, sharpness=50).close()
+    return root / "engine"
+
+
+def test_run_streams_text_and_keeps_the_figures_off_standard_output(folder):
+    status, out, err = redraft_command("run", folder, "--prompt", "hi", "--max-tokens", 5)
+    assert (status, out) == (0, "ABCDE\n")
+    assert "5 tokens (length)" in err and "tokens per step" in err
+
+
+@pytest.mark.parametrize("piped", [b"x\na", b"x\na\n", b"\xef\xbb\xbfx\r\na\r\n\r\n"])
+def test_a_piped_prompt(folder, piped):
+    answer = json.loads(
+        redraft_command("run", folder, "--raw", "--json", "--max-tokens", 2, stdin=piped).out
+    )
+    assert (answer["text"], answer["stats"]["prompt_tokens"]) == ("bc", 3)
+
+
+def test_every_control_is_a_flag(folder, monkeypatch):
+    wanted = SamplingParams(
+        max_tokens=9, min_tokens=2, temperature=0.5, top_k=7, top_p=0.8, min_p=0.1, seed=0,
+        stop=["x,y", "z"], stop_token_ids=[3, 4, 5], ignore_eos=True, repetition_penalty=1.1,
+        frequency_penalty=0.2, presence_penalty=-0.3, logit_bias={6: -1.5, 7: 2}, logprobs=2,
+        banned_token_ids=[8], force_eos=True, tree_size=3,
+    )  # fmt: skip
+    assert all(getattr(wanted, name) != value for name, value in vars(SamplingParams()).items())
+    flags = (
+        "--max-tokens 9 --min-tokens 2 --temperature 0.5 --top-k 7 --top-p 0.8 --min-p 0.1 --seed 0 "
+        "--stop x,y --stop z --stop-token-ids 3,4 --stop-token-ids 5 --ignore-eos --force-eos "
+        "--repetition-penalty 1.1 --frequency-penalty 0.2 --presence-penalty -0.3 --logprobs 2 "
+        "--logit-bias 6=-1.5,7=2 --banned-token-ids 8 --tree-size 3"
+    )
+    seen, stream = [], redraft.Engine.stream
+    monkeypatch.setattr(
+        redraft.Engine, "stream", lambda *call: seen.append(call[2]) or stream(*call)
+    )
+    status, out, _ = redraft_command("run", folder, "--prompt", "hi", *flags.split())
+    assert (status, seen) == (0, [wanted]) and "Log-probabilities" in out
+
+
+def test_drafted_tokens_are_coloured(folder):
+    arguments = ("run", folder, "--prompt", "hi", "--max-tokens", 6, "--show-drafts")
+    out = redraft_command(*arguments, "--tree-size", 3).out
+    assert re.findall("\x1b\\[32m(.)\x1b\\[0m", out) == list("BCEF")
+    assert redraft_command(*arguments, "--no-speculation").out == "ABCDEF\n"
+
+
+def test_the_models_text_cannot_steer_a_terminal(folder):
+    arguments = ("run", folder, "--raw", "--prompt", "\x1a", "--max-tokens", 1)
+    assert redraft_command(*arguments, terminal=True).out == "\\x1b\n"
+    assert redraft_command(*arguments).out == "\x1b\n"
+
+
+def test_a_terminal_with_no_prompt_is_a_chat_that_remembers(folder):
+    typed = b"\n".join([b"a" * 30, b"", b"b" * 30, b"/new", b"b" * 30, b""])
+    status, out, err = redraft_command("run", folder, "--max-tokens", 3, stdin=typed, terminal=True)
+    assert (status, out.count("ABC")) == (0, 2)
+    assert err.count("Error: The prompt has 67 tokens") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--prompt", ""], "empty"),
+        ([], "empty"),
+        (["--prompt", "a", "--top-p", "0"], "top_p"),
+        (["--prompt", "a", "--logit-bias", "5"], "ID=BIAS"),
+        (["--prompt", "a", "--stop-token-ids", "x"], "--stop-token-ids"),
+        (["--prompt", "a", "--tree-size", "99"], "max_nodes"),
+        (["--prompt", "a", "--tree-size", "2", "--no-speculation"], "Drop one"),
+    ],
+)
+def test_a_mistake_gets_one_line(folder, arguments, message):
+    status, out, err = redraft_command("run", folder, *arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_a_name_in_an_error_stays_text():
+    assert "[red]\\x1b[2J is not an engine" in redraft_command("inspect", "[red]\x1b[2J").err
+
+
+def test_build_ends_with_the_next_command_and_inspect_shows_the_recipe(checkpoint, tmp_path):
+    out = tmp_path / "my engine"
+    flags = "--backend torch --dtype fp16 --quantize int8 --max-batch-size 3 --max-seq-len 40 --max-nodes 5"
+    status, _, err = redraft_command("build", checkpoint, "--out", out, *flags.split())
+    assert status == 0 and f"Next: redraft run '{out}'" in err
+    shown = " ".join(redraft_command("inspect", out).out.split())
+    for fact in (
+        "quantize int8",
+        "max_seq_len 40",
+        "spec_decoding_mask bool [batch, 5, 5]",
+        "past_key_{0..1} float16",
+    ):
+        assert fact in shown
+    assert (
+        json.loads(redraft_command("inspect", out, "--json").out)["recipe"]["max_batch_size"] == 3
+    )
+
+
+def test_train_reports_what_to_expect(checkpoint, tmp_path):
+    status, out, _ = redraft_command("train", checkpoint, "--out", tmp_path / "d", "--tokens", 1000)
+    assert status == 0 and "acceptance by depth" in out and f"--drafter {tmp_path / 'd'}" in out

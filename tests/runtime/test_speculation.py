@@ -1,0 +1,65 @@
+"""The choice of tree size, on a simulated machine and drafter. Nothing here is timed."""
+
+import math
+import random
+
+import pytest
+
+from redraft import SamplingParams
+from redraft.manifest import Manifest
+from redraft.runtime.ngrams import NgramIndex
+from redraft.runtime.request import Request, Run
+from redraft.runtime.speculation import Speculator
+
+PROMISE = [0.0, *(math.log(p) for p in (0.6, 0.35, 0.2, 0.1, 0.05, 0.03, 0.02))]
+
+
+class Simulation:
+    """A step costs 1, and more for each node and for drafting. `honesty` scales the acceptance."""
+
+    def __init__(self, folder, per_node, tree_size=None):
+        manifest, self._rng = Manifest.read(folder), random.Random(0)
+        self._speculator, self._per_node = Speculator(manifest, "cpu"), per_node
+        self._request = Request([1], SamplingParams(tree_size=tree_size), manifest, None)
+        self._speculator.seat(self._request)
+
+    def speedup(self, honesty, steps=600):
+        tokens = seconds = 0
+        for _ in range(steps):
+            plan = self._speculator.plan([self._request])
+            (nodes,), drafted = plan.tree_sizes, len(plan.draft_rows)
+            accepted = sum(self._rng.random() < honesty * math.exp(s) for s in PROMISE[1:nodes])
+            cost = 1 + self._per_node * (nodes - 1) + 0.12 * drafted
+            self._request.node_scores = PROMISE if drafted else [0.0]
+            noisy = 0.03 * cost * self._rng.uniform(0.85, 1.15)
+            self._speculator.learn([self._request], plan, [Run([0] * (1 + accepted))], noisy)
+            tokens, seconds = tokens + 1 + accepted, seconds + cost
+        return tokens / seconds
+
+
+@pytest.mark.parametrize("per_node", [0.005, 0.06, 0.25, 1.0])
+def test_the_choice_comes_close_to_the_best_fixed_size(engine_folder, per_node):
+    best = max(Simulation(engine_folder, per_node, size).speedup(1.0) for size in range(1, 9))
+    assert Simulation(engine_folder, per_node).speedup(1.0) > 0.93 * best
+
+
+def test_it_backs_off_from_a_confident_wrong_drafter_and_comes_back(engine_folder):
+    assert Simulation(engine_folder, 0.06, tree_size=4).speedup(0.0) < 0.8
+    simulation = Simulation(engine_folder, 0.06)
+    assert simulation.speedup(0.0) > 0.95
+    assert simulation.speedup(1.0) > 1.4
+
+
+def test_ngrams_continue_the_longest_match_then_the_latest():
+    tokens = [1, 2, 3, 4, 5, 9, 3, 6, 7, 8, 3, 0, 1, 2]
+    index = NgramIndex(tokens)
+    assert [chain.tokens for chain in index.chains(3, 2)] == [[3, 4]]
+    tokens.append(3)
+    chains = index.chains(3, 2)
+    assert [chain.tokens for chain in chains] == [[4, 5], [0, 1], [6, 7]]
+    assert chains[0].scores[0] > chains[1].scores[0] > chains[1].scores[1]
+
+
+def test_ngrams_repeat_a_short_period_and_offer_nothing_for_a_new_token():
+    assert NgramIndex([7, 1, 2, 1]).chains(2, 5)[0].tokens == [2, 1, 2, 1, 2]
+    assert NgramIndex([7, 1, 2]).chains(2, 5) == []

@@ -1,0 +1,77 @@
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+from redraft.runtime.cache import LinearCache
+from redraft.tools import verify
+from tests.support import engines, tiny
+from tests.support.cli import redraft_command
+
+
+def verified(folder, *flags):
+    status, out, _ = redraft_command("verify", folder, "--json", *flags)
+    return status, json.loads(out)
+
+
+def test_a_sound_engine_passes(engine_folder):
+    status, report = verified(engine_folder)
+    assert (status, report["differences"], report["top1_agreement"]) == (0, [], 1)
+    assert report["kl_divergence"] < 1e-8 and min(report["compared"].values()) > 50
+    assert "Passed: the texts are identical" in redraft_command("verify", engine_folder).out
+
+
+def test_a_fault_in_speculation_is_found_by_every_check(engine_folder):
+    with mock.patch.object(LinearCache, "compact"):
+        status, report = verified(engine_folder)
+        shown = redraft_command("verify", engine_folder).out
+    faults = [d for d in report["differences"] if d["is_fault"]]
+    assert status == 1 and {d["check"] for d in faults} == set(report["compared"])
+    first = faults[0]
+    words = (first["position"], first["token"], first["expected"], f"{first['gap']:.3g}", "FAULT")
+    assert any(all(str(word) in line for word in words) for line in shown.splitlines())
+
+
+def test_a_fault_in_the_model_is_found(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "model")
+    engine = engines.build(folder, tmp_path / "engine", "torch")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"]["rope_theta"] = 10.0
+    (folder / "config.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(config).encode())
+    status, report = verified(engine)
+    assert status == 1 and {d["check"] for d in report["differences"]} == {
+        verify.AGAINST_TRANSFORMERS
+    }
+
+
+def test_rounding_is_shown_and_passes(tmp_path):
+    model = tiny.random_model()
+    with torch.no_grad():  # pairs of tokens that bf16 cannot tell apart
+        model.lm_head.weight[1::2] = model.lm_head.weight[::2] * 1.0005
+    engines.engine_for(model, tmp_path, "torch", dtype="bf16", tokenizer=False)
+    status, report = verified(tmp_path / "engine")
+    assert status == 0 and len(report["differences"]) > 10
+
+
+def test_quantization_is_measured_and_is_no_fault(checkpoint, drafter, tmp_path):
+    divergences = []
+    for precision in ("int8", "int4"):
+        status, report = verified(
+            engines.build(checkpoint, tmp_path / "e", "torch", drafter, quantize=precision)
+        )
+        assert (status, report["differences"]) == (0, [])
+        divergences.append(report["kl_divergence"])
+    assert 1e-6 < divergences[0] < divergences[1] / 4 and report["top1_agreement"] < 1
+
+
+@pytest.mark.parametrize(("seed", "status"), [(0, 0), (1, 2)])
+def test_a_checkpoint_that_has_moved(checkpoint, tmp_path, seed, status):
+    engine = engines.build(
+        shutil.copytree(checkpoint, tmp_path / "old"), tmp_path / "engine", "torch"
+    )
+    shutil.rmtree(tmp_path / "old")
+    assert "give --model" in redraft_command("verify", engine).err
+    moved = tiny.save(tiny.random_model(seed=seed), tmp_path / "new")
+    assert redraft_command("verify", engine, "--model", moved, "--max-tokens", 4).status == status

@@ -1,0 +1,145 @@
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+
+import redraft
+from redraft import RedraftError, SamplingParams
+from redraft.models.drafter_files import StoredDrafter
+from redraft.models.hub import locate
+from redraft.progress import Reporter
+from redraft.training import train
+from redraft.training.corpus import Corpus, answers_of
+from redraft.training.fitting import Fitting
+from redraft.training.shards import Shard, read_shard, write_shard
+from redraft.training.student import Design, Student
+from tests.support import engines, reference, tiny
+
+
+def run(checkpoint, out, **options):
+    options = train.TrainingOptions(str(checkpoint), **{"tokens": 6000, "epochs": 1} | options)
+    return train.train_drafter(options, out, Reporter(quiet=True))
+
+
+def fingerprint(folder):
+    return StoredDrafter(locate(str(folder))).provenance.base_fingerprint
+
+
+@pytest.fixture(scope="module")
+def trained(checkpoint, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained") / "drafter"
+    return out, run(checkpoint, out, epochs=10)
+
+
+@pytest.fixture
+def data_dir(trained, tmp_path):
+    return shutil.copytree(trained[0].with_name("drafter.data"), tmp_path / "data")
+
+
+def test_training_raises_acceptance_in_the_engine(checkpoint, trained, data_dir, tmp_path):
+    with mock.patch.object(Fitting, "batches", lambda self: []):
+        untrained = run(checkpoint, tmp_path / "untrained", data_dir=data_dir)
+    rates = []
+    for drafter in (tmp_path / "untrained", trained[0]):
+        folder = engines.build(checkpoint, tmp_path / "engine", "torch", drafter)
+        params = SamplingParams(max_tokens=12, ignore_eos=True, tree_size=8)
+        results = engines.open_engine(folder, "torch").generate(
+            tiny.random_prompts([20] * 12), params
+        )
+        rates.append(sum(result.stats.tokens_per_step for result in results) / 12)
+    assert rates[0] < 1.2 and rates[1] > 1.6
+    assert untrained.tokens_per_step[8] < 1.2 and trained[1].tokens_per_step[8] > 1.6
+
+
+def test_training_computes_what_the_engine_computes(model, trained, data_dir):
+    corpus = Corpus(sorted(data_dir.glob("shard*")), fingerprint(trained[0]), tiny.VOCAB_SIZE)
+    data, embedding = corpus.held_out, model.model.embed_tokens.weight.detach()
+    design = Design(draft_vocab_size=100, depth=3)
+    student = Student(design, embedding, model.lm_head.weight.detach(), corpus.token_counts, data)
+    drafter = student.graduate()
+    found = drafter.draft(
+        data.hidden[:1, None].float(),
+        data.tokens[:1],
+        embedding.__getitem__,
+        torch.zeros(1, 3, 100),
+        2,
+    )
+    path = found.paths[0, -1]
+    forced = Shard(path, data.hidden[:4], torch.zeros(4, dtype=torch.long))
+    columns = torch.searchsorted(drafter.vocabulary, path[1:])
+    logits = torch.cat(list(student(forced, torch.tensor([0])))).detach()
+    assert logits.log_softmax(-1)[range(3), columns].sum() == pytest.approx(
+        found.scores[0, -1], abs=1e-3
+    )
+
+
+def test_the_answers_to_a_users_prompts_are_the_models_own(model, checkpoint, tmp_path):
+    (tmp_path / "prompts.txt").write_text("abc\n\nabc\n" + "x" * 500)
+    run(
+        checkpoint,
+        tmp_path / "drafter",
+        data=tmp_path / "prompts.txt",
+        tokens=1500,
+        apple_format=True,
+    )
+    (path,) = tmp_path.glob("drafter.data/prompts-*/shard*")
+    shard = read_shard(path, fingerprint(tmp_path / "drafter"))
+    expected = reference.greedy(model, [tiny.TURN, *b"abc", tiny.TURN], 12)
+    answers = [answer.tolist() for answer in answers_of(shard)]
+    assert sum(answer[:12] == expected for answer in answers) > len(answers) / 2
+    corpus = Corpus([path], fingerprint(tmp_path / "drafter"), tiny.VOCAB_SIZE)
+    assert corpus.tokens + len(corpus.held_out.tokens) == sum(map(len, set(map(tuple, answers))))
+    assert (
+        "draft_vocab_size"
+        not in json.loads((tmp_path / "drafter/config.json").read_text())["redraft"]
+    )
+
+
+def test_a_killed_run_goes_on_to_the_same_drafter(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(train, "_SHARD_TOKENS", 800)
+    monkeypatch.setattr(train, "_SAVE_EVERY_SECONDS", -1)
+    run(checkpoint, tmp_path / "whole", tokens=2400)
+
+    def killed_after(owner, name, calls):
+        original, left = getattr(owner, name), iter(range(calls))
+
+        def call(*arguments):
+            if next(left, None) is None:
+                raise KeyboardInterrupt
+            return original(*arguments)
+
+        return mock.patch.object(owner, name, call)
+
+    for kill in (killed_after(train, "write_shard", 2), killed_after(Fitting, "step", 6)):
+        with kill, pytest.raises(KeyboardInterrupt):
+            run(checkpoint, tmp_path / "resumed", tokens=2400)
+    with killed_after(train, "write_shard", 0), killed_after(Fitting, "step", 5):
+        run(checkpoint, tmp_path / "resumed", tokens=2400)
+    weights = [
+        (tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed")
+    ]
+    assert weights[0] == weights[1]
+
+
+def test_minutes_end_a_run_that_has_no_other_bound(checkpoint, tmp_path):
+    run(checkpoint, tmp_path / "drafter", tokens=None, minutes=0.02, epochs=10**6)
+    assert fingerprint(tmp_path / "drafter")
+
+
+def test_build_warns_of_a_drafter_trained_for_other_weights(trained, tmp_path, capsys):
+    other = tiny.save(tiny.random_model(seed=1), tmp_path / "other")
+    redraft.build(other, tmp_path / "engine", backend="torch", drafter=trained[0])
+    assert "Warning: the drafter was trained for other weights" in capsys.readouterr().err
+
+
+def test_what_would_lose_files_or_mix_data_is_refused(checkpoint, trained, data_dir, tmp_path):
+    with pytest.raises(RedraftError, match="holds more than a drafter"):
+        run(checkpoint, data_dir)
+    with pytest.raises(RedraftError, match="inside --out"):
+        run(checkpoint, tmp_path / "drafter", data_dir=tmp_path / "drafter/data")
+    (path,) = data_dir.glob("shard*")
+    write_shard(path, read_shard(path, fingerprint(trained[0])), "another model")
+    with pytest.raises(RedraftError, match="written by another model"):
+        run(checkpoint, tmp_path / "drafter", data_dir=data_dir)
