@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 
 import pytest
 import torch
@@ -8,6 +7,7 @@ from hypothesis import settings
 
 from redraft.builder import resolve, tracing
 from tests.support import engines, tiny
+from tests.support.traces import SharedTraces
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -16,37 +16,13 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 
-def _remembered(trace, key):
-    """Tracing takes seconds and depends on shapes alone, so equal shapes share one trace."""
-    traces = {}
-
-    @functools.wraps(trace)
-    def remembered(*arguments):
-        if (found := key(*arguments)) not in traces:
-            traces[found] = trace(*arguments)
-        return traces[found].clone()
-
-    return remembered
-
-
-def _outside_the_layers(config, signature):
-    inner = dict.fromkeys(("qkv_bias", "output_bias", "mlp_bias", "qk_norm", "mlp_size", "heads"))
-    decoder = dataclasses.replace(config.decoder, **inner)
-    return dataclasses.replace(
-        config, decoder=decoder, quantize=bool(config.quantize)
-    ), signature.inputs
-
-
-def _inside_a_layer(config):
-    decoder = dataclasses.replace(config.decoder, windows=(), tied_head=None, vocab_size=None)
-    return decoder, config.dtype, config.quantize, config.capacity
-
-
 @pytest.fixture(scope="session", autouse=True)
-def quick_builds():
+def quick_builds(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    traces = SharedTraces(own if worker_id == "master" else own.parent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tracing, "trace_frame", _remembered(tracing.trace_frame, _outside_the_layers))
-        patch.setattr(tracing, "trace_layer", _remembered(tracing.trace_layer, _inside_a_layer))
+        patch.setattr(tracing, "trace_frame", traces.frame)
+        patch.setattr(tracing, "trace_layer", traces.layer)
         # Short chunks, so that even short prompts take several.
         for name in ("_FOR_CPU", "_FOR_GPU"):
             patch.setattr(

@@ -15,9 +15,10 @@ from redraft.runtime.params import is_sampled
 from redraft.runtime.request import Request, Run
 from redraft.runtime.step_cost import Load, StepCost
 
-_MEMORY = 0.95  # of a request's record, per step
-_TRUST = 2.0  # how many accepted tokens the scores are taken at their word for
-_PROBE_EVERY = 24  # steps between drafts for a request that has backed off
+_MEMORY = 12.0  # of a request's record, in tokens of foretold acceptance
+_TRUST = 1.0  # how many accepted tokens the scores are taken at their word for
+_PROBE_EVERY = 32  # steps between drafts for a request that has backed off
+_EXPLORE_EVERY = 16  # steps between trees of another size, whose cost would else stay unknown
 
 
 class Plan(NamedTuple):
@@ -35,11 +36,12 @@ class _Record:
     accepted: float = 0.0
     drafting_gain: float = 0.3  # tokens a step that drafting adds, less what its time would yield
     steps_undrafted: int = 0
+    probing: bool = False  # its tree is the first after a pause, and is checked to get news
     offer: list[float] = field(default_factory=list)  # the foretold acceptance of 1, 2, ... nodes
 
     @property
     def calibration(self) -> float:
-        return (self.accepted + _TRUST) / (self.promised + _TRUST)
+        return 1.0 if self.probing else (self.accepted + _TRUST) / (self.promised + _TRUST)
 
 
 class Speculator:
@@ -48,6 +50,7 @@ class Speculator:
         self._has_drafter = "draft_rows" in manifest.signature.tensors
         self._chains = manifest.chains
         self._cost = StepCost(device_type)
+        self._steps = 0
         self._records: dict[int, _Record] = {}  # by slot
 
     def seat(self, request: Request) -> None:
@@ -87,6 +90,9 @@ class Speculator:
             return (len(requests) + gain) / cost
 
         nodes = max(range(least, most + 1), key=rate)
+        self._steps += 1
+        if self._steps % _EXPLORE_EVERY == 0:
+            nodes = max(least, nodes // 2)
         sizes = [
             min(r.tree_size or nodes, len(x.offer)) for r, x in zip(requests, records, strict=True)
         ]
@@ -104,8 +110,11 @@ class Speculator:
             record = self._records[request.slot]
             if run is None or request.tree_size is not None:
                 continue
-            record.promised = _MEMORY * record.promised + record.offer[plan.tree_sizes[row] - 1]
-            record.accepted = _MEMORY * record.accepted + len(run.tokens) - 1
+            promised = record.offer[plan.tree_sizes[row] - 1]
+            kept = math.exp(-promised / _MEMORY)
+            record.promised = kept * record.promised + promised
+            record.accepted = kept * record.accepted + len(run.tokens) - 1
+            probed, record.probing = record.probing, False
             if row not in plan.draft_rows:
                 record.steps_undrafted += 1
                 continue
@@ -114,9 +123,9 @@ class Speculator:
                 1 + record.calibration * offered - (base + per_node * nodes) / plain
                 for nodes, offered in enumerate(self._offer(request.node_scores[1:]), start=1)
             )
-            weight = 0.5 if record.steps_undrafted else 0.15  # a probe is all the news there is
-            record.drafting_gain += weight * (gain - record.drafting_gain)
-            record.steps_undrafted = 0
+            # A probe is all the news that there is, so it counts for more.
+            record.drafting_gain += (0.6 if probed else 0.2) * (gain - record.drafting_gain)
+            record.probing, record.steps_undrafted = record.steps_undrafted > 0, 0
 
     def _offer(self, scores: list[float]) -> list[float]:
         best = sorted(scores, reverse=True)[: self._max_nodes - 1]

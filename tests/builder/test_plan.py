@@ -59,12 +59,10 @@ def compile_model(model, folder, drafter, **options):
     return manifest, any(a.name == "TRT_decomposable" for node in nodes for a in node.attribute)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "quantize"), [("fp32", None), ("fp16", "int8"), ("bf16", "int4")], ids=str
-)
-def test_the_whole_step_compiles(tmp_path, dtype, quantize):
-    model = tiny.random_model(head_dim=64, num_hidden_layers=1)
-    manifest, decomposed = compile_model(model, tmp_path, "bigram", dtype=dtype, quantize=quantize)
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_the_whole_step_compiles(tmp_path, dtype):
+    model = tiny.random_model(head_dim=64)
+    manifest, decomposed = compile_model(model, tmp_path, "bigram", dtype=dtype)
     assert decomposed == (dtype == "fp32")
     outputs = {spec.name for spec in manifest.signature.outputs}
     assert {"next_draft_tokens", "spec_decoding_mask", "num_accepted_tokens"} <= outputs
@@ -83,9 +81,16 @@ def test_each_family_compiles_with_fused_attention(tmp_path, family, dtype):
     assert not decomposed
 
 
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_quantized_weights_compile(tmp_path, precision):
+    model = tiny.random_model(num_hidden_layers=1, **FAMILIES["llama"])
+    _, decomposed = compile_model(model, tmp_path, "none", dtype="bf16", quantize=precision)
+    assert not decomposed
+
+
 def test_an_odd_head_size_is_decomposed_and_the_build_says_so(checkpoint, tmp_path, capsys):
     out = redraft.build(
-        checkpoint, tmp_path / "engine", backend="tensorrt", dtype="bf16", beams=2, draft_len=2
+        checkpoint, tmp_path / "engine", backend="tensorrt", dtype="bf16", drafter="none"
     )
     assert "no fused attention for bf16 at head size 16" in capsys.readouterr().err
     assert sorted(path.name for path in out.glob("model*")) == ["model.plan"]

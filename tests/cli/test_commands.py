@@ -40,10 +40,10 @@ def test_every_control_is_a_flag(folder, monkeypatch):
     )  # fmt: skip
     assert all(getattr(wanted, name) != value for name, value in vars(SamplingParams()).items())
     flags = (
-        "--max-tokens 9 --min-tokens 2 --temperature 0.5 --top-k 7 --top-p 0.8 --min-p 0.1 --seed 0 "
-        "--stop x,y --stop z --stop-token-ids 3,4 --stop-token-ids 5 --ignore-eos --force-eos "
+        "--max-tokens 9 --min-tokens 2 --temperature 0.5 --top-k 7 --top-p 0.8 --min-p 0.1 "
+        "--seed 0 --stop x,y --stop z --stop-token-ids 3,4 --stop-token-ids 5 --ignore-eos "
         "--repetition-penalty 1.1 --frequency-penalty 0.2 --presence-penalty -0.3 --logprobs 2 "
-        "--logit-bias 6=-1.5,7=2 --banned-token-ids 8 --tree-size 3"
+        "--logit-bias 6=-1.5,7=2 --banned-token-ids 8 --force-eos --tree-size 3"
     )
     seen, stream = [], redraft.Engine.stream
     monkeypatch.setattr(
@@ -96,7 +96,8 @@ def test_a_name_in_an_error_stays_text():
 
 def test_build_ends_with_the_next_command_and_inspect_shows_the_recipe(checkpoint, tmp_path):
     out = tmp_path / "my engine"
-    flags = "--backend torch --dtype fp16 --quantize int8 --max-batch-size 3 --max-seq-len 40 --max-nodes 5"
+    flags = "--backend torch --dtype fp16 --quantize int8 --max-batch-size 3 --max-seq-len 40"
+    flags += " --max-nodes 5"
     status, _, err = redraft_command("build", checkpoint, "--out", out, *flags.split())
     assert status == 0 and f"Next: redraft run '{out}'" in err
     shown = " ".join(redraft_command("inspect", out).out.split())

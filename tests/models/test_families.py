@@ -20,7 +20,7 @@ def longrope(original):
 
 VARIANTS = {
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
-    "llama-tied-no-groups": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "llama-no-groups": ("llama", {"num_key_value_heads": 4}),
     "llama-linear": ("llama", rope("linear", factor=4.0)),
     "llama3": (
         "llama",
@@ -32,14 +32,14 @@ VARIANTS = {
             original_max_position_embeddings=32,
         ),
     ),
-    "mistral-window": ("mistral", {"sliding_window": 3, "head_dim": 16}),
+    "mistral-window-tied": ("mistral", {"sliding_window": 3, "tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", rope("yarn", factor=8.0, original_max_position_embeddings=32)),
     "qwen2-some-windows": (
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     ),
-    "qwen3-head-dim": ("qwen3", {"head_dim": 16, "num_attention_heads": 8, "attention_bias": True}),
-    "phi3-window": ("phi3", {"sliding_window": 3}),
+    "qwen3-head-dim": ("qwen3", {"head_dim": 24, "attention_bias": True}),
+    "phi3-window-tied": ("phi3", {"sliding_window": 3, "tie_word_embeddings": True}),
     "phi3-partial-short-longrope": ("phi3", longrope(128)),
     "phi3-partial-long-longrope": ("phi3", longrope(8)),
 }

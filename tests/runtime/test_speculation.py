@@ -47,7 +47,8 @@ def test_it_backs_off_from_a_confident_wrong_drafter_and_comes_back(engine_folde
     assert Simulation(engine_folder, 0.06, tree_size=4).speedup(0.0) < 0.8
     simulation = Simulation(engine_folder, 0.06)
     assert simulation.speedup(0.0) > 0.95
-    assert simulation.speedup(1.0) > 1.4
+    simulation.speedup(1.0, steps=300)
+    assert simulation.speedup(1.0) > 1.5
 
 
 def test_ngrams_continue_the_longest_match_then_the_latest():

@@ -67,7 +67,7 @@ def random_model(family="llama", seed=0, **changes):
 
 @torch.no_grad()
 def reciting_model(successors=()):
-    """A model that follows token t with t + 1, or with what `successors` names, whatever came before."""
+    """A model that always follows token t with t + 1, or with what `successors` names."""
     model = random_model()
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()

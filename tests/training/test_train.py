@@ -70,8 +70,8 @@ def test_training_computes_what_the_engine_computes(model, trained, data_dir):
     forced = Shard(path, data.hidden[:4], torch.zeros(4, dtype=torch.long))
     columns = torch.searchsorted(drafter.vocabulary, path[1:])
     logits = torch.cat(list(student(forced, torch.tensor([0])))).detach()
-    assert logits.log_softmax(-1)[range(3), columns].sum() == pytest.approx(
-        found.scores[0, -1], abs=1e-3
+    assert logits.log_softmax(-1)[range(3), columns].sum().item() == pytest.approx(
+        float(found.scores[0, -1]), abs=1e-3
     )
 
 
