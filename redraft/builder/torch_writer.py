@@ -3,20 +3,18 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from redraft.manifest import WEIGHT_SHARDS
 from redraft.models.checkpoint import Weights
+from redraft.models.tensor_files import save_tensors
 
 _SHARD_BYTES = 200_000_000
 
 
 def write_safetensors(weights: Weights, folder: Path) -> None:
     for index, shard in enumerate(_shards(weights)):
-        path = folder / WEIGHT_SHARDS.replace("*", f"{index:05d}")
-        save_file(shard, path)
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+        save_tensors(shard, folder / WEIGHT_SHARDS.replace("*", f"{index:05d}"))
         shard.clear()
 
 

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from redraft.errors import CheckpointError
 from redraft.models.checkpoint import Checkpoint, read_config
 from redraft.models.hub import Source
 from redraft.models.redrafter import ReDrafter, ReDrafterConfig
-from redraft.models.tensor_files import TensorFiles
+from redraft.models.tensor_files import TensorFiles, save_tensors
 
 MODEL_TYPE = "recurrent_drafting_drafter"
 FORMAT_VERSION = 1
@@ -134,7 +133,7 @@ def save_drafter(
         _OWN_FIELDS: own,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    save_tensors(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
 
 

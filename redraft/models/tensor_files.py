@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from redraft.errors import CheckpointError
@@ -80,6 +81,11 @@ class TensorFiles:
                     f"{stored.path} holds the tensor {name}, which config.json has no place for. "
                     "Check that config.json belongs to these weights."
                 )
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
 
 
 def _weight_files(source: Source) -> Mapping[Path, set[str] | None]:
