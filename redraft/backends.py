@@ -9,6 +9,8 @@ from redraft.errors import BackendError
 
 STANDARD, RTX = "tensorrt", "tensorrt_rtx"
 INSTALL = {STANDARD: "pip install 'redraft[tensorrt]'", RTX: "pip install 'redraft[rtx]'"}
+# What TensorRT-RTX compiles for when it is given no target.
+RTX_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_120", "sm_121"]
 
 
 class Choice(NamedTuple):
@@ -22,6 +24,15 @@ def gpu_capability() -> tuple[int, int] | None:
     return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
 
 
+def gpu_lacks_bf16() -> bool:
+    gpu = gpu_capability()
+    return gpu is not None and gpu < (8, 0)
+
+
+def rtx_runs_on(gpu: tuple[int, int] | None) -> bool:
+    return gpu is not None and f"sm_{gpu[0]}{gpu[1]}" in RTX_TARGETS
+
+
 def installed(module: str) -> bool:
     return find_spec(module) is not None
 
@@ -31,13 +42,15 @@ def choose_backend(wanted: str) -> Choice:
     gpu = gpu_capability()
     if wanted == "tensorrt":
         library = _compiling_library(gpu is not None)
-        return Choice(wanted, True, library, f"as asked, compiled by {library}")
+        reason = f"as asked, compiled by {library}"
+        if library == RTX and gpu is not None and not rtx_runs_on(gpu):
+            reason += f", whose plans are not made for this GPU. For it, run {INSTALL[STANDARD]}"
+        return Choice(wanted, True, library, reason)
     if wanted != "auto":
         return Choice(wanted, wanted == "torch" and gpu is not None, None, "as asked")
     if gpu is None:
         return Choice("onnxruntime", False, None, "since torch finds no NVIDIA GPU")
-    rtx_runs = gpu in ((8, 0), (8, 6), (8, 9)) or gpu[0] == 12
-    for library, runs in ((STANDARD, True), (RTX, rtx_runs)):
+    for library, runs in ((STANDARD, True), (RTX, rtx_runs_on(gpu))):
         if runs and installed(library):
             return Choice("tensorrt", True, library, f"since there is a GPU, and {library} for it")
     return Choice("torch", True, None, "since there is a GPU, but no TensorRT for it")

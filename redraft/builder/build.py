@@ -106,14 +106,14 @@ def _compile(
     libraries |= {name: version(name) for name in ("torch", "transformers", "onnx", "onnxruntime")}
     if choice.library is None:
         return libraries, []
+    with reporter.task("Compiling the plan"):
+        compiled = compile_plan(folder, resolved.signature, choice.library, gpu_capability())
     head_size = resolved.step.decoder.head_size
-    if not lower_tensorrt.attention_fuses(resolved.step.dtype, head_size):
+    if compiled.fusion_failed or not lower_tensorrt.attention_fuses(resolved.step.dtype, head_size):
         reporter.say(
             f"TensorRT has no fused attention for {resolved.recipe.dtype} at head size "
             f"{head_size}, so attention is decomposed, which is slower."
         )
-    with reporter.task("Compiling the plan"):
-        compiled = compile_plan(folder, resolved.signature, choice.library, gpu_capability())
     if not resolved.recipe.keep_onnx:
         for name in (GRAPH, GRAPH_DATA):
             (folder / name).unlink()

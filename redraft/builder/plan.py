@@ -12,13 +12,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from redraft.backends import RTX
+from redraft.backends import RTX, RTX_TARGETS
 from redraft.errors import BuildError
 from redraft.manifest import GRAPH, PLAN
 from redraft.tensors import Signature
 
-# What TensorRT-RTX compiles for when it is given no target.
-_RTX_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_120", "sm_121"]
 _TENSORRT_DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -31,6 +29,7 @@ _TENSORRT_DTYPES = {
 class Compiled(NamedTuple):
     version: str
     gpu_targets: list[str]
+    fusion_failed: bool = False
 
 
 def compile_plan(
@@ -71,8 +70,8 @@ def compile_plan(
             "Try another --dtype, or --backend torch."
         )
     check_network(report["tensors"], signature)
-    targets = _RTX_TARGETS if library == RTX or gpu is None else [f"sm_{gpu[0]}{gpu[1]}"]
-    return Compiled(report["version"], targets)
+    targets = RTX_TARGETS if library == RTX or gpu is None else [f"sm_{gpu[0]}{gpu[1]}"]
+    return Compiled(report["version"], targets, report["fusion_failed"])
 
 
 def check_network(found: dict[str, tuple[str, list[int]]], signature: Signature) -> None:

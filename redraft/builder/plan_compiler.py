@@ -11,8 +11,10 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 
-def compile_job(job: dict[str, Any]) -> dict[str, Any]:
+def compile_job(job: dict[str, Any], *, decompose: bool) -> dict[str, Any]:
     builder, network, parser = backend.network_from_onnx_path(job["graph"], strongly_typed=True)
+    if decompose:
+        backend.set_decomposable_attentions((builder, network, parser))
     tensors = [network.get_input(i) for i in range(network.num_inputs)]
     tensors += [network.get_output(i) for i in range(network.num_outputs)]
     found = {tensor.name: (tensor.dtype.name, list(tensor.shape)) for tensor in tensors}
@@ -29,7 +31,11 @@ def compile_job(job: dict[str, Any]) -> dict[str, Any]:
         config = backend.CreateConfig(profiles=profiles)
     with backend.engine_bytes_from_network((builder, network, parser), config) as plan:
         Path(job["plan"]).write_bytes(plan)
-    return {"tensors": found, "version": sys.modules[_library()].__version__}
+    return {
+        "tensors": found,
+        "fusion_failed": decompose,
+        "version": sys.modules[_library()].__version__,
+    }
 
 
 def _library() -> str:
@@ -41,7 +47,14 @@ def main() -> None:
     errors: list[str] = []
     G_LOGGER.error = lambda message, *args, **kwargs: errors.append(str(message))
     try:
-        report = compile_job(job)
+        try:
+            report = compile_job(job, decompose=False)
+        except PolygraphyException:
+            # Which attention kernels exist varies with the library and the GPU.
+            if not any("attention" in error.lower() for error in errors):
+                raise
+            errors.clear()
+            report = compile_job(job, decompose=True)
     except PolygraphyException as failure:
         # The first error is the cause. Without a GPU, a line about the driver often follows it.
         report = {"error": " ".join([*errors, str(failure)][0].split())}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from redraft.backends import Choice
+from redraft.backends import Choice, gpu_lacks_bf16
 from redraft.builder.signature import declare
 from redraft.errors import OptionError
 from redraft.models.checkpoint import Checkpoint
@@ -55,6 +55,11 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
     drafter = _drafter(recipe.drafter, checkpoint, reporter)
     drafts = recipe.drafter != "none"
     beams, draft_len, max_nodes = _tree_shape(recipe, drafter, defaults)
+    trained = drafter.provenance.trained_depth if drafter else None
+    if recipe.draft_len and isinstance(trained, int) and draft_len > trained:
+        reporter.say(
+            f"Warning: the drafter was trained {trained} tokens deep, and guesses worse below."
+        )
     max_batch_size = recipe.max_batch_size or defaults.max_batch_size
     reserve = max(defaults.prompt_chunk, max_nodes)
     step = StepConfig(
@@ -88,7 +93,7 @@ def _dtype(wanted: str | None, checkpoint: Checkpoint, choice: Choice) -> str:
         raise OptionError(
             "ONNX Runtime has no bf16 kernels for a CPU. Use --dtype fp32, or --backend torch."
         )
-    own = "fp16" if checkpoint.config.dtype == "float16" else "bf16"
+    own = "fp16" if checkpoint.config.dtype == "float16" or gpu_lacks_bf16() else "bf16"
     return wanted or (own if choice.for_gpu else "fp32")
 
 

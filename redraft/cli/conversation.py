@@ -4,7 +4,7 @@ import sys
 from contextlib import closing, suppress
 
 from redraft.cli.common import print_table
-from redraft.errors import GenerationError, PromptError
+from redraft.errors import GenerationError, OptionError, PromptError
 from redraft.progress import Reporter, printable
 from redraft.runtime.admission import Prompt
 from redraft.runtime.engine import Engine, internals
@@ -75,7 +75,7 @@ class Conversation:
                     self.answer(text)
             except KeyboardInterrupt:
                 print()
-            except (PromptError, GenerationError) as error:
+            except (GenerationError, OptionError, PromptError) as error:
                 self._reporter.say(f"Error: {error}{' Or type /new.' if self._history else ''}")
 
     def _print_logprobs(self, chunks: list[Chunk]) -> None:

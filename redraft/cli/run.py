@@ -81,7 +81,7 @@ def run(
         tree_size=1 if no_speculation else tree_size,
     )
     if prompt is None and not sys.stdin.isatty():
-        prompt = _piped_prompt()
+        prompt = _piped_prompt(raw)
     if prompt is None and as_json:
         raise OptionError("--json needs one prompt. Give --prompt, or pipe it in.")
     if prompt is not None and not (prompt if raw else prompt.strip()):
@@ -98,16 +98,18 @@ def run(
             conversation.answer(prompt)
 
 
-def _piped_prompt() -> str:
+def _piped_prompt(raw: bool) -> str:
     data = sys.stdin.buffer.read(_LONGEST_PIPED_PROMPT + 1)
     if len(data) > _LONGEST_PIPED_PROMPT:
         raise PromptError(f"The piped prompt is over {_LONGEST_PIPED_PROMPT:,} bytes. Shorten it.")
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").strip("\n")
+        text = data.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as cause:
         raise PromptError(
             f"The piped prompt is not UTF-8, at byte {cause.start}. Convert it."
         ) from cause
+    # A text to continue loses only the newline that `echo` or an editor puts at its end.
+    return text.removesuffix("\n") if raw else text.strip("\n")
 
 
 def _entries(values: list[str] | None) -> list[str]:

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from redraft.cli.common import AsJson, EngineFolder, MovedModel, PromptFile, print_json, print_table
+from redraft.errors import RedraftError
 from redraft.progress import Reporter
 
 FAULT = 1
@@ -23,7 +24,10 @@ def verify(
     """
     from redraft.tools.verify import verify_engine
 
-    report = verify_engine(folder, prompts, max_tokens, model, Reporter())
+    try:
+        report = verify_engine(folder, prompts, max_tokens, model, Reporter())
+    except (MemoryError, OSError, RuntimeError) as cause:  # uncaught, it would exit as a fault does
+        raise RedraftError(f"The check could not be made: {cause!r}") from cause
     if as_json:
         differences = [asdict(d) | {"is_fault": d.is_fault} for d in report.differences]
         print_json(asdict(report) | {"differences": differences, "passed": report.passed})

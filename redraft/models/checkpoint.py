@@ -49,11 +49,16 @@ class Checkpoint:
         """The weight files, downloaded if need be, and checked against the config."""
         files = TensorFiles(self.source)
         expected = {name: shape for parts in self._layout.values() for name, shape in parts.items()}
-        ignored = ("rotary_emb.inv_freq", _HEAD)
-        files.check(expected, ignored)
         if (
             self.config.decoder.tied_head
+            and _EMBEDDING not in files.stored
             and _HEAD in files.stored
+        ):
+            expected[_HEAD] = expected.pop(_EMBEDDING)  # either name may be the one that was kept
+        files.check(expected, ignored=("rotary_emb.inv_freq", _HEAD))
+        if (
+            self.config.decoder.tied_head
+            and {_HEAD, _EMBEDDING} <= files.stored.keys()
             and not torch.equal(files.read(_HEAD).float(), files.read(_EMBEDDING).float())
         ):
             raise CheckpointError(
@@ -65,10 +70,14 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Tells one set of weights from another, however they are named, sharded or widened."""
-        last_layer = f"model.layers.{self.config.decoder.layers - 1}.mlp.down_proj.weight"
+        last = self.config.decoder.layers - 1
+        # A fine-tune may leave any kind of tensor as it was, so every kind is sampled.
+        sampled = tuple(f"layers.{layer}." for layer in (0, last // 2, last))
         digest = hashlib.sha256()
-        for name in (_NORM, last_layer):
-            digest.update(self.files.read(name).float().numpy().tobytes())
+        for name, parts in self._layout.items():
+            if name.startswith(sampled) or not name.startswith("layers."):
+                for weight in map(self._read, parts):
+                    digest.update(weight[:: -(-len(weight) // 64)].float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
     def end_tokens(self) -> list[int]:
@@ -85,15 +94,15 @@ class Checkpoint:
         ]
 
     def embedding_weight(self) -> Tensor:
-        return self.files.read(_EMBEDDING)
+        return self._read(_EMBEDDING)
 
     def head_weight(self) -> Tensor:
-        return self.files.read(_EMBEDDING if self.config.decoder.tied_head else _HEAD)
+        return self._read(_EMBEDDING if self.config.decoder.tied_head else _HEAD)
 
     def decoder_weights(self, capacity: int, max_seq_len: int) -> Iterator[tuple[str, Tensor]]:
         """Yield the Decoder's state dict one tensor at a time, in the dtypes stored."""
         for name, parts in self._layout.items():
-            tensors = [self.files.read(part) for part in parts]
+            tensors = [self._read(part) for part in parts]
             yield name, tensors[0] if len(tensors) == 1 else torch.cat(tensors)
         tables = self.config.rotary_tables(capacity, max_seq_len)
         yield from zip(("rotary_cos", "rotary_sin"), tables, strict=True)
@@ -103,6 +112,10 @@ class Checkpoint:
             decoder = Decoder(self.config.decoder, capacity)
         weights = self.decoder_weights(capacity, capacity)
         return fill(decoder, ((name, weight.to(device, dtype)) for name, weight in weights))
+
+    def _read(self, name: str) -> Tensor:
+        kept_as_head = name == _EMBEDDING and name not in self.files.stored
+        return self.files.read(_HEAD if kept_as_head else name)
 
     @cached_property
     def _layout(self) -> dict[str, dict[str, tuple[int, ...]]]:

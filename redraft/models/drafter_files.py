@@ -103,7 +103,9 @@ class StoredDrafter:
 def bundled_for(checkpoint: Checkpoint) -> StoredDrafter | None:
     for config in sorted(BUNDLED.glob("*/config.json")):
         drafter = StoredDrafter(Source("auto", config.parent, None))
-        if drafter.provenance.base_fingerprint == checkpoint.fingerprint:
+        # The sizes first, since a fingerprint needs the weights downloaded.
+        sizes = [(c.hidden_size, c.vocab_size) for c in (drafter.config, checkpoint.config.decoder)]
+        if sizes[0] == sizes[1] and drafter.provenance.base_fingerprint == checkpoint.fingerprint:
             return drafter
     return None
 

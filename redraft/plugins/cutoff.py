@@ -12,7 +12,9 @@ GRID_END = 64.0
 
 
 def on_grid(distance: Tensor) -> Tensor:
-    return (distance.clamp(max=GRID_END - 1) / GRID_STEP).floor() * GRID_STEP
+    # Not a clamp, which would let a NaN through to become an index.
+    near = torch.where(distance < GRID_END - 1, distance, GRID_END - 1)
+    return (near / GRID_STEP).floor() * GRID_STEP
 
 
 def cutoff(levels: Tensor, weights: Tensor, target: Tensor) -> Tensor:

@@ -4,28 +4,12 @@ import onnx_ir as ir
 
 from redraft.plugins.cutoff import GRID_END, GRID_STEP
 from redraft.plugins.emitter import Emitter, Lowering
+from redraft.plugins.lower_attention import cached_attention
 from redraft.plugins.quantized import BLOCK
 
 _BINS = 1024
 # MatMulNBits has fast kernels only at this level, which rounds each block of activations to int8.
 _INT8_COMPUTE = 4
-
-
-def cached_attention(
-    op: Emitter, *inputs: ir.Value, heads: int, kv_heads: int, head_size: int
-) -> tuple[ir.Value, ...]:
-    query, key, value, keys, values, lengths, mask = inputs
-
-    def by_head(x: ir.Value, count: int) -> ir.Value:
-        return op("Transpose", op("Reshape", x, [0, 0, count, head_size]), perm=[0, 2, 1, 3])
-
-    keys = op("TensorScatter", keys, by_head(key, kv_heads), lengths)
-    values = op("TensorScatter", values, by_head(value, kv_heads), lengths)
-    context = op("Shape", mask, start=3)
-    live = (op("Slice", cache, [0], context, [2]) for cache in (keys, values))
-    attended = op("Attention", by_head(query, heads), *live, mask)
-    attended = op("Transpose", attended, perm=[0, 2, 1, 3])
-    return op("Reshape", attended, [0, 0, heads * head_size]), keys, values
 
 
 def quantized_matmul(

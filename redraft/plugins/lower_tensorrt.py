@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from redraft.plugins import lower_attention
 from redraft.plugins.cutoff import GRID_END, GRID_STEP
 from redraft.plugins.emitter import Emitter, Lowering
 from redraft.plugins.quantized import BLOCK, pack_nibbles, unpack
@@ -13,24 +14,12 @@ def attention_fuses(dtype: str, head_size: int) -> bool:
     return head_size in _FUSED_HEAD_SIZES.get(dtype.lower(), ())
 
 
-def cached_attention(
-    op: Emitter, *inputs: ir.Value, heads: int, kv_heads: int, head_size: int
-) -> tuple[ir.Value, ...]:
-    query, key, value, keys, values, lengths, mask = inputs
-
-    def by_head(x: ir.Value, count: int) -> ir.Value:
-        return op("Transpose", op("Reshape", x, [0, 0, count, head_size]), perm=[0, 2, 1, 3])
-
-    assert keys.dtype is not None
+def cached_attention(op: Emitter, *inputs: ir.Value, **sizes: int) -> tuple[ir.Value, ...]:
+    dtype = inputs[0].dtype
+    assert dtype is not None
     # Without this attribute the build fails unless the kernel fuses, which proves that it does.
-    fallback = {} if attention_fuses(keys.dtype.name, head_size) else {"TRT_decomposable": 1}
-    keys = op("TensorScatter", keys, by_head(key, kv_heads), lengths)
-    values = op("TensorScatter", values, by_head(value, kv_heads), lengths)
-    context = op("Shape", mask, start=3)
-    live = (op("Slice", cache, [0], context, [2]) for cache in (keys, values))
-    attended = op("Attention", by_head(query, heads), *live, mask, **fallback)  # type: ignore[arg-type]
-    attended = op("Transpose", attended, perm=[0, 2, 1, 3])
-    return op("Reshape", attended, [0, 0, heads * head_size]), keys, values
+    fallback = {} if attention_fuses(dtype.name, sizes["head_size"]) else {"TRT_decomposable": 1}
+    return lower_attention.cached_attention(op, *inputs, **sizes, **fallback)
 
 
 def quantized_matmul(

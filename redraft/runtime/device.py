@@ -33,7 +33,10 @@ class Cpu:
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         # Fresh pages are aligned and zero, and take no memory until they are written.
-        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        try:
+            pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        except OSError as cause:
+            raise MemoryError from cause
         return torch.frombuffer(pages, dtype=dtype).view(*shape)
 
     def host_bytes(self, size: int) -> Tensor:
@@ -44,7 +47,7 @@ class Cpu:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with torch.no_grad():
+        with torch.inference_mode():
             yield
 
 
@@ -65,7 +68,11 @@ class Gpu:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with torch.no_grad(), torch.cuda.device(self.torch_device), torch.cuda.stream(self._stream):
+        with (
+            torch.inference_mode(),
+            torch.cuda.device(self.torch_device),
+            torch.cuda.stream(self._stream),
+        ):
             yield
 
 

@@ -74,7 +74,10 @@ class Engine:
     def close(self) -> None:
         """Release the engine's memory."""
         with self._lock:
+            if self._loop is not None:
+                self._loop.runner.executor.device.synchronize()  # a step may have been cut short
             self._loop = None
+        torch.cuda.empty_cache()  # TensorRT cannot use what torch's allocator holds on to
 
     def __enter__(self) -> Self:
         return self

@@ -46,6 +46,11 @@ class Reference:
                 self._model: Any = AutoModelForCausalLM.from_pretrained(
                     folder, config=config, dtype=dtype, trust_remote_code=False
                 ).to(device)
+        except Exception as cause:  # of many kinds, and none of them the engine's fault
+            raise CheckpointError(
+                f"transformers cannot load {checkpoint.source.name} to compare with: {cause} "
+                "Check that there is memory for it."
+            ) from cause
         finally:
             if had_bars:
                 transformers_logging.enable_progress_bar()

@@ -39,9 +39,14 @@ class Journal:
     def save(self, **entries: Any) -> None:
         self._record |= {**entries, "seconds": self.seconds}
         partial = self._path.with_suffix(".partial")
-        with partial.open("wb") as file:
-            torch.save(self._record, file)
-        partial.replace(self._path)
+        try:
+            with partial.open("wb") as file:
+                torch.save(self._record, file)
+            partial.replace(self._path)
+        except (OSError, RuntimeError) as cause:
+            raise BuildError(
+                f"Cannot write {self._path}. Free some space, or choose another --data-dir."
+            ) from cause
 
     def discard(self) -> None:
         self._path.unlink(missing_ok=True)

@@ -33,7 +33,9 @@ def write_shard(path: Path, shard: Shard, fingerprint: str) -> None:
         save_file(shard._asdict(), partial, metadata)
         partial.replace(path)
     except (OSError, SafetensorError) as cause:
-        raise BuildError(f"Cannot write {path}: {cause}. Check the space on its disk.") from cause
+        raise BuildError(
+            f"Cannot write {path}: {cause}. Free some space, or choose another --data-dir."
+        ) from cause
     finally:
         partial.unlink(missing_ok=True)
 

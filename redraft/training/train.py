@@ -80,10 +80,19 @@ def train_drafter(options: TrainingOptions, out: Path, reporter: Reporter) -> Sc
         )
         if prompts:  # data from other prompts must not be taken for these
             data_dir /= f"prompts-{hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:12]}"
-        data_dir.mkdir(parents=True, exist_ok=True)
+        try:
+            data_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as cause:
+            raise BuildError(
+                f"Cannot make {data_dir}: {cause.strerror}. Choose another --data-dir."
+            ) from cause
 
         settings = {name: str(value) for name, value in asdict(options).items()}
         journal = Journal(data_dir, settings)
+        listed = [shard_path(data_dir, index) for index in range(journal.get("shards", 0))]
+        if not all(path.exists() for path in listed):  # as when a damaged one was deleted
+            journal.discard()
+            journal = Journal(data_dir, settings)
         if journal.get("shards") is None:
             reporter.say(f"The training data is kept in {data_dir}, for later runs too.")
             shards = _write_data(
@@ -173,7 +182,8 @@ def _write_data(
 def _self_play(
     checkpoint: Checkpoint, tokenizer: Tokenizer, prompts: list[list[int]] | None
 ) -> SelfPlay:
-    dtype = torch.bfloat16 if _device().type == "cuda" else torch.float32
+    has_bf16 = _device().type == "cuda" and not backends.gpu_lacks_bf16()
+    dtype = torch.bfloat16 if has_bf16 else torch.float32
     decoder = checkpoint.load_decoder(capacity_for(tokenizer, prompts), dtype, _device())
     ends = end_tokens(checkpoint.end_tokens(), tokenizer, decoder.config.vocab_size)
     return SelfPlay(decoder, tokenizer, ends, prompts)

@@ -40,9 +40,11 @@ def snapshot(folder):
     ],
     ids=str,
 )
-def test_a_bad_option_is_refused_before_the_slow_part(checkpoint, tmp_path, options, message):
+def test_a_bad_option_is_refused_before_the_weights_are_fetched(
+    checkpoint, tmp_path, options, message
+):
     with (
-        mock.patch("redraft.builder.build._write_model") as slow,
+        mock.patch("redraft.models.checkpoint.TensorFiles") as slow,
         pytest.raises(RedraftError, match=message),
     ):
         redraft.build(checkpoint, tmp_path / "engine", quiet=True, **options)

@@ -11,6 +11,8 @@ import redraft
 from redraft import RedraftError, backends
 from redraft.builder import plan
 from redraft.manifest import Manifest
+from redraft.plugins import lower_tensorrt
+from redraft.progress import Reporter
 from tests.support import engines, tiny
 
 pytestmark = pytest.mark.skipif(
@@ -43,11 +45,14 @@ FAMILIES = {
 
 
 def compile_model(model, folder, drafter, **options):
-    """Build a plan. Return its manifest, and whether its attention was allowed not to fuse."""
+    """Build a plan. Return its manifest, and whether its attention was decomposed."""
     checkpoint = tiny.save(model, folder / "model", tokenizer=False)
     if drafter == "bigram":
         drafter = tiny.save_bigram_drafter(model, folder / "drafter")
-    with mock.patch.object(plan, "check_network", wraps=plan.check_network) as check:
+    with (
+        mock.patch.object(plan, "check_network", wraps=plan.check_network) as check,
+        mock.patch.object(Reporter, "say") as say,
+    ):
         out = engines.build(
             checkpoint, folder / "engine", "tensorrt", drafter, keep_onnx=True, **options
         )
@@ -55,8 +60,7 @@ def compile_model(model, folder, drafter, **options):
     assert network.keys() == manifest.signature.tensors.keys()
     assert manifest.files["model.plan"].size > 0.9 * manifest.files["model.onnx.data"].size
     assert manifest.gpu_targets and list(manifest.signature.profiles) == ["prompt", "generation"]
-    nodes = onnx.load(out / "model.onnx", load_external_data=False).graph.node
-    return manifest, any(a.name == "TRT_decomposable" for node in nodes for a in node.attribute)
+    return manifest, "attention is decomposed" in str(say.call_args_list)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
@@ -89,11 +93,15 @@ def test_quantized_weights_compile(tmp_path, precision):
 
 
 def test_an_odd_head_size_is_decomposed_and_the_build_says_so(checkpoint, tmp_path, capsys):
-    out = redraft.build(
-        checkpoint, tmp_path / "engine", backend="tensorrt", dtype="bf16", drafter="none"
-    )
+    options = {"dtype": "bf16", "drafter": "none", "max_batch_size": engines.BATCH}
+    out = redraft.build(checkpoint, tmp_path / "engine", backend="tensorrt", **options)
     assert "no fused attention for bf16 at head size 16" in capsys.readouterr().err
     assert sorted(path.name for path in out.glob("model*")) == ["model.plan"]
+
+
+def test_attention_that_was_expected_to_fuse_and_does_not_is_decomposed(tmp_path, monkeypatch):
+    monkeypatch.setitem(lower_tensorrt._FUSED_HEAD_SIZES, "bfloat16", (20,))
+    assert compile_model(tiny.random_model(head_dim=20), tmp_path, "none", dtype="bf16")[1]
 
 
 def test_tensorrts_first_error_is_reported(engine_folder, tmp_path):

@@ -23,7 +23,7 @@ def test_run_streams_text_and_keeps_the_figures_off_standard_output(folder):
     assert "5 tokens (length)" in err and "tokens per step" in err
 
 
-@pytest.mark.parametrize("piped", [b"x\na", b"x\na\n", b"\xef\xbb\xbfx\r\na\r\n\r\n"])
+@pytest.mark.parametrize("piped", [b"x\na", b"x\na\n", b"\xef\xbb\xbfx\r\na\r\n", b"\n\na\n"])
 def test_a_piped_prompt(folder, piped):
     answer = json.loads(
         redraft_command("run", folder, "--raw", "--json", "--max-tokens", 2, stdin=piped).out

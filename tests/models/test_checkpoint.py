@@ -5,12 +5,15 @@ import shutil
 from unittest import mock
 
 import pytest
+import sentencepiece
 import torch
 from huggingface_hub import errors as hub_errors
 from safetensors.torch import load_file, save_file
 
 import redraft
 from redraft.manifest import Manifest
+from redraft.models.checkpoint import Checkpoint
+from redraft.models.hub import locate
 from redraft.runtime.engine import internals
 from tests.support import engines, reference, tiny
 
@@ -85,6 +88,37 @@ def test_a_tied_head_that_is_stored_too(tmp_path):
     folder = tiny.save(model, tmp_path / "tied")
     edit_tensors(folder, lambda t: t.update({"lm_head.weight": model.lm_head.weight.detach()}))
     assert_builds(folder, model, tmp_path)
+    edit_tensors(folder, lambda tensors: tensors.pop("model.embed_tokens.weight"))
+    assert_builds(folder, model, tmp_path)
+
+
+def test_the_fingerprint_tells_any_kind_of_fine_tune_but_not_sharding(folder, sharded, model):
+    def fingerprint(path):
+        return Checkpoint(locate(str(path))).fingerprint
+
+    seen = [fingerprint(sharded)]
+    assert fingerprint(folder) == seen[0]
+    for name in model.state_dict():
+        edit_tensors(folder, lambda tensors, name=name: tensors[name].mul_(1.01))
+        seen.append(fingerprint(folder))
+    assert len(set(seen)) == len(seen)
+
+
+def test_a_sentencepiece_model_with_no_tokenizer_json(model, tmp_path):
+    folder = tiny.save(model, tmp_path / "vicuna", tokenizer=False)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the cat sat on the mat"] * 9),
+        model_prefix=folder / "tokenizer",
+        model_type="bpe",
+        byte_fallback=True,
+        vocab_size=280,
+        minloglevel=2,
+    )
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    with redraft.Engine(build(folder, tmp_path)) as engine:
+        found = internals(engine).tokenizer.encode("the cat é", add_special_tokens=False)
+    assert found == pieces.encode("the cat é")
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -106,6 +140,11 @@ def test_a_gpu_engine_takes_the_checkpoints_own_16_bit_type(folder, tmp_path, st
     edit(folder / "config.json", drop=("dtype",), **stated)
     with mock.patch("redraft.backends.gpu_capability", lambda: (9, 0)):
         assert Manifest.read(build(folder, tmp_path, dtype=None)).recipe.dtype == dtype
+
+
+def test_a_gpu_without_bf16_gets_fp16(folder, tmp_path):
+    with mock.patch("redraft.backends.gpu_capability", lambda: (7, 5)):
+        assert Manifest.read(build(folder, tmp_path, dtype=None)).recipe.dtype == "fp16"
 
 
 def test_byte_order_marks_and_crlf(sharded, model, tmp_path):

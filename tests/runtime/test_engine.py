@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 
 import redraft
 from redraft import RedraftError, SamplingParams
+from redraft.runtime.device import Cpu
 from tests.support import engines, reference, tiny
 from tests.support.cli import redraft_command
 
@@ -162,12 +164,27 @@ def test_threads_share_an_engine(engine, expected):
         assert list(pool.map(work, range(12))) == expected * 2
 
 
-def test_non_finite_logits_end_only_the_request_that_meets_them(backend, tmp_path):
+@pytest.mark.parametrize(
+    "controls",
+    [
+        {},
+        {
+            "temperature": 0.1,
+            "top_k": 5,
+            "top_p": 0.9,
+            "min_p": 0.1,
+            "logprobs": 2,
+            "presence_penalty": 0.1,
+        },
+    ],
+    ids=["greedy", "every stage"],
+)
+def test_non_finite_logits_end_only_the_request_that_meets_them(backend, tmp_path, controls):
     model = tiny.reciting_model()
     drafter = tiny.save_bigram_drafter(model, tmp_path / "drafter", 50)
     with torch.no_grad():
         model.model.embed_tokens.weight[ord("g")] = math.nan
-    params = SamplingParams(max_tokens=10, tree_size=engines.MAX_NODES)
+    params = SamplingParams(max_tokens=10, tree_size=engines.MAX_NODES, **controls)
     with engines.engine_for(model, tmp_path, backend, drafter) as engine:
         with pytest.raises(
             RedraftError, match="Prompt 1: .*not finite.*Check the checkpoint"
@@ -182,11 +199,28 @@ def test_non_finite_logits_end_only_the_request_that_meets_them(backend, tmp_pat
         assert "".join(shown) == "bcdefg"
 
         # Here "g" is only ever a wrong guess, which must not end the request.
-        banned = {"max_tokens": 8, "banned_token_ids": [ord("g")]}
+        banned = {"max_tokens": 8, "banned_token_ids": [ord("g")], "seed": 0, **controls}
         plain, guessed = (
             engine.generate("d", SamplingParams(**banned, tree_size=n))[0] for n in (1, 8)
         )
         assert guessed.token_ids == plain.token_ids
+
+
+def test_inference_mode_makes_no_difference(engine_folder, expected):
+    with torch.inference_mode():
+        engine = redraft.Engine(engine_folder)
+        assert engine.generate(PROMPTS[:1], PARAMS)[0].token_ids == expected[0]
+    assert engine.generate(PROMPTS[:1], PARAMS)[0].token_ids == expected[0]
+
+
+def test_a_cache_too_large_for_memory_names_the_settings(engine_folder):
+    with pytest.raises(MemoryError):
+        Cpu().zeros([2**60], torch.uint8)
+    with (
+        mock.patch.object(Cpu, "zeros", side_effect=MemoryError),
+        pytest.raises(RedraftError, match="does not fit in memory.*--max-batch-size"),
+    ):
+        redraft.Engine(engine_folder)
 
 
 def test_a_closed_engine_says_so(engine_folder):

@@ -1,11 +1,13 @@
 """The TensorRT executor's use of the API, and the strictness of the double that it runs on."""
 
 import inspect
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 import redraft
 from redraft import RedraftError, SamplingParams
@@ -112,3 +114,20 @@ def test_a_missing_library_is_named(folder, monkeypatch):
         monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(RedraftError, match="which is not installed.*pip install"):
         redraft.Engine(folder)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize(
+    ("library", "message"), [("tensorrt_lean", "cannot start.*driver"), ("tensorrt_rtx", "cannot")]
+)
+def test_a_real_library_with_no_driver_gives_an_error_and_no_crash(folder, library, message):
+    if find_spec(library) is None:
+        pytest.skip(f"{library} is not installed")
+    script = (
+        f"import sys, redraft, {library}; from redraft.runtime.executors import tensorrt as t; "
+        "from redraft.runtime.device import Cpu; from redraft.cli import main; "
+        f"t.Gpu, t._import_tensorrt = Cpu, lambda *_: {library}; main()"
+    )
+    command = [sys.executable, "-c", script, "run", folder, "--prompt", "a"]
+    child = subprocess.run(command, capture_output=True, text=True)
+    assert child.returncode == 2 and re.search(message, child.stderr)

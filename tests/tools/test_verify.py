@@ -34,6 +34,18 @@ def test_a_fault_in_speculation_is_found_by_every_check(engine_folder):
     assert any(all(str(word) in line for word in words) for line in shown.splitlines())
 
 
+def test_a_fault_stands_out_from_bf16_rounding(checkpoint, drafter, tmp_path):
+    engine = engines.build(checkpoint, tmp_path / "engine", "torch", drafter, dtype="bf16")
+    assert verified(engine)[0] == 0
+    with mock.patch.object(LinearCache, "compact"):
+        assert verified(engine)[0] == 1
+
+
+def test_a_reference_that_will_not_load_is_no_fault(engine_folder):
+    with mock.patch("transformers.AutoModelForCausalLM.from_pretrained", side_effect=MemoryError):
+        assert redraft_command("verify", engine_folder, "--max-tokens", 2).status == 2
+
+
 def test_a_fault_in_the_model_is_found(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint, tmp_path / "model")
     engine = engines.build(folder, tmp_path / "engine", "torch")

@@ -123,6 +123,18 @@ def test_a_killed_run_goes_on_to_the_same_drafter(checkpoint, tmp_path, monkeypa
     assert weights[0] == weights[1]
 
 
+def test_a_shard_that_was_deleted_in_mid_run_is_made_again(checkpoint, tmp_path):
+    with (
+        mock.patch.object(Fitting, "step", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run(checkpoint, tmp_path / "drafter", tokens=500)
+    (shard,) = tmp_path.glob("drafter.data/shard*")
+    shard.unlink()
+    run(checkpoint, tmp_path / "drafter", tokens=500)
+    assert shard.exists()
+
+
 def test_minutes_end_a_run_that_has_no_other_bound(checkpoint, tmp_path):
     run(checkpoint, tmp_path / "drafter", tokens=None, minutes=0.02, epochs=10**6)
     assert fingerprint(tmp_path / "drafter")
@@ -130,8 +142,9 @@ def test_minutes_end_a_run_that_has_no_other_bound(checkpoint, tmp_path):
 
 def test_build_warns_of_a_drafter_trained_for_other_weights(trained, tmp_path, capsys):
     other = tiny.save(tiny.random_model(seed=1), tmp_path / "other")
-    redraft.build(other, tmp_path / "engine", backend="torch", drafter=trained[0])
-    assert "Warning: the drafter was trained for other weights" in capsys.readouterr().err
+    redraft.build(other, tmp_path / "engine", backend="torch", drafter=trained[0], draft_len=6)
+    said = capsys.readouterr().err
+    assert "trained for other weights" in said and "trained 4 tokens deep" in said
 
 
 def test_what_would_lose_files_or_mix_data_is_refused(checkpoint, trained, data_dir, tmp_path):

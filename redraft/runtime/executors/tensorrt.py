@@ -3,6 +3,7 @@
 import importlib
 import mmap
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,14 @@ class TensorRTExecutor:
         self.device = Gpu()
         self._inputs = {spec.name for spec in manifest.signature.inputs}
         self._log = _error_log(trt)
+        self._log.errors.clear()
         with self.device.scope():
             self._runtime = trt.Runtime(self._log)
+            if self._log.errors:  # it raises nothing, and would crash at its first use
+                raise BackendError(
+                    f"{library} {trt.__version__} cannot start: {self._log.errors[0]} "
+                    "Check that the NVIDIA driver is new enough for it."
+                )
             try:
                 self._load(trt, folder / PLAN, list(manifest.signature.profiles))
             except EngineError as cause:
@@ -31,6 +38,8 @@ class TensorRTExecutor:
                     f"{library} {trt.__version__} cannot load {folder / PLAN}, which was made by "
                     f"{manifest.libraries[library]} for {', '.join(manifest.gpu_targets)}. {cause}"
                 )
+                if library == backends.RTX and not backends.rtx_runs_on(backends.gpu_capability()):
+                    problem += f" For this GPU, first run {backends.INSTALL[backends.STANDARD]}."
                 raise manifest.refusal(folder, problem) from None
         self._bound: dict[str, dict[str, Tensor]] = {profile: {} for profile in self._contexts}
 
@@ -57,6 +66,7 @@ class TensorRTExecutor:
             context = self._check(self._engine.create_execution_context(strategy))
             self._check(context.set_optimization_profile_async(index, self.device.stream_handle))
             context.set_device_memory(address(self._scratch), size)
+            self._check(not self._log.errors)  # that call returns nothing
             self._contexts[profile] = context
 
     def _check(self, result: Any) -> Any:
@@ -81,7 +91,10 @@ def _import_tensorrt(library: str, folder: Path) -> Any:
         ) from cause
 
 
+@cache
 def _error_log(trt: Any) -> Any:
+    """TensorRT keeps the first logger that it is given, so there is one, which lives for good."""
+
     class ErrorLog(trt.ILogger):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
