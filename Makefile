@@ -17,7 +17,7 @@ demo: install engines/demo/manifest.json
 	$(BIN)/python examples/run.py engines/demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

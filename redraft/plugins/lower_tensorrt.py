@@ -8,6 +8,9 @@ from redraft.plugins.emitter import Emitter, Lowering
 from redraft.plugins.quantized import BLOCK, pack_nibbles, unpack
 
 _FUSED_HEAD_SIZES = {"float16": (64, 80, 96, 128, 256), "bfloat16": (64, 80, 96, 128)}
+# Over a small vocabulary TensorRT fuses all the rounds of a cutoff, and its compile time then
+# doubles with each. Ten rounds of eight ways compile at once, where thirty of two never end.
+_RADIX = 8
 
 
 def attention_fuses(dtype: str, head_size: int) -> bool:
@@ -41,13 +44,18 @@ def quantized_matmul(
 
 
 def cutoff(op: Emitter, *inputs: ir.Value) -> tuple[ir.Value, ...]:
-    """Bisection: find, bit by bit, the greatest level below which the weights fall short."""
-    levels, weights, target = inputs
-    found, step = op("Mul", target, 0.0), GRID_END / 2
+    """Find, digit by digit, the greatest level below which the weights fall short."""
+    levels, weights = (op("Unsqueeze", x, [2]) for x in inputs[:2])  # [R, K, 1, V]
+    target = inputs[2]
+    digits = op("Cast", [*range(1, _RADIX)], to=ir.DataType.FLOAT)
+    found, step = op("Mul", target, 0.0), GRID_END / _RADIX
     while step >= GRID_STEP:
-        tried = op("Add", found, step)
-        below = op("ReduceSum", op("Where", op("Less", levels, tried), weights, 0.0), [2])
-        found, step = op("Where", op("Less", below, target), tried, found), step / 2
+        tried = op("Unsqueeze", op("Add", found, op("Mul", digits, step)), [3])
+        below = op(
+            "ReduceSum", op("Where", op("Less", levels, tried), weights, 0.0), [3], keepdims=0
+        )
+        short = op("ReduceSum", op("Cast", op("Less", below, target), to=ir.DataType.FLOAT), [2])
+        found, step = op("Add", found, op("Mul", short, step)), step / _RADIX
     return (found,)
 
 
