@@ -91,7 +91,7 @@ class Speculator:
 
         nodes = max(range(least, most + 1), key=rate)
         self._steps += 1
-        if self._steps % _EXPLORE_EVERY == 0:
+        if self._steps % _EXPLORE_EVERY == 4:
             nodes = max(least, nodes // 2)
         sizes = [
             min(r.tree_size or nodes, len(x.offer)) for r, x in zip(requests, records, strict=True)

@@ -21,7 +21,7 @@ _PRIORS = {
     "cpu": Load(1, 0.05, 0.05, 0.06, 0.01, 0.04),
     "cuda": Load(1, 0.02, 0.002, 0.03, 0.001, 0.005),
 }
-_PRIOR_WEIGHTS = Load(1, 1, 1, 3, 20, 5)
+_PRIOR_WEIGHTS = Load(0.3, 0.5, 0.4, 3, 20, 5)
 _MEMORY = 0.995
 _PACE_RATE = 0.15
 _OUTLIER = 1.5

@@ -11,7 +11,6 @@ import redraft
 from redraft import RedraftError, backends
 from redraft.builder import plan
 from redraft.manifest import Manifest
-from redraft.plugins import lower_tensorrt
 from redraft.progress import Reporter
 from tests.support import engines, tiny
 
@@ -23,21 +22,18 @@ pytestmark = pytest.mark.skipif(
     reason="needs TensorRT-RTX, or TensorRT and a GPU",
 )
 
+without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+
 # One layer with each family's head size, vocabulary and traits, as in Llama 3.2 1B, Mistral 7B,
 # Qwen2.5 7B, Qwen3 8B and Phi-3 mini.
 FAMILIES = {
     "llama": {"head_dim": 64, "vocab_size": 128256, "tie_word_embeddings": True},
     "mistral": {"head_dim": 128, "vocab_size": 32000, "sliding_window": 32},
-    "qwen2": {
-        "hidden_size": 256,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "vocab_size": 152064,
-    },
+    "qwen2": {"hidden_size": 512, "num_key_value_heads": 1, "vocab_size": 152064},
     "qwen3": {"head_dim": 128, "vocab_size": 151936},
     "phi3": {
-        "hidden_size": 192,
-        "num_attention_heads": 2,
+        "hidden_size": 384,
+        "num_key_value_heads": 4,
         "vocab_size": 32064,
         "sliding_window": 32,
     },
@@ -77,6 +73,7 @@ def test_the_whole_step_compiles(tmp_path, dtype):
             redraft.Engine(tmp_path / "engine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_compiles_with_fused_attention(tmp_path, family, dtype):
@@ -92,16 +89,22 @@ def test_quantized_weights_compile(tmp_path, precision):
     assert not decomposed
 
 
-def test_an_odd_head_size_is_decomposed_and_the_build_says_so(checkpoint, tmp_path, capsys):
-    options = {"dtype": "bf16", "drafter": "none", "max_batch_size": engines.BATCH}
-    out = redraft.build(checkpoint, tmp_path / "engine", backend="tensorrt", **options)
-    assert "no fused attention for bf16 at head size 16" in capsys.readouterr().err
-    assert sorted(path.name for path in out.glob("model*")) == ["model.plan"]
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"head_dim": 20},
+        # The head size has a fused kernel, but TensorRT-RTX finds none for two heads and one node.
+        pytest.param({"head_dim": 64, "num_attention_heads": 2}, marks=without_gpu),
+    ],
+    ids=["odd head size", "fusion fails"],
+)
+def test_attention_that_cannot_fuse_is_decomposed_and_the_build_says_so(tmp_path, shape):
+    assert compile_model(tiny.random_model(**shape), tmp_path, "none", dtype="bf16")[1]
 
 
-def test_attention_that_was_expected_to_fuse_and_does_not_is_decomposed(tmp_path, monkeypatch):
-    monkeypatch.setitem(lower_tensorrt._FUSED_HEAD_SIZES, "bfloat16", (20,))
-    assert compile_model(tiny.random_model(head_dim=20), tmp_path, "none", dtype="bf16")[1]
+def test_the_graph_is_kept_only_on_request(checkpoint, drafter, tmp_path):
+    out = engines.build(checkpoint, tmp_path / "engine", engines.DOUBLE, drafter)
+    assert [path.name for path in out.glob("model*")] == ["model.plan"]
 
 
 def test_tensorrts_first_error_is_reported(engine_folder, tmp_path):

@@ -38,7 +38,7 @@ VARIANTS = {
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     ),
-    "qwen3-head-dim": ("qwen3", {"head_dim": 24, "attention_bias": True}),
+    "qwen3-head-dim": ("qwen3", {"head_dim": 20, "attention_bias": True}),
     "phi3-window-tied": ("phi3", {"sliding_window": 3, "tie_word_embeddings": True}),
     "phi3-partial-short-longrope": ("phi3", longrope(128)),
     "phi3-partial-long-longrope": ("phi3", longrope(8)),

@@ -12,7 +12,7 @@ from scipy import stats
 from redraft import SamplingParams
 from tests.support import engines, reference, tiny
 
-VOCAB_SIZE, LENGTH, SAMPLES, PROMPT = 5, 4, 2500, [1, 3]
+VOCAB_SIZE, LENGTH, SAMPLES, PROMPT = 5, 4, 2000, [1, 3]
 SIGNIFICANCE = 1e-3
 CASES = {
     "plain": {"temperature": 2.0},

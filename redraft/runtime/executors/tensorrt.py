@@ -1,5 +1,6 @@
 """A plan on standard TensorRT or on TensorRT-RTX, whose runtime APIs are the same."""
 
+import ctypes
 import importlib
 import mmap
 from collections.abc import Mapping
@@ -27,6 +28,8 @@ class TensorRTExecutor:
         with self.device.scope():
             self._runtime = trt.Runtime(self._log)
             if self._log.errors:  # it raises nothing, and would crash at its first use
+                # Destroying it crashes too, so it is kept alive for good.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._runtime))
                 raise BackendError(
                     f"{library} {trt.__version__} cannot start: {self._log.errors[0]} "
                     "Check that the NVIDIA driver is new enough for it."
