@@ -70,7 +70,7 @@ def _messages(record: Any) -> list[dict[str, str]]:
     while messages and messages[-1]["role"] != "user":
         messages.pop()
     if not messages or not messages[-1]["content"].strip():
-        raise ValueError("there is no text from the user")
+        raise ValueError('no turn with the role "user" or "human" has any text')
     try:
         "".join(role + text for role, text in pairs).encode()
     except UnicodeEncodeError:
@@ -80,5 +80,5 @@ def _messages(record: Any) -> list[dict[str, str]]:
 
 def _pair(turn: Any, role: str, content: str) -> tuple[str, str]:
     if isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in (role, content)):
-        return turn[role], turn[content]
+        return turn[role].strip().lower(), turn[content]
     raise ValueError(f'each turn needs "{role}" and "{content}" as strings')

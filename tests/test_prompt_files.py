@@ -8,7 +8,7 @@ from redraft.prompt_files import read_prompts
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où?"}
 RECORDS = [
     {"messages": [SYSTEM, USER, {"role": "assistant", "content": "Here."}]},
-    {"conversations": [{"from": "human", "value": "Où?"}, {"from": "gpt", "value": "Here."}]},
+    {"conversations": [{"from": "Human ", "value": "Où?"}, {"from": "gpt", "value": "Here."}]},
     {"turns": ["Où?", "And then?"], "category": "travel"},
     {"prompt": "Où?"},
 ]

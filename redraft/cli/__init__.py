@@ -1,5 +1,6 @@
 """The `redraft` command. Each subcommand imports torch only once it has work to do."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -43,6 +44,8 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="redraft")
     except RedraftError as error:

@@ -66,6 +66,11 @@ def test_the_models_text_cannot_steer_a_terminal(folder):
     assert redraft_command(*arguments).out == "\x1b\n"
 
 
+def test_text_that_the_locale_cannot_encode_is_spelt_out(folder):
+    arguments = ("run", folder, "--raw", "--prompt", "\x7f", "--max-tokens", 1)
+    assert redraft_command(*arguments, encoding="ascii")[:2] == (0, "\\ufffd\n")
+
+
 def test_a_terminal_with_no_prompt_is_a_chat_that_remembers(folder):
     typed = b"\n".join([b"a" * 30, b"", b"b" * 30, b"/new", b"b" * 30, b""])
     status, out, err = redraft_command("run", folder, "--max-tokens", 3, stdin=typed, terminal=True)

@@ -14,16 +14,16 @@ class Outcome(NamedTuple):
 
 
 class Stream(io.TextIOWrapper):
-    def __init__(self, content=b"", terminal=False):
-        super().__init__(io.BytesIO(content), "utf-8", write_through=True)
+    def __init__(self, content=b"", terminal=False, encoding="utf-8"):
+        super().__init__(io.BytesIO(content), encoding, write_through=True)
         self.isatty = lambda: terminal
 
 
-def redraft_command(*arguments, stdin=b"", terminal=False):
+def redraft_command(*arguments, stdin=b"", terminal=False, encoding="utf-8"):
     """Run the command line in this process."""
     streams = {
         "stdin": Stream(stdin, terminal),
-        "stdout": Stream(terminal=terminal),
+        "stdout": Stream(terminal=terminal, encoding=encoding),
         "stderr": Stream(),
     }
     argv = ["redraft", *map(str, arguments)]
