@@ -89,6 +89,7 @@ def test_quantized_weights_compile(tmp_path, precision):
     assert not decomposed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [
