@@ -1,7 +1,8 @@
 """The buffers of one step, allocated once from the manifest's declarations."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy.typing as npt
@@ -12,6 +13,7 @@ from redraft.runtime.device import ALIGNMENT, Device
 from redraft.tensors import Signature, TensorSpec
 
 Uploads = Mapping[str, Sequence[float]]  # the values of inputs, flattened
+Arrays = Mapping[str, npt.NDArray[Any]]
 
 
 class Buffer:
@@ -19,14 +21,15 @@ class Buffer:
 
     def __init__(self, spec: TensorSpec, flat: Tensor) -> None:
         self.spec, self.flat = spec, flat
-        self._views: dict[tuple[int, ...], Tensor] = {}
+        self._views: dict[Hashable, Tensor] = {}
+        self._sizes_of = _sizes_getter([spec])
 
     def view(self, sizes: Mapping[str, int]) -> Tensor:
         """The same shape gives the same object, so an executor can skip what has not changed."""
-        shape = self.spec.shape(sizes)
-        if shape not in self._views:
-            self._views[shape] = self.flat[: math.prod(shape)].view(shape)
-        return self._views[shape]
+        if (key := self._sizes_of(sizes)) not in self._views:
+            shape = self.spec.shape(sizes)
+            self._views[key] = self.flat[: math.prod(shape)].view(shape)
+        return self._views[key]
 
 
 class Arena:
@@ -47,6 +50,8 @@ class Arena:
         )
         self._arrays = {spec.name: host.view(dtype).numpy() for spec, dtype, host, _ in parts}
         self.buffers = {spec.name: Buffer(spec, part.view(dtype)) for spec, dtype, _, part in parts}
+        self._shaped: dict[Hashable, Arrays] = {}
+        self._sizes_of = _sizes_getter(specs)
 
     def upload(self, values: Uploads) -> None:
         for name, flat in values.items():
@@ -57,9 +62,15 @@ class Arena:
     def download(self) -> None:
         self._host.copy_(self._device, non_blocking=True)
 
-    def array(self, name: str, sizes: Mapping[str, int]) -> npt.NDArray[Any]:
-        shape = self.buffers[name].spec.shape(sizes)
-        return self._arrays[name][: math.prod(shape)].reshape(shape)
+    def arrays(self, sizes: Mapping[str, int]) -> Arrays:
+        """The host's side of every tensor."""
+        if (key := self._sizes_of(sizes)) not in self._shaped:
+            shapes = {name: buffer.spec.shape(sizes) for name, buffer in self.buffers.items()}
+            self._shaped[key] = {
+                name: self._arrays[name][: math.prod(shape)].reshape(shape)
+                for name, shape in shapes.items()
+            }
+        return self._shaped[key]
 
 
 class StepBuffers:
@@ -123,3 +134,9 @@ class StepBuffers:
 
 def largest_size(spec: TensorSpec, signature: Signature) -> int:
     return max(math.prod(spec.bounds(profile)[2]) for profile in signature.profiles.values())
+
+
+def _sizes_getter(specs: Sequence[TensorSpec]) -> Callable[[Mapping[str, int]], Hashable]:
+    """Picks the sizes that the shapes depend on, which is quicker than working the shapes out."""
+    named = {axis for spec in specs for axis in spec.axes if isinstance(axis, str)}
+    return itemgetter(*named) if named else lambda sizes: None

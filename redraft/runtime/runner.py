@@ -2,15 +2,14 @@
 
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy.typing as npt
 from torch import Tensor
 
 from redraft.manifest import Manifest
-from redraft.runtime.buffers import StepBuffers, Uploads
+from redraft.runtime.buffers import Arrays, StepBuffers, Uploads
 from redraft.runtime.cache import LinearCache, PagedCache, Place
 from redraft.runtime.executors import Executor
 from redraft.runtime.request import Request, Run
@@ -18,8 +17,6 @@ from redraft.runtime.results import TokenLogprobs
 from redraft.runtime.settings import Settings
 from redraft.runtime.speculation import Plan
 from redraft.tensors import BLOCK_SIZE
-
-Results = Mapping[str, npt.NDArray[Any]]
 
 
 class Feed(NamedTuple):
@@ -132,7 +129,7 @@ class Runner:
 
     def _feed(
         self, profile: str, feeds: Sequence[Feed], first_row: int, values: Uploads, **sizes: int
-    ) -> Results:
+    ) -> Arrays:
         width = self._signature.profiles[profile]["width"].max
         counts = [len(feed.tokens) for feed in feeds]
         values = {
@@ -154,7 +151,7 @@ class Runner:
         places: Sequence[Place],
         values: Uploads,
         **given: int,
-    ) -> Results:
+    ) -> Arrays:
         device, buffers = self.executor.device, self._buffers
         bounds, lengths = self._signature.profiles[profile], [place.start for place in places]
         buckets = math.ceil((max(lengths) + given["nodes"]) / device.context_bucket)
@@ -180,14 +177,14 @@ class Runner:
             buffers.readback.download()
             device.synchronize()
         device.decode_seconds += time.perf_counter() - started if requests[0].generated else 0
-        return {name: buffers.readback.array(name, sizes) for name in buffers.readback.buffers}
+        return buffers.readback.arrays(sizes)
 
 
 def _next_chunk(request: Request, most: int) -> Feed:
     return Feed(request, request.cached, request.tokens[request.cached : request.cached + most])
 
 
-def _run(results: Results, row: int, request: Request, drafted: int) -> Run | None:
+def _run(results: Arrays, row: int, request: Request, drafted: int) -> Run | None:
     if not results["logits_finite"][row]:
         return None
     request.node_scores = [s for s in results["next_node_scores"][row].tolist() if s > -math.inf]
@@ -196,11 +193,11 @@ def _run(results: Results, row: int, request: Request, drafted: int) -> Run | No
     return Run(_tokens(results, row), logprobs, drafted)
 
 
-def _tokens(results: Results, row: int) -> list[int]:
+def _tokens(results: Arrays, row: int) -> list[int]:
     return results["accepted_tokens"][row, : results["num_accepted_tokens"][row]].tolist()
 
 
-def _logprobs(results: Results, row: int, alternatives: int) -> list[TokenLogprobs]:
+def _logprobs(results: Arrays, row: int, alternatives: int) -> list[TokenLogprobs]:
     chosen = results["token_logprobs"][row].tolist()
     ids, top = (results[n][row, :, :alternatives].tolist() for n in ("top_tokens", "top_logprobs"))
     return [
