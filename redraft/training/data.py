@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from redraft import backends
 from redraft.errors import PromptError
 from redraft.models.checkpoint import Checkpoint
 from redraft.progress import Reporter
 from redraft.prompt_files import read_prompts
 from redraft.tokenizer import Tokenizer, end_tokens
+from redraft.training import hardware
 from redraft.training.journal import Journal
 from redraft.training.options import DATA_DONE, TrainingOptions
 from redraft.training.selfplay import ANSWER_TOKENS, SelfPlay, capacity_for
@@ -19,10 +19,6 @@ from redraft.training.shards import read_shard, shard_path, write_shard
 
 _SHARD_TOKENS = 25_000
 _LONGEST_PROMPT = 1024
-
-
-def training_device() -> torch.device:
-    return torch.device("cuda" if backends.gpu_capability() else "cpu")
 
 
 def encode_prompts(
@@ -83,13 +79,8 @@ def write_data(
 def _self_play(
     checkpoint: Checkpoint, tokenizer: Tokenizer, prompts: list[list[int]] | None
 ) -> SelfPlay:
-    dtype = torch.bfloat16 if _has_fast_bf16() else torch.float32
-    decoder = checkpoint.load_decoder(capacity_for(tokenizer, prompts), dtype, training_device())
+    dtype = torch.bfloat16 if hardware.has_fast_bf16() else torch.float32
+    capacity = capacity_for(tokenizer, prompts)
+    decoder = checkpoint.load_decoder(capacity, dtype, hardware.training_device())
     ends = end_tokens(checkpoint.end_tokens(), tokenizer, decoder.config.vocab_size)
     return SelfPlay(decoder, tokenizer, ends, prompts)
-
-
-def _has_fast_bf16() -> bool:
-    if training_device().type == "cuda":
-        return not backends.gpu_lacks_bf16()
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

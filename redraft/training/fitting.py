@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from redraft.training import hardware
 from redraft.training.corpus import Corpus
 from redraft.training.shards import Shard
 from redraft.training.student import Student
@@ -26,6 +27,7 @@ class Fitting:
             {"params": [w for w in trained if w.dim() == 1], "weight_decay": 0.0},
         ]
         self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+        self._device_type, self._in_bf16 = trained[0].device.type, hardware.has_fast_bf16()
         self._steps = 0
 
     @property
@@ -43,7 +45,9 @@ class Fitting:
         for group in self._optimizer.param_groups:
             group["lr"] = _LEARNING_RATE * max(rate, 0.0)
         self._optimizer.zero_grad()
-        self.student.loss(data, starts).backward()
+        with torch.autocast(self._device_type, torch.bfloat16, enabled=self._in_bf16):
+            loss = self.student.loss(data, starts)
+        loss.backward()
         self._optimizer.step()
 
     def state(self) -> dict[str, Any]:

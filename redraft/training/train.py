@@ -17,9 +17,10 @@ from redraft.progress import Reporter
 from redraft.staging import staged
 from redraft.tokenizer import Tokenizer
 from redraft.training.corpus import Corpus
-from redraft.training.data import encode_prompts, training_device, write_data
+from redraft.training.data import encode_prompts, write_data
 from redraft.training.evaluation import Score, evaluate, greedy_answers
 from redraft.training.fitting import Fitting
+from redraft.training.hardware import training_device
 from redraft.training.journal import Journal
 from redraft.training.options import DATA_DONE, FITTING_DONE, TrainingOptions
 from redraft.training.shards import Shard, shard_path

@@ -10,7 +10,7 @@ from redraft import RedraftError, SamplingParams
 from redraft.models.drafter_files import StoredDrafter
 from redraft.models.hub import locate
 from redraft.progress import Reporter
-from redraft.training import data, train
+from redraft.training import data, hardware, train
 from redraft.training.corpus import Corpus, answers_of
 from redraft.training.fitting import Fitting
 from redraft.training.options import TrainingOptions
@@ -54,6 +54,17 @@ def test_training_raises_acceptance_in_the_engine(checkpoint, trained, data_dir,
     assert untrained.tokens_per_step[8] < 1.2 and trained[1].tokens_per_step[8] > 1.6
 
 
+def test_fitting_in_bf16_learns_as_much_as_in_fp32(checkpoint, data_dir, tmp_path):
+    rates, weights = [], set()
+    for in_bf16 in (False, True):
+        with mock.patch.object(hardware, "has_fast_bf16", return_value=in_bf16):
+            score = run(checkpoint, tmp_path / "drafter", data_dir=data_dir, epochs=4)
+        rates.append(score.tokens_per_step[8])
+        weights.add((tmp_path / "drafter/model.safetensors").read_bytes())
+    assert len(weights) == 2
+    assert rates[0] > 1.4 and rates[1] == pytest.approx(rates[0], rel=0.05)
+
+
 def test_training_computes_what_the_engine_computes(model, trained, data_dir):
     corpus = Corpus(sorted(data_dir.glob("shard*")), fingerprint(trained[0]), tiny.VOCAB_SIZE)
     data, embedding = corpus.held_out, model.model.embed_tokens.weight.detach()
@@ -76,7 +87,7 @@ def test_training_computes_what_the_engine_computes(model, trained, data_dir):
     )
 
 
-@mock.patch.object(data, "_has_fast_bf16", lambda: False)  # the reference is in fp32
+@mock.patch.object(hardware, "has_fast_bf16", lambda: False)  # the reference is in fp32
 def test_the_answers_to_a_users_prompts_are_the_models_own(model, checkpoint, tmp_path):
     (tmp_path / "prompts.txt").write_text("abc\n\nabc\n" + "x" * 500)
     run(
@@ -102,7 +113,7 @@ def test_the_answers_to_a_users_prompts_are_the_models_own(model, checkpoint, tm
 
 
 def test_greedy_answers_written_in_bf16_follow_their_stored_states(model, checkpoint, tmp_path):
-    with mock.patch.object(data, "_has_fast_bf16", return_value=True):
+    with mock.patch.object(hardware, "has_fast_bf16", return_value=True):
         run(checkpoint, tmp_path / "drafter", tokens=3000)
     (path,) = tmp_path.glob("drafter.data/shard*")
     shard = read_shard(path, fingerprint(tmp_path / "drafter"))

@@ -1,0 +1,15 @@
+"""Where training runs, and in what precision."""
+
+import torch
+
+from redraft import backends
+
+
+def training_device() -> torch.device:
+    return torch.device("cuda" if backends.gpu_capability() else "cpu")
+
+
+def has_fast_bf16() -> bool:
+    if training_device().type == "cuda":
+        return not backends.gpu_lacks_bf16()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
