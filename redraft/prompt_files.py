@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from redraft.errors import PromptError
 
 _LONGEST_LINE = 1_000_000
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
 _SHAPES = 'an object with "messages", "conversations", "turns", "prompt" or "text"'
 
 
@@ -66,7 +66,7 @@ def _messages(record: Any) -> list[dict[str, str]]:
             pairs = [("user", text)]
         case _:
             raise ValueError(f"expected {_SHAPES}")
-    messages = [{"role": _SHAREGPT_ROLES.get(role, role), "content": text} for role, text in pairs]
+    messages = [{"role": _ROLES.get(role, role), "content": text} for role, text in pairs]
     while messages and messages[-1]["role"] != "user":
         messages.pop()
     if not messages or not messages[-1]["content"].strip():
@@ -79,6 +79,14 @@ def _messages(record: Any) -> list[dict[str, str]]:
 
 
 def _pair(turn: Any, role: str, content: str) -> tuple[str, str]:
-    if isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in (role, content)):
-        return turn[role].strip().lower(), turn[content]
-    raise ValueError(f'each turn needs "{role}" and "{content}" as strings')
+    if not isinstance(turn, dict) or not isinstance(turn.get(role), str):
+        raise ValueError(f'each turn needs "{role}" as a string')
+    speaker = turn[role].strip().lower()
+    match turn.get(content):
+        case str(text):
+            return speaker, text
+        case None if speaker == "assistant":  # as when it calls a tool
+            return speaker, ""
+        case [*parts] if all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in parts):
+            return speaker, "\n".join(part["text"] for part in parts)
+    raise ValueError(f'each turn needs "{content}" as a string, or as a list of text parts')

@@ -34,6 +34,7 @@ def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, encoding, between):
         b"[]",
         b'{"messages": [5]}',
         b'{"messages": []}',
+        b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
         b'{"text": "\xff"}',
         b"[" * 99999,
         b"x" * 10**7,
@@ -45,6 +46,18 @@ def test_a_bad_line_is_reported_by_its_number(tmp_path, line):
     path.write_bytes(LINES[0].encode() + b"\n\n" + line)
     with pytest.raises(RedraftError, match="prompts.jsonl, line 3: "):
         list(read_prompts(path))
+
+
+def test_the_other_forms_of_openais_messages(tmp_path):
+    parts = [{"type": "text", "text": "Où"}, {"type": "text", "text": "?"}]
+    turns = [
+        SYSTEM | {"role": "developer"},
+        USER | {"content": parts},
+        {"role": "assistant", "content": None},
+    ]
+    (tmp_path / "x").write_text(json.dumps({"messages": turns}))
+    (prompt,) = read_prompts(tmp_path / "x")
+    assert prompt.messages == [SYSTEM, USER | {"content": "Où\n?"}]
 
 
 def test_a_file_that_is_absent_or_empty(tmp_path):
