@@ -10,25 +10,33 @@ from torch import Tensor
 from redraft.training.shards import Shard, read_shard
 
 _HELD_OUT_EVERY = 12
-_HELD_OUT_TOKENS = 12_000
+_HELD_OUT_TOKENS = 24_000
+_OPENING_TOKENS = 16
 _GROUP_BYTES = 500_000_000
 
 
 class Corpus:
-    """Repeated answers are dropped, and some answers are held out from training."""
+    """Repeated answers are dropped, and some answers are held out from training.
+
+    Answers that open alike stay on one side, or a held-out one could be learnt from a cut copy.
+    """
 
     def __init__(self, paths: Sequence[Path], fingerprint: str, vocab_size: int) -> None:
         self._fingerprint = fingerprint
         self._trained: dict[Path, Tensor] = {}  # which answers of each shard are trained on
         self.token_counts = torch.zeros(vocab_size, dtype=torch.long)
         seen: set[bytes] = set()
+        is_held: dict[bytes, bool] = {}  # by opening
         held_out: list[Shard] = []
         for path in paths:
             shard = read_shard(path, fingerprint)
             fresh = torch.tensor([_is_new(tokens, seen) for tokens in answers_of(shard)])
-            held = torch.arange(len(fresh)) % _HELD_OUT_EVERY == _HELD_OUT_EVERY - 1
-            held &= sum(len(part.tokens) for part in held_out) < _HELD_OUT_TOKENS
-            held_out.append(select(shard, fresh & held))
+            wanted = sum(len(part.tokens) for part in held_out) < _HELD_OUT_TOKENS
+            openings = [_digest(tokens[:_OPENING_TOKENS]) for tokens in answers_of(shard)]
+            for opening in openings:
+                is_held.setdefault(opening, wanted and (len(is_held) + 1) % _HELD_OUT_EVERY == 0)
+            held = torch.tensor([is_held[opening] for opening in openings])
+            held_out.append(select(shard, fresh & held & wanted))
             self._trained[path] = fresh & ~held
             tokens = shard.tokens[self._trained[path][shard.answer]]
             self.token_counts += tokens.bincount(minlength=vocab_size)
@@ -64,8 +72,12 @@ def following(shard: Shard, starts: Tensor, depth: int) -> tuple[Tensor, Tensor]
     return positions, inside & (shard.answer[positions] == shard.answer[starts, None])
 
 
+def _digest(tokens: Tensor) -> bytes:
+    return hashlib.blake2b(tokens.numpy().tobytes(), digest_size=8).digest()
+
+
 def _is_new(tokens: Tensor, seen: set[bytes]) -> bool:
-    digest = hashlib.blake2b(tokens.numpy().tobytes(), digest_size=8).digest()
+    digest = _digest(tokens)
     new = digest not in seen
     seen.add(digest)
     return new

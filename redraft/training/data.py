@@ -18,6 +18,7 @@ from redraft.training.selfplay import ANSWER_TOKENS, SelfPlay, capacity_for
 from redraft.training.shards import read_shard, shard_path, write_shard
 
 _SHARD_TOKENS = 25_000
+_FEWEST_TOKENS = 64  # are written however late it is
 _LONGEST_PROMPT = 1024
 
 
@@ -61,15 +62,17 @@ def write_data(
 
         def go_on(written: int) -> bool:
             show(max((tokens + written) / wanted, journal.seconds / allowed))
-            return journal.seconds < allowed
+            return journal.seconds < allowed or tokens + written < _FEWEST_TOKENS
 
         for index in count():
             path = shard_path(folder, index)
-            if tokens >= wanted or (tokens and not path.exists() and not go_on(0)):
+            if tokens >= wanted or not (path.exists() or go_on(0)):
                 break
             if not path.exists():
                 play = play or _self_play(checkpoint, tokenizer, prompts)
                 shard = play.write_shard(index, int(min(_SHARD_TOKENS, wanted)), go_on)
+                if shard is None:
+                    break
                 write_shard(path, shard, checkpoint.fingerprint)
                 journal.save()
             tokens += len(read_shard(path, checkpoint.fingerprint).tokens)

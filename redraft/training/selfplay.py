@@ -17,7 +17,6 @@ from redraft.training.shards import Shard
 
 _ROWS = 64
 _CACHE_BYTES = 4_000_000_000
-_FEWEST_TOKENS = 64
 _PROMPT_TOKENS = 56
 ANSWER_TOKENS = 144
 _PROMPT_TEMPERATURE = 0.9
@@ -86,17 +85,17 @@ class SelfPlay:
                 self._forward([token], [length])
             self._cache[:, :, 1:] = self._cache[:, :, :1]
 
-    def write_shard(self, seed: int, tokens: int, go_on: Callable[[int], bool]) -> Shard:
+    def write_shard(self, seed: int, tokens: int, go_on: Callable[[int], bool]) -> Shard | None:
         """Generate `tokens` tokens of answers, or fewer if `go_on`, given the count, says no.
 
-        The same seed gives the same shard.
+        The same seed gives the same shard. There is none if no answer has begun.
         """
         rng = random.Random(seed)
         generator = torch.Generator(self._cache.device).manual_seed(seed)
         rows = [self._begin(rng) for _ in range(self._rows)]
         finished: list[_Conversation] = []
         written = 0
-        while written < tokens and (go_on(written) or written < _FEWEST_TOKENS):
+        while written < tokens and go_on(written):
             hidden = self._forward(
                 [row.due.popleft() for row in rows], [row.length for row in rows]
             )
@@ -112,6 +111,8 @@ class SelfPlay:
                     rows[i] = self._begin(rng)
             written += answering
         answers = [row for row in finished + rows if row.tokens]
+        if not answers:
+            return None
         return Shard(
             tokens=torch.tensor([token for row in answers for token in row.tokens]).int(),
             hidden=torch.stack([state for row in answers for state in row.hidden]),

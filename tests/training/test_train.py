@@ -10,12 +10,15 @@ from redraft import RedraftError, SamplingParams
 from redraft.models.drafter_files import StoredDrafter
 from redraft.models.hub import locate
 from redraft.progress import Reporter
+from redraft.runtime.request import Request
 from redraft.training import data, hardware, train
 from redraft.training.corpus import Corpus, answers_of
 from redraft.training.fitting import Fitting
+from redraft.training.journal import Journal
 from redraft.training.options import TrainingOptions
+from redraft.training.selfplay import SelfPlay
 from redraft.training.shards import Shard, read_shard, write_shard
-from redraft.training.student import Design, Student
+from redraft.training.student import Student
 from tests.support import engines, reference, tiny
 
 
@@ -65,26 +68,40 @@ def test_fitting_in_bf16_learns_as_much_as_in_fp32(checkpoint, data_dir, tmp_pat
     assert rates[0] > 1.4 and rates[1] == pytest.approx(rates[0], rel=0.05)
 
 
-def test_training_computes_what_the_engine_computes(model, trained, data_dir):
-    corpus = Corpus(sorted(data_dir.glob("shard*")), fingerprint(trained[0]), tiny.VOCAB_SIZE)
-    data, embedding = corpus.held_out, model.model.embed_tokens.weight.detach()
-    design = Design(draft_vocab_size=100, depth=3)
-    student = Student(design, embedding, model.lm_head.weight.detach(), corpus.token_counts, data)
-    drafter = student.graduate()
-    found = drafter.draft(
-        data.hidden[:1, None].float(),
-        data.tokens[:1],
-        embedding.__getitem__,
-        torch.zeros(1, 3, 100),
-        2,
+def test_training_computes_what_the_engine_computes(model, checkpoint, data_dir, tmp_path):
+    with mock.patch.object(Student, "graduate", autospec=True, side_effect=Student.graduate) as end:
+        run(checkpoint, tmp_path / "drafter", data_dir=data_dir)
+    (student,), (prompt,) = end.call_args.args, tiny.random_prompts([20])
+    folder = engines.build(
+        checkpoint, tmp_path / "engine", drafter=tmp_path / "drafter", beams=1, max_nodes=4
     )
-    path = found.paths[0, -1]
-    forced = Shard(path, data.hidden[:4], torch.zeros(4, dtype=torch.long))
-    columns = torch.searchsorted(drafter.vocabulary, path[1:])
-    logits = torch.cat(list(student(forced, torch.tensor([0])))).detach()
-    assert logits.log_softmax(-1)[range(3), columns].sum().item() == pytest.approx(
-        float(found.scores[0, -1]), abs=1e-3
+    with (
+        redraft.Engine(folder) as engine,
+        mock.patch.object(Request, "accept", autospec=True, side_effect=Request.accept) as accept,
+    ):
+        (done,) = engine.generate([prompt], SamplingParams(max_tokens=1, tree_size=4))
+
+    hidden = model.model(torch.tensor([prompt])).last_hidden_state[0, -1:].expand(4, -1)
+    path, scores = Shard(torch.tensor(done.token_ids * 4), hidden, torch.zeros(4)), [0.0]
+    for depth, logits in zip((1, 2, 3), student(path, torch.tensor([0])), strict=False):
+        score, column = logits[0].log_softmax(-1).max(-1)
+        path.tokens[depth] = student.drafter.vocabulary[column]  # which the next depth reads
+        scores.append(scores[-1] + score.item())
+    # The drafter's file is in fp16.
+    assert accept.call_args.args[0].node_scores == pytest.approx(scores, abs=0.02)
+
+
+def test_a_cut_copy_of_a_held_out_answer_is_not_trained_on(tmp_path):
+    answers = [torch.arange(n, n + length) for length in (30, 20) for n in range(25)]
+    numbers = torch.cat([torch.full_like(tokens, n) for n, tokens in enumerate(answers)])
+    shard = Shard(torch.cat(answers), torch.zeros(len(numbers), 2), numbers)
+    write_shard(path := tmp_path / "shard", shard, "model")
+    corpus = Corpus([path], "model", 64)
+    held, learnt = (
+        {int(tokens[0]) for tokens in answers_of(part)}
+        for part in (corpus.held_out, corpus.load([path]))
     )
+    assert len(held) == 2 and learnt == {*range(25)} - held
 
 
 @mock.patch.object(hardware, "has_fast_bf16", lambda: False)  # the reference is in fp32
@@ -164,6 +181,16 @@ def test_a_shard_that_was_deleted_in_mid_run_is_made_again(checkpoint, tmp_path)
 def test_minutes_end_a_run_that_has_no_other_bound(checkpoint, tmp_path):
     run(checkpoint, tmp_path / "drafter", tokens=None, minutes=0.02, epochs=10**6)
     assert fingerprint(tmp_path / "drafter")
+
+
+def test_the_time_can_run_out_while_long_prompts_are_read(checkpoint, tmp_path, monkeypatch):
+    (prompts := tmp_path / "prompts.txt").write_text("x" * 100)
+    monkeypatch.setattr(data, "_SHARD_TOKENS", 100)
+    with mock.patch.object(SelfPlay, "_forward", autospec=True, side_effect=SelfPlay._forward) as f:
+        # A step takes a second, so 126 are allowed, and the first shard needs about 104.
+        monkeypatch.setattr(Journal, "seconds", property(lambda self: f.call_count))
+        run(checkpoint, tmp_path / "drafter", data=prompts, tokens=None, minutes=3)
+    assert f.call_count == 126 and len([*tmp_path.glob("drafter.data/*/shard*")]) == 1
 
 
 def test_build_warns_of_a_drafter_trained_for_other_weights(trained, tmp_path, capsys):
