@@ -9,7 +9,7 @@ from redraft.progress import Reporter
 from redraft.runtime.params import SamplingParams
 
 if TYPE_CHECKING:
-    from redraft.tools.race import Results
+    from redraft.tools.race import Figures, Results
 
 
 def bench(
@@ -81,7 +81,12 @@ def print_results(results: "Results") -> None:
     print_table(title, [header, *rows])
     baseline, *others = contenders
     rows = [
-        (category, *(f"{contenders[name].speedup_by_category[category]:.2f}" for name in others))
+        (category, *(_speedup_in(category, contenders[name]) for name in others))
         for category in contenders[baseline].speedup_by_category
     ]
-    print_table("Speed-up by category", [("", *others), *rows])
+    print_table("Speed-up by category, and by prompt within it", [("", *others), *rows])
+
+
+def _speedup_in(category: str, figures: "Figures") -> str:
+    least, most = figures.speedup_range_by_category[category]
+    return f"{figures.speedup_by_category[category]:.2f} ({least:.2f} to {most:.2f})"

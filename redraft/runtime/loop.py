@@ -61,6 +61,11 @@ class Loop:
         logits, states = zip(*parts, strict=True)
         return Scores(torch.cat(logits), torch.cat(states, dim=1))
 
+    def forget(self) -> None:
+        """Drop all that is cached, so that the next prompt is read in full."""
+        with self._device.scope():
+            self._start_over()
+
     def close(self) -> None:
         with self._device.scope():
             self._device.synchronize()  # a step may have been cut short
@@ -166,7 +171,7 @@ class Loop:
         return Scheduler(manifest.max_batch_size, blocks, manifest.lookahead)
 
     def _start_over(self) -> None:
-        """The last step was cut short, so the buffers are in doubt. Set every request aside."""
+        """Trust no buffer, as after a step that was cut short. Set every request aside."""
         self._device.synchronize()
         for row in range(self._manifest.max_batch_size):
             self.runner.cache.clear_row(row)

@@ -65,6 +65,7 @@ def timed(engine: Engine, tree_size: int | None) -> Contender:
     device = parts.loop.runner.executor.device
 
     def run(prompt: list[int], params: SamplingParams) -> Timing:
+        parts.loop.forget()  # or all but the first contender would find the prompt cached
         before = device.decode_seconds
         (done,) = engine.generate([prompt], replace(params, tree_size=tree_size))
         stats = done.stats

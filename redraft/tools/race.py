@@ -31,6 +31,7 @@ class Figures:
     speedup: float  # over plain decoding
     speedup_range: tuple[float, float]  # the slowest and the fastest prompt's
     speedup_by_category: dict[str, float]
+    speedup_range_by_category: dict[str, tuple[float, float]]
     tokens_per_step: float
     time_to_first_token: float  # the median, in seconds
     same_text: int  # the prompts on which it wrote what plain decoding did
@@ -79,17 +80,21 @@ def _figures(
     def speedup(chosen: Sequence[int]) -> float:
         return ratio_of(_speed([own[i] for i in chosen]), _speed([baseline[i] for i in chosen]))
 
+    def spread(chosen: Sequence[int]) -> tuple[float, float]:
+        each = [ratio for i in chosen if (ratio := speedup([i]))] or [0.0]
+        return min(each), max(each)
+
     every = range(len(cases))
-    each = [ratio for i in every if (ratio := speedup([i]))] or [0.0]
-    categories = dict.fromkeys(case.category for case in cases)
+    categories: dict[str, list[int]] = {}
+    for index, case in enumerate(cases):
+        categories.setdefault(case.category, []).append(index)
     seconds, inside = sum(t.decode_seconds for t in own), sum(t.engine_seconds for t in own)
     return Figures(
         tokens_per_second=_speed(own),
         speedup=speedup(every),
-        speedup_range=(min(each), max(each)),
-        speedup_by_category={
-            c: speedup([i for i in every if cases[i].category == c]) for c in categories
-        },
+        speedup_range=spread(every),
+        speedup_by_category={name: speedup(chosen) for name, chosen in categories.items()},
+        speedup_range_by_category={name: spread(chosen) for name, chosen in categories.items()},
         tokens_per_step=ratio_of(sum(len(t.tokens) - 1 for t in own), sum(t.steps for t in own)),
         time_to_first_token=statistics.median(timing.first_token_seconds for timing in own),
         same_text=sum(a.tokens == b.tokens for a, b in zip(own, baseline, strict=True)),

@@ -1,11 +1,14 @@
 import json
+from unittest import mock
 
 import pytest
 
 from redraft import SamplingParams
 from redraft.manifest import Manifest
 from redraft.progress import Reporter
+from redraft.runtime.engine import internals
 from redraft.tools.bandwidth import step_bytes
+from redraft.tools.bench import timed
 from redraft.tools.prompts import Case
 from redraft.tools.race import Timing, race
 from tests.support import engines
@@ -29,6 +32,18 @@ def test_contenders_take_turns_and_the_figures_are_totals():
     assert (b.tokens_per_second, b.speedup, b.tokens_per_step, b.same_text) == (10, 2, 2.5, 1)
     assert b.speedup_by_category == pytest.approx({"x": 1, "y": 3})
     assert b.speedup_range == pytest.approx((1, 3))
+    cases = [Case("x", [0]), Case("y", [1]), Case("x", [1])]
+    b = race(contenders, cases, SamplingParams(), Reporter(True)).contenders["b"]
+    assert b.speedup_range_by_category == {"x": pytest.approx((1, 3)), "y": pytest.approx((3, 3))}
+
+
+def test_no_contender_finds_the_prompt_cached(model, tmp_path):
+    engine = engines.engine_for(model, tmp_path, "torch", kv_cache="paged")
+    runner, prompt = internals(engine).loop.runner, [*range(40)]
+    with mock.patch.object(runner, "read_prompt", wraps=runner.read_prompt) as reading:
+        for tree_size in (1, None):
+            timed(engine, tree_size)(prompt, SamplingParams(max_tokens=2))
+    assert {call.args[0].prefix_hit for call in reading.call_args_list} == {0}
 
 
 def test_all_contenders_write_the_same_text(engine_folder, tmp_path):
