@@ -25,6 +25,7 @@ def main():
         }
         parts, cases = internals(engines["fp32"]), cases_for(arguments, engines["fp32"])
         contenders = {f"redraft {name}": timed(engine, None) for name, engine in engines.items()}
+        contenders["redraft fp32, 16 nodes"] = timed(engines["fp32"], 16)
         contenders |= timed_transformers(parts, None)
         for precision in ("F32", "Q8_0") if llama_cpp.is_installed() else ():
             server = llama_cpp.llama_server(find_checkpoint(parts.manifest, None), precision)
