@@ -18,7 +18,7 @@ from redraft.training.journal import Journal
 from redraft.training.options import TrainingOptions
 from redraft.training.selfplay import SelfPlay
 from redraft.training.shards import Shard, read_shard, write_shard
-from redraft.training.student import Student
+from redraft.training.student import Design, Student
 from tests.support import engines, reference, tiny
 
 
@@ -66,6 +66,28 @@ def test_fitting_in_bf16_learns_as_much_as_in_fp32(checkpoint, data_dir, tmp_pat
         weights.add((tmp_path / "drafter/model.safetensors").read_bytes())
     assert len(weights) == 2
     assert rates[0] > 1.4 and rates[1] == pytest.approx(rates[0], rel=0.05)
+
+
+def test_a_student_computes_what_its_graduate_drafts(model, trained, data_dir):
+    corpus = Corpus(sorted(data_dir.glob("shard*")), fingerprint(trained[0]), tiny.VOCAB_SIZE)
+    data, embedding = corpus.held_out, model.model.embed_tokens.weight.detach()
+    design = Design(draft_vocab_size=100, depth=3)
+    student = Student(design, embedding, model.lm_head.weight.detach(), corpus.token_counts, data)
+    drafter = student.graduate()
+    found = drafter.draft(
+        data.hidden[:1, None].float(),
+        data.tokens[:1],
+        embedding.__getitem__,
+        torch.zeros(1, 3, 100),
+        2,
+    )
+    path = found.paths[0, -1]
+    forced = Shard(path, data.hidden[:4], torch.zeros(4, dtype=torch.long))
+    columns = torch.searchsorted(drafter.vocabulary, path[1:])
+    logits = torch.cat(list(student(forced, torch.tensor([0])))).detach()
+    assert logits.log_softmax(-1)[range(3), columns].sum().item() == pytest.approx(
+        float(found.scores[0, -1]), abs=1e-3
+    )
 
 
 def test_training_computes_what_the_engine_computes(model, checkpoint, data_dir, tmp_path):
