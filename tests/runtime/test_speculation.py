@@ -7,6 +7,9 @@ import pytest
 
 from redraft.format.manifest import Manifest
 from redraft.runtime.speculation.ngrams import NgramIndex
+from redraft.runtime.speculation.step_cost import StepCost
+from redraft.runtime.worker.device import Cpu
+from redraft.runtime.worker.shapes import Padding, Shape, Stages
 from tests.support import engines
 from tests.support.simulation import PROMISE, Simulation, host_drafters_speedup, learn, started
 
@@ -21,6 +24,22 @@ def manifest(checkpoint, drafter, tmp_path_factory):
 def test_the_choice_comes_close_to_the_best_fixed_size(manifest, per_node):
     best = max(Simulation(manifest, per_node, size).speedup(1.0) for size in range(1, 9))
     assert Simulation(manifest, per_node).speedup(1.0) > 0.93 * best
+
+
+@pytest.mark.parametrize(("per_node", "past_six"), [(0.01, 0.15), (0.01, 0), (0.1, 0)])
+def test_prices_follow_a_cost_that_bends_and_do_not_drift(manifest, per_node, past_six):
+    def seconds(nodes):
+        return 1 + per_node * nodes + past_six * max(nodes - 6, 0)
+
+    rng, cost = random.Random(0), StepCost(Padding(manifest, Cpu()))
+    for _ in range(4000):
+        nodes = rng.randint(1, 8)
+        shape = Shape("decode", 0, 1, nodes, 16, Stages())
+        cost.record(shape, seconds(nodes) * rng.uniform(0.9, 1.1))
+    prices = cost.prices(started(manifest)[1], drafted=0)
+    for nodes in range(2, 9):
+        wanted = seconds(nodes) / seconds(1)
+        assert prices.of(nodes) / prices.plain == pytest.approx(wanted, rel=0.04)
 
 
 def test_it_backs_off_from_a_confident_wrong_drafter_and_comes_back(manifest):

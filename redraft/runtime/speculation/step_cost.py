@@ -23,6 +23,11 @@ class Load(NamedTuple):
     truncated_nodes: float
     context: float  # over the batch. On a GPU, where padding makes it jump from step to step
     experts: float  # that are woken beyond one token's, in units of those
+    # The first nodes are nearly free, since the weights are read anyway. So the price of a node may
+    # change at each of three knees. These count the nodes beyond them.
+    past_first_knee: float = 0
+    past_second_knee: float = 0
+    past_third_knee: float = 0
 
 
 class Prices(NamedTuple):
@@ -32,17 +37,15 @@ class Prices(NamedTuple):
     base: float  # a larger step is this, and `node` for each node of its trees
     node: float
     draft_call: float  # one call of a host drafter
-    waking: Sequence[float] = ()  # more experts, by the number of nodes
+    bends: Sequence[float]  # what experts and knees add, by the number of nodes
 
     def of(self, nodes: int) -> float:
-        if nodes == 1:
-            return self.plain
-        return self.base + self.node * nodes + (self.waking[nodes] if self.waking else 0)
+        return self.plain if nodes == 1 else self.base + self.node * nodes + self.bends[nodes]
 
     @property
     def next_node(self) -> float:
         """What one more node adds to a small tree."""
-        return self.node + (self.waking[2] - self.waking[1] if self.waking else 0)
+        return self.node + self.bends[2] - self.bends[1]
 
 
 class Sparsity(NamedTuple):
@@ -67,7 +70,9 @@ class Sparsity(NamedTuple):
 # rough estimates, and no GPU has measured the second: the timed steps soon outweigh them.
 _CPU_PRIOR = Load(1, 0.05, 0.05, 0.06, 0.01, 0.04, 0, 0.5)
 _GPU_PRIOR = Load(1, 0.02, 0.002, 0.03, 0.001, 0.002, 1, 0.5)
-_PRIOR_WEIGHTS = Load(0.3, 0.5, 0.4, 3, 20, 5, 0.05, 0.4)
+_PRIOR_WEIGHTS = Load(0.3, 0.5, 0.4, 3, 20, 5, 0.05, 0.4, 0.4, 0.4, 0.4)
+_CPU_KNEES, _GPU_KNEES = (4, 6, 8), (64, 128, 256)  # in nodes over the whole batch
+_BENT = slice(Load._fields.index("experts"), None)  # the terms that are not linear in the nodes
 _GPU_ROW_SHARE = 1 / 16  # of the first drafted row's cost, since the others share its weights
 # The rates from here on were chosen, not tuned. tests/runtime/test_speculation.py shows that with
 # them the policy comes within 7% of the best fixed tree, when step times vary by 15%.
@@ -86,6 +91,8 @@ class StepCost:
     def __init__(self, padding: Padding, sparsity: Sparsity | None = None) -> None:
         self._sparsity = sparsity
         self._padding, self._terms = padding, _CPU_PRIOR if padding.exact else _GPU_PRIOR
+        self._knees = _CPU_KNEES if padding.exact else _GPU_KNEES
+        self._bent_loads: dict[int, np.ndarray] = {}  # by batch size: [nodes, terms]
         self._prior, self._ridge = np.array(self._terms), np.diag(_PRIOR_WEIGHTS)
         self._gram, self._moments = np.zeros(self._ridge.shape), np.zeros(self._prior.shape)
         self._unfitted: list[list[float]] = []
@@ -102,16 +109,18 @@ class StepCost:
     def _work_out(self, requests: Sequence[Request], drafted: int) -> Prices:
         shape = self._shape(requests, drafted)
         loads = [self._load(shape, nodes) for nodes in (1, 2, 3)]
-        one, waking = self._of(loads[0]), []
-        two, three = (self._of(load._replace(experts=0)) for load in loads[1:])
-        if self._sparsity:
+        one = self._of(loads[0])
+        two, three = (self._of(load[: _BENT.start]) for load in loads[1:])
+        if shape.batch not in self._bent_loads:
             sizes = range(max(self._padding.tree_sizes[-1], 2) + 1)
-            waking = [self._terms.experts * self._woken(n * shape.batch) for n in sizes]
+            self._bent_loads[shape.batch] = np.array([self._bent(n * shape.batch) for n in sizes])
+        bends = (self._bent_loads[shape.batch] @ self._terms[_BENT]).tolist()
         draft_call = (self._draft_call_share or _FIRST_DRAFT_CALL_SHARE) * one
-        return Prices(one, 3 * two - 2 * three, three - two, draft_call, waking)
+        return Prices(one, 3 * two - 2 * three, three - two, draft_call, bends)
 
-    def _woken(self, tokens: int) -> float:
-        return self._sparsity.woken(tokens) - 1 if self._sparsity else 0.0
+    def _bent(self, all_nodes: int) -> list[float]:
+        woken = self._sparsity.woken(all_nodes) - 1 if self._sparsity else 0.0
+        return [woken, *[max(all_nodes - knee, 0) for knee in self._knees]]
 
     def record_draft_call(self, requests: Sequence[Request], seconds: float) -> None:
         assert self._pace is not None
@@ -137,10 +146,10 @@ class StepCost:
         loads, surprises, kept = steps[:, :-1], steps[:, -1], _MEMORY ** len(steps)
         self._gram = kept * self._gram + loads.T @ loads
         self._moments = kept * self._moments + surprises @ loads
-        fit = np.linalg.solve(self._gram + self._ridge, self._moments + self._ridge @ self._prior)
-        self._terms = Load(*np.maximum(fit, self._prior / 100).tolist())
+        gram, moments = self._gram + self._ridge, self._moments + self._ridge @ self._prior
+        self._terms = Load(*_solve_above(self._prior / 100, gram, moments).tolist())
 
-    def _of(self, load: Load) -> float:
+    def _of(self, load: Sequence[float]) -> float:
         return sum(map(mul, self._terms, load))
 
     def _shape(self, requests: Sequence[Request], drafted: int) -> Shape:
@@ -162,4 +171,14 @@ class StepCost:
             drafted = min(drafted, 1 + (drafted - 1) * _GPU_ROW_SHARE)
             context = shape.context_load
         by_node = (all_nodes > 1, all_nodes, drafted, nodes * sampled, nodes * cuts)
-        return Load(1, *by_node, context, self._woken(all_nodes))
+        return Load(1, *by_node, context, *self._bent(all_nodes))
+
+
+def _solve_above(floors: np.ndarray, gram: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Terms that fall below their floors are held there, and the rest are fitted again. Merely to
+    raise them would overprice every step, and the error would grow from fit to fit."""
+    free, excess, wanted = np.arange(len(floors)), np.zeros(len(floors)), moments - gram @ floors
+    while (fit := np.linalg.solve(gram[free[:, None], free], wanted[free])).min(initial=0) < 0:
+        free = free[fit >= 0]
+    excess[free] = fit
+    return floors + excess
