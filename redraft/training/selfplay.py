@@ -17,7 +17,10 @@ from redraft.models.states import StateSpec
 from redraft.training.openings import draw_opening
 from redraft.training.shards import Prompts, Shard, laid_end_to_end
 
-_ROWS = 64
+_MOST_ROWS = 192
+# Rows that begin together and write about one answer each are alike in length, with less padding.
+_TOKENS_PER_ROW = 128
+_FEWEST_ROWS = 64  # fewer leave the products bound by memory
 _CACHE_BYTES = 4_000_000_000
 MOST_TAPPED_BYTES = 1_500_000_000  # in memory at once. Long prompts take far more than answers
 _PROMPT_TOKENS = 56
@@ -99,7 +102,7 @@ class SelfPlay:
         like = decoder.embedding.weight
         self._device = like.device
         row_bytes = sum(cache.empty(like, 1, decoder.capacity).nbytes for cache in caches)
-        self._rows = max(1, min(_ROWS, _CACHE_BYTES // row_bytes))
+        self._rows = max(1, min(_MOST_ROWS, _CACHE_BYTES // row_bytes))
         self._caches = [cache.empty(like, self._rows, decoder.capacity) for cache in caches]
         self._states = {i: cache for i, cache in enumerate(caches) if isinstance(cache, StateSpec)}
         self._opening_states: list[Tensor] = []
@@ -119,7 +122,8 @@ class SelfPlay:
         """
         rng = random.Random(seed)
         generator = torch.Generator(self._device).manual_seed(seed)
-        rows = [self._begin(row, rng) for row in range(self._rows)]
+        count = min(self._rows, max(_FEWEST_ROWS, tokens // _TOKENS_PER_ROW))
+        rows = [self._begin(row, rng) for row in range(count)]
         finished: list[_Conversation] = []
         written, room = 0, MOST_TAPPED_BYTES * bool(self._decoder.taps)
         while written < tokens and go_on(written):
