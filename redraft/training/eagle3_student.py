@@ -13,17 +13,19 @@ from torch import Tensor, nn
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.config import ModelConfig
 from redraft.step.drafters.eagle3 import Eagle3, Eagle3Config
+from redraft.step.drafters.head import Rotary
 from redraft.step.drafters.head_files import save_eagle3
 from redraft.step.drafters.provenance import Provenance
 from redraft.training.corpus import following
+from redraft.training.piecewise import PiecewiseAttention
 from redraft.training.shards import Shard
 from redraft.training.student import Student, Whitening, commonest
 from redraft.training.taps import taps_for
 
 _POSITIONS = 16_384  # more than a batch can span
 _FULL_RATE_WIDTH = 576  # Adam moves a wider layer's outputs further, so its rate is lower
-_LARGEST_GAP = 1024
-_MOST_GAPS = 8
+_LARGEST_GAP = 4096
+_NEAR = 4  # rows before a start, which no gap parts from it
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Eagle3Design:
 
     depth: int = 7
     depth_weight: float = 0.8  # of each depth's loss, against the one before
-    depth_share: float = 0.6  # of the rows of one depth, those that go on to the next
+    depth_share: float = 0.5  # of the rows of one depth, those that go on to the next
     learning_rate: float = 2e-3
     # The newest token reaches the state only through the values, so a small model's are too few.
     least_value_width: int = 1024
@@ -90,7 +92,8 @@ class Eagle3Student(Student):
         )
         self.drafter = drafter = _new_head(self._fields)
         drafter.vocabulary = commonest(token_counts, drafter.config.draft_vocab_size)
-        self.register_buffer("model_head", checkpoint.head_weight()[drafter.vocabulary].float())
+        head = checkpoint.head_weight()[drafter.vocabulary].float()
+        self.register_buffer("model_head", head - head.mean(0))  # small logits round less in bf16
         *taps, hidden = sample.hidden.float().split(drafter.config.tap_size, dim=1)
         layer = drafter.layers[0]
         tokens = layer.norm.requires_grad_(False)(self._embedding[sample.tokens].float())
@@ -100,6 +103,9 @@ class Eagle3Student(Student):
         colouring = Whitening(hidden, centre=False).matrix.inverse()
         assert drafter.head is not None
         drafter.head.weight = nn.Parameter(self.model_head @ colouring, requires_grad=False)
+        # The head itself has too many weights for so little data. This folds into it at the end.
+        self.correction = nn.Linear(width, width, bias=False)
+        nn.init.eye_(self.correction.weight)
         self._attend_to_self()
 
     @torch.no_grad()
@@ -117,51 +123,55 @@ class Eagle3Student(Student):
         self.drafter.norm.get_parameter("weight").fill_(0.5)
 
     def forward(self, data: Shard, starts: Tensor, share: float = 1.0) -> Iterator[Tensor]:
-        """The logits at each depth, fed with the true tokens, for a `share` of the last's rows.
+        """The logits at each depth, fed with the true tokens, for a `share` of the last's rows."""
+        return (self.drafter.logits(x, nn.Identity()) for x in self._states(data, starts, share))
 
-        A row sees the first depth's keys up to its own, and then only its own at each depth.
-        """
+    def _states(self, data: Shard, starts: Tensor, share: float) -> Iterator[Tensor]:
+        """A row sees the first depth's keys up to its own, and then only its own at each depth."""
         drafter, layer, device = self.drafter, self.drafter.layers[0], self.model_head.device
-        ahead, positions = following(data, starts, self.depth)[0], _positions(data).to(device)
-        *taps, _ = data.hidden.to(device).float().split(drafter.config.tap_size, dim=1)
-        residual, u = drafter.enter(0, drafter.state_of(taps), self._embed(data.tokens))
-        known = layer.keys_values(u, drafter.rotary(positions[None]))
-        starts = starts.to(device)
-        residual, u = residual[starts], u[starts]
-        before = torch.arange(len(positions), device=device) <= starts[:, None]
+        ahead = following(data, starts, self.depth)[0]
+        positions, starts = _positions(data, starts).to(device), starts.to(device)
+        *taps, _ = data.hidden.to(device).split(drafter.config.tap_size, dim=1)
+        state = drafter.state_of([tap.float() for tap in taps])
+
+        def rotary(positions: Tensor) -> Rotary:
+            cos, sin = drafter.rotary(positions[None])
+            return cos.to(state.dtype), sin.to(state.dtype)
+
+        residual, u = drafter.enter(0, state, self._embed(data.tokens))
+        known = layer.keys_values(u, rotary(positions))
+        attention = PiecewiseAttention(known, data.answer.to(device), starts)
+        residual, u = residual.index_select(0, starts), u.index_select(0, starts)
         drafted: list[Tensor] = []
-        state = residual
         for depth in range(self.depth):
             rows = max(1, round(len(starts) * share**depth))
-            rotary = drafter.rotary(positions[None, starts[:rows]] + depth)
+            turns = rotary(positions[starts[:rows]] + depth)
             if depth:
                 embedded = self._embed(data.tokens[ahead[:rows, depth - 1]])
                 residual, u = drafter.enter(0, state[:rows], embedded)
-                drafted.append(layer.keys_values(u, rotary))
-            keys, values = torch.cat([known, *(kv[:, :, :rows] for kv in drafted)], 2).chunk(2, 1)
-            own = torch.eye(rows, dtype=torch.bool, device=device)
-            visible = torch.cat([before[:rows], *[own] * depth], dim=1)
-            attended = F.scaled_dot_product_attention(
-                layer.queries(u, rotary), keys, values, visible, enable_gqa=True
-            )
-            state = layer.finish(residual, attended)
-            yield drafter.logits(drafter.norm(state), nn.Identity())
+                drafted.append(layer.keys_values(u, turns))
+            state = layer.finish(residual, attention(layer.queries(u, turns), drafted))
+            yield self.correction(drafter.norm(state))
 
     def loss(self, data: Shard, starts: Tensor) -> Tensor:
         device, size = self.model_head.device, self.drafter.config.tap_size
-        ahead, inside = following(data, starts, self.depth)
-        labelled, label_rows = ahead.unique(return_inverse=True)
-        hidden = data.hidden[labelled, -size:].to(device).float()
-        labels = F.linear(hidden, self.model_head).softmax(-1)
-        known = torch.isin(data.tokens.to(device), self.drafter.vocabulary)
-        total = self.model_head.new_zeros(())
-        for depth, logits in enumerate(self(data, starts, self.design.depth_share)):
-            at = ahead[: len(logits), depth].to(device)
-            counted = known[at] & inside[: len(logits), depth].to(device)
-            wanted = labels[label_rows[: len(logits), depth].to(device)]
-            losses = F.cross_entropy(logits, wanted, reduction="none") * counted
-            total = total + self.design.depth_weight**depth * losses.mean()
-        return total
+        ahead, inside = (part.to(device) for part in following(data, starts, self.depth))
+        counted = inside & torch.isin(data.tokens.to(device), self.drafter.vocabulary)[ahead]
+        states = [*self._states(data, starts, self.design.depth_share)]
+        at = torch.cat([ahead[: len(rows), depth] for depth, rows in enumerate(states)])
+        weights = torch.cat(
+            [
+                counted[: len(rows), depth] * (self.design.depth_weight**depth / len(rows))
+                for depth, rows in enumerate(states)
+            ]
+        )
+        labelled, label_rows = at.unique(return_inverse=True)
+        hidden = data.hidden.to(device)[labelled, -size:].float()
+        labels = F.linear(hidden, self.model_head).softmax(-1).index_select(0, label_rows)
+        assert self.drafter.head is not None
+        # Not cross_entropy, for which autocast would copy these wide rows to fp32.
+        guesses = self.drafter.head(torch.cat(states)).log_softmax(-1)
+        return -((labels * guesses).sum(-1) * weights).sum()
 
     @torch.no_grad()
     def graduate(self) -> Eagle3:
@@ -175,6 +185,8 @@ class Eagle3Student(Student):
         layer.norm, whitening = norms
         for projection in (layer.query, layer.key_value):
             whitening.fold_into(projection.weight[:, :size])
+        assert drafter.head is not None
+        drafter.head.weight.copy_(drafter.head.weight @ self.correction.weight)
         return drafter.requires_grad_(False).cpu()
 
     def save(self, folder: Path, provenance: Provenance) -> None:
@@ -206,10 +218,14 @@ def _new_head(fields: dict[str, Any]) -> Eagle3:
     return head
 
 
-def _positions(data: Shard) -> Tensor:
-    """A batch's conversations see those before them, across random gaps. They are short, and a
-    head that has never met a distant key drafts badly in a long context."""
+def _positions(data: Shard, starts: Tensor) -> Tensor:
+    """With a random gap before each piece's first start. The conversations are short, and a head
+    that has never met a distant key drafts badly in a long context."""
     generator = torch.Generator().manual_seed(int(data.tokens.sum()))
-    gaps = (_LARGEST_GAP ** torch.rand(_MOST_GAPS, generator=generator)).long()
-    offsets = F.pad(gaps.cumsum(0), (1, 0))
-    return torch.arange(len(data.tokens)) + offsets[data.answer.clamp(max=_MOST_GAPS)]
+    piece, lengths = data.answer.long(), data.answer.bincount()
+    ends = lengths.cumsum(0)
+    first_rows, first_starts = ends - lengths, ends.scatter_reduce(0, piece[starts], starts, "amin")
+    where, size = torch.rand(2, len(lengths), generator=generator)
+    gap_rows = first_rows + (where * (first_starts - first_rows - _NEAR).clamp(min=0)).long()
+    rows, gaps = torch.arange(len(piece)), (_LARGEST_GAP**size).long() - 1
+    return rows - first_rows[piece] + (rows >= gap_rows[piece]) * gaps[piece]

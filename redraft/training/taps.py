@@ -29,13 +29,13 @@ from redraft.training.shards import (
     write_shard,
 )
 
-_BATCH = 256  # tokens of answers, or a little more
-_PIECE = 16  # tokens of one answer in a batch
+_BATCH = 512  # tokens of answers, or a little more
+_PIECE = 32  # tokens of one answer in a batch
 _SHORT_CONTEXT = 4
-_SHARE_WITH_WHOLE_CONTEXT = 0.125
+_SHARE_WITH_WHOLE_CONTEXT = 0.25
 _SAMPLED_SHARDS = 2
 _LARGEST_TAP = 1e30  # they are not normed, and Gemma 3's exceed fp16
-_BATCH_ROWS = 2048  # prompts included, since attention grows with their square
+_BATCH_ROWS = 2048  # prompts included, which bounds a batch's memory
 _MOST_BYTES = 20_000_000_000
 _SHARE_OF_FREE_DISK = 0.5
 _GROUP_BYTES = 200_000_000  # of shards, whose conversations are shuffled together if they fit
@@ -95,6 +95,7 @@ def pieces_of(each: Conversation, depth: int, generator: torch.Generator) -> Ite
     """
     length, shift = len(each.tokens), int(torch.randint(_PIECE, (), generator=generator))
     answer = length - each.answer_length
+    shift *= each.answer_length > _PIECE  # a short answer stays whole
     for cut in range(answer - shift, length, _PIECE):
         start, end = max(cut, answer), min(cut + _PIECE, length)
         is_whole = torch.rand((), generator=generator) < _SHARE_WITH_WHOLE_CONTEXT

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import redraft
@@ -16,11 +17,12 @@ from redraft.checkpoints.hub import locate
 from redraft.runtime.request import Request
 from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
-from redraft.training import data, hardware, selfplay, taps, train
+from redraft.training import data, eagle3_student, hardware, selfplay, taps, train
 from redraft.training.corpus import Corpus, following
 from redraft.training.eagle3_student import Eagle3Student
 from redraft.training.fitting import Fitting
 from redraft.training.options import TrainingOptions
+from redraft.training.piecewise import PiecewiseAttention
 from redraft.training.taps import Conversation, TappedCorpus, packed
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
@@ -81,7 +83,10 @@ def test_training_raises_acceptance_in_the_engine(
     assert untrained.tokens_per_step[8] < 1.2 and trained[1].tokens_per_step[8] > 1.6
 
 
-def test_training_computes_what_the_engine_computes(model, checkpoint, trained, tmp_path):
+def test_training_computes_what_the_engine_computes(
+    model, checkpoint, trained, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(eagle3_student, "_LARGEST_GAP", 1)  # the engine's positions have no gaps
     (prompt,), student, depth = tiny.random_prompts([20]), trained[2], 5
     tree = {"beams": 1, "draft_len": depth, "max_nodes": depth + 1}
     folder = engines.build(checkpoint, tmp_path / "engine", "torch", trained[0], **tree)
@@ -142,7 +147,7 @@ def test_pieces_cover_each_answer_token_once_with_its_labels():
     texts = [torch.arange(1000 * i, 1000 * i + 40 + 7 * i) for i in range(30)]
     pool = [Conversation(text, text[:, None].float(), len(text) - 25) for text in texts]
     pieces = [piece for each in pool for piece in taps.pieces_of(each, depth, generator)]
-    assert 0 < sum(piece.tokens[0] % 1000 == 0 for piece in pieces) < len(pieces) / 4
+    assert 0 < sum(piece.tokens[0] % 1000 == 0 for piece in pieces) < len(pieces) / 2
     drafted, ends = [], torch.stack([text[-1] for text in texts])
     for batch, starts in taps.batches_of(pieces, generator):
         roots, (ahead, inside) = batch.tokens[starts], following(batch, starts, depth)
@@ -155,16 +160,30 @@ def test_pieces_cover_each_answer_token_once_with_its_labels():
     assert torch.cat(drafted).sort().values.equal(torch.cat([text[25:] for text in texts]))
 
 
+def test_a_row_attends_to_its_own_piece_and_its_own_drafts():
+    torch.manual_seed(0)
+    piece = torch.arange(4).repeat_interleave(torch.tensor([5, 11, 2, 7]))
+    starts = torch.tensor([20, 3, 15, 0, 9, 24, 5, 14])  # none is in the third piece
+    known, count = torch.randn(1, 4, len(piece), 8), 6
+    queries, drafted = torch.randn(1, 6, count, 8), [torch.randn(1, 4, n, 8) for n in (8, count)]
+    at = starts[:count, None]
+    before = (piece == piece[at]) & (torch.arange(len(piece)) <= at)
+    visible = torch.cat([before, *[torch.eye(count, dtype=torch.bool)] * 2], dim=1)
+    keys, values = torch.cat([known, *(own[:, :, :count] for own in drafted)], 2).chunk(2, 1)
+    expected = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
+    torch.testing.assert_close(PiecewiseAttention(known, piece, starts)(queries, drafted), expected)
+
+
 def test_a_killed_run_goes_on_to_the_same_head(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(data, "_SHARD_TOKENS", 1200)
     monkeypatch.setattr(taps, "_GROUP_BYTES", 1)
     monkeypatch.setattr(train, "_SAVE_EVERY_SECONDS", -1)
     options = {"kind": "eagle3", "tokens": 2400, "epochs": 2}
     run(checkpoint, tmp_path / "whole", **options)
-    for kill in (killed_after(data, "write_shard", 1), killed_after(Fitting, "step", 14)):
+    for kill in (killed_after(data, "write_shard", 1), killed_after(Fitting, "step", 7)):
         with kill, pytest.raises(KeyboardInterrupt):
             run(checkpoint, tmp_path / "resumed", **options)
-    with killed_after(data, "write_shard", 0), killed_after(Fitting, "step", 9):
+    with killed_after(data, "write_shard", 0), killed_after(Fitting, "step", 5):
         run(checkpoint, tmp_path / "resumed", **options)
     heads = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed")]
     assert heads[0] == heads[1]
