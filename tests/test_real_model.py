@@ -56,7 +56,8 @@ def test_greedy_text_is_transformers_and_the_bundled_drafter_is_used(folder):
         ]
         assert result.token_ids == new.tolist()
         assert result.text == tokenizer.decode(new, skip_special_tokens=True)
-    assert Manifest.read(folder).step["drafter"] is not None
+    step = Manifest.read(folder).step
+    assert step["drafter"] is not None and step["int8_drafter"]
     assert results[0].stats.tokens_per_step > 1.5
 
 

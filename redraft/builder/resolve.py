@@ -92,10 +92,9 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
             recipe, checkpoint, source, defaults.tree, max_seq_len, choice.for_gpu, reporter
         )
     )
-    if recipe.draft_quantize and speculative.draft_model is None:
-        raise OptionError(
-            "--draft-quantize is for a draft model. Give one as --drafter, or drop it."
-        )
+    _check_draft_quantize(recipe.draft_quantize, speculative)
+    # int8 saves a CPU a fifth of the drafting, and the bundled drafter is known to draft as well.
+    suits_int8 = source is not None and source.name == "bundled" and choice.backend == "onnxruntime"
     adapter = checkpoint.lora.source if checkpoint.lora else None
     named = adapter if adapter and not recipe.lora else checkpoint.source
     recipe = replace(
@@ -122,6 +121,7 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
         capacity=-(-(max_seq_len + reserve) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE,
         block_size=BLOCK_SIZE,
         dtype=DTYPES[dtype],
+        int8_drafter=bool(speculative.graph_drafter and (recipe.draft_quantize or suits_int8)),
         **quantized._asdict(),
     )
 
@@ -171,6 +171,20 @@ def _refuse_strays(recipe: Recipe, choice: Choice) -> None:
     for name, (is_read, reader) in read_if.items():
         if not is_read and (value := getattr(recipe, name)) is not None and value is not False:
             raise OptionError(f"--{name.replace('_', '-')} is for {reader}. Use that, or drop it.")
+
+
+def _check_draft_quantize(precision: str | None, speculative: SpeculativeConfig) -> None:
+    if precision is None or speculative.draft_model:
+        return
+    if speculative.graph_drafter is None:
+        raise OptionError(
+            "--draft-quantize is for a draft model, a ReDrafter or a head. Give one as --drafter, "
+            "or drop it."
+        )
+    if precision != "int8":
+        raise OptionError(
+            f"--draft-quantize {precision} is for a draft model. A ReDrafter or a head takes int8."
+        )
 
 
 def _check_kernels(recipe: Recipe, choice: Choice, reporter: Reporter) -> None:

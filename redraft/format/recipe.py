@@ -58,7 +58,7 @@ class Recipe:
         str | None, _ITEMS, "For --drafter self, as 7,attention.8,mlp.3-5. Default: calibrated."
     ] = None
     draft_quantize: Annotated[
-        str | None, one_of(PRECISIONS), "For a draft model. Default: as --quantize."
+        str | None, one_of(PRECISIONS), "For the drafter alone. Default: as --quantize."
     ] = None
     cache_memory: Annotated[
         float | None, _GIGABYTES, "The size of a paged cache. Default: room for a full batch."

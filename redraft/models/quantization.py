@@ -66,12 +66,13 @@ def quantize_layers(decoder: Decoder, config: DecoderConfig, usual: Form | None)
                 layer.set_submodule(name, QuantizedLinear(linear, form))
 
 
-def quantize_head(decoder: Decoder, drafter: nn.Module | None) -> None:
+def quantize_head(decoder: Decoder) -> None:
     """A tied head gets its own copy, since the embeddings stay as they are."""
     rows, width = (decoder.head or decoder.embedding).get_parameter("weight").shape
     decoder.head = QuantizedLinear(nn.Linear(width, rows, bias=False), HEAD_FORM)
-    if drafter is None:
-        return
+
+
+def quantize_drafter(drafter: nn.Module) -> None:
     for name, linear in matrices_of(drafter).items():
         if linear.in_features % BLOCK == 0:
             drafter.set_submodule(name, QuantizedLinear(linear, HEAD_FORM))

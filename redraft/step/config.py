@@ -30,6 +30,7 @@ class StepConfig(Spec, kind="step"):
     cache_blocks: int = 0  # in the pool of a paged cache; 0 for a linear one
     int4_block: int = 32  # the weights that share a scale; 32 where a manifest does not say
     quantize_head: bool = True  # and the drafter, when the layers are quantized
+    int8_drafter: bool = False  # whatever the layers are
 
     @property
     def layer_caches(self) -> dict[str, CacheSpec | StateSpec]:

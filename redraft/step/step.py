@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from redraft.models.decoder import Decoded, Decoder, DecoderInputs, contexts_of
 from redraft.models.indexing import count, rows_of, take, with_rows
-from redraft.models.quantization import quantize_head, quantize_layers
+from redraft.models.quantization import quantize_drafter, quantize_head, quantize_layers
 from redraft.plugins.attention import read_context
 from redraft.plugins.stages import stage
 from redraft.step.config import DRAFTER_CACHE, LAYER_CACHE, LAYER_STATE, StepConfig
@@ -54,8 +54,10 @@ class Step(nn.Module):
             self.decoder = Decoder(config.decoder, config.capacity, config.block_size, taps)
             self.drafter = config.drafter.build() if config.drafter else None
             quantize_layers(self.decoder, config.decoder, config.form)
-            if config.quantize and config.quantize_head:
-                quantize_head(self.decoder, self.drafter)
+            if has_int8_head := config.quantize and config.quantize_head:
+                quantize_head(self.decoder)
+            if self.drafter and (has_int8_head or config.int8_drafter):
+                quantize_drafter(self.drafter)
         self.to(getattr(torch, config.dtype)).requires_grad_(False).eval()
 
     def forward(

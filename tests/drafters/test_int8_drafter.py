@@ -1,0 +1,25 @@
+"""`--draft-quantize` for a drafter inside the engine."""
+
+import pytest
+
+from redraft import RedraftError, SamplingParams
+from redraft.format.manifest import Manifest
+from tests.support import engines, reference, tiny
+
+
+def test_the_drafter_shrinks_and_the_text_stays(model, checkpoint, drafter, backend, tmp_path):
+    whole = engines.build(checkpoint, tmp_path / "whole", "torch", drafter)
+    folder = engines.build(checkpoint, tmp_path / "e", backend, drafter, draft_quantize="int8")
+    (prompt,) = tiny.random_prompts([9])
+    with engines.open_engine(folder, backend) as engine:
+        params = SamplingParams(max_tokens=40, ignore_eos=True, tree_size=8)
+        (done,) = engine.generate([prompt], params)
+    assert done.token_ids == reference.greedy(model, prompt, 40)
+    assert done.stats.tokens_per_step > 1.3
+    saved = Manifest.read(whole).weight_bytes - Manifest.read(folder).weight_bytes
+    assert saved > 3 * tiny.VOCAB_SIZE * tiny.HIDDEN
+
+
+def test_fewer_bits_are_refused(checkpoint, drafter, tmp_path):
+    with pytest.raises(RedraftError, match="A ReDrafter or a head takes int8"):
+        engines.build(checkpoint, tmp_path / "e", "torch", drafter, draft_quantize="int4")
