@@ -23,7 +23,7 @@ from redraft.format.recipe import DTYPES, Recipe
 from redraft.format.tensors import Signature, lookahead
 from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.delta_net import LONGEST_CHUNK
-from redraft.models.quantization import width_off_block
+from redraft.models.quantization import matrices_of, width_off_block
 from redraft.plugins.int8_cache import SCALES
 from redraft.plugins.lower_quantized import TENSORRT_BLOCKS
 from redraft.plugins.quantized import BLOCK
@@ -184,6 +184,12 @@ def _check_draft_quantize(precision: str | None, speculative: SpeculativeConfig)
     if precision != "int8":
         raise OptionError(
             f"--draft-quantize {precision} is for a draft model. A ReDrafter or a head takes int8."
+        )
+    with torch.device("meta"):
+        matrices = matrices_of(speculative.graph_drafter.build()).values()
+    if all(matrix.in_features % BLOCK for matrix in matrices):
+        raise OptionError(
+            f"--draft-quantize needs a drafter whose width is a multiple of {BLOCK}. Drop it."
         )
 
 

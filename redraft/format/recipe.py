@@ -58,7 +58,9 @@ class Recipe:
         str | None, _ITEMS, "For --drafter self, as 7,attention.8,mlp.3-5. Default: calibrated."
     ] = None
     draft_quantize: Annotated[
-        str | None, one_of(PRECISIONS), "For the drafter alone. Default: as --quantize."
+        str | None,
+        one_of(PRECISIONS),
+        "For the drafter. Default: as --quantize; int8 for the bundled one on ONNX Runtime.",
     ] = None
     cache_memory: Annotated[
         float | None, _GIGABYTES, "The size of a paged cache. Default: room for a full batch."

@@ -17,9 +17,6 @@ from redraft.plugins import exporting
 from redraft.plugins.context import Context
 
 _HAS_TRITON = find_spec("triton") is not None
-# From here on, in bf16 on a CPU, two batched products are over twice as fast as torch's fused
-# kernel, which goes through the heads one by one.
-_MANY_ROWS = 128
 
 
 def cached_attention(
@@ -122,10 +119,7 @@ def attend_to(
         mask = mask.repeat(1, 1, group, 1)
     else:
         mask = mask.reshape(*grouped.shape[:3], width)
-    is_bf16_on_cpu = query.is_cpu and query.dtype == torch.bfloat16
-    if is_bf16_on_cpu and len(query) >= _MANY_ROWS and nodes == 1 and mask.dtype == torch.bool:
-        keys, values = keys.contiguous(), values.contiguous()
-    elif not soft_cap and sinks is None:
+    if not soft_cap and sinks is None:
         return F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(query.shape)
     scores = soft_capped((grouped * query.shape[3] ** -0.5 @ keys.mT).float(), soft_cap)
     scores = scores.masked_fill(~mask, -torch.inf)

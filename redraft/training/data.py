@@ -31,7 +31,7 @@ def write_data(
 ) -> int:
     """Add shards to those in `folder` until there are tokens enough or the time is up."""
     wanted, allowed = options.tokens or math.inf, options.seconds * DATA_DONE
-    play, tokens = None, 0
+    play, tokens, is_long_run = None, 0, allowed == math.inf and wanted >= _SHARD_TOKENS
     with reporter.share("Writing training data") as show:
 
         def go_on(written: int) -> bool:
@@ -44,7 +44,7 @@ def write_data(
                 break
             if not path.exists():
                 taps = taps_for(checkpoint.config.decoder) if options.kind == "eagle3" else []
-                play = play or _self_play(checkpoint, tokenizer, prompts, taps)
+                play = play or _self_play(checkpoint, tokenizer, prompts, taps, is_long_run)
                 written = play.write_shard(index, int(min(_SHARD_TOKENS, wanted)), go_on)
                 if written is None:
                     break
@@ -67,10 +67,11 @@ def _self_play(
     tokenizer: Tokenizer,
     prompts: Sequence[Sequence[int]] | None,
     taps: Sequence[int] = (),
+    is_long_run: bool = False,
 ) -> SelfPlay:
     capacity = capacity_for(tokenizer, prompts)
     decoder = checkpoint.load_decoder(capacity, hardware.model_dtype(), hardware.training_device())
     decoder.taps = taps
     config = checkpoint.config.decoder
     ends = end_tokens(checkpoint.end_tokens(), tokenizer, config.vocab_size)
-    return SelfPlay(decoder, config.caches, tokenizer, ends, prompts)
+    return SelfPlay(decoder, config.caches, tokenizer, ends, prompts, is_long_run=is_long_run)

@@ -169,7 +169,7 @@ class Eagle3Student(Student):
         hidden = data.hidden.to(device)[labelled, -size:].float()
         labels = F.linear(hidden, self.model_head).softmax(-1).index_select(0, label_rows)
         assert self.drafter.head is not None
-        # Not cross_entropy, for which autocast would copy these wide rows to fp32.
+        # Not cross_entropy, for which a CPU's autocast would copy these wide rows to fp32.
         guesses = self.drafter.head(torch.cat(states)).log_softmax(-1)
         return -((labels * guesses).sum(-1) * weights).sum()
 

@@ -14,7 +14,7 @@ DEFAULT_MINUTES = 30.0
 # Shares of --minutes by which the data is written and the fitting is over. Scoring takes the rest.
 DATA_DONE, FITTING_DONE = 0.7, 0.96
 _FILE, _DIR = Rule(Path, "a path", metavar="FILE"), Rule(Path, "a path", metavar="DIR")
-_MOST_TOKENS_PER_SECOND = 3200  # an estimate for a GPU
+_MOST_TOKENS_PER_SECOND = 3200  # an estimate for a GPU: 64 answers at once, at 50 steps a second
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,8 @@ from redraft.models.states import StateSpec
 from redraft.training.openings import draw_opening
 from redraft.training.shards import Prompts, Shard, laid_end_to_end
 
-_MOST_ROWS = 192
-# Rows that begin together and write about one answer each are alike in length, with less padding.
-_TOKENS_PER_ROW = 128
-_FEWEST_ROWS = 64  # fewer leave the products bound by memory
+_ROWS = 64
+_LONG_RUN_ROWS = 192  # they fill a shard with about one answer each, and so need less padding
 _CACHE_BYTES = 4_000_000_000
 MOST_TAPPED_BYTES = 1_500_000_000  # in memory at once. Long prompts take far more than answers
 _PROMPT_TOKENS = 56
@@ -96,13 +94,17 @@ class SelfPlay:
         tokenizer: Tokenizer,
         end_tokens: Collection[int],
         prompts: Sequence[Sequence[int]] | None = None,  # to answer, in place of the model's own
+        *,
+        is_long_run: bool = False,  # of whole shards, which no time limit cuts short
     ) -> None:
         self._decoder, self._tokenizer, self._end_tokens = decoder, tokenizer, end_tokens
         self._frame, self._prompts = ChatFrame.of(tokenizer), prompts
         like = decoder.embedding.weight
         self._device = like.device
         row_bytes = sum(cache.empty(like, 1, decoder.capacity).nbytes for cache in caches)
-        self._rows = max(1, min(_MOST_ROWS, _CACHE_BYTES // row_bytes))
+        # A prompt is fed a token a step. With many rows, a shard would end before a long one had.
+        wanted = _LONG_RUN_ROWS if is_long_run and not prompts else _ROWS
+        self._rows = max(1, min(wanted, _CACHE_BYTES // row_bytes))
         self._caches = [cache.empty(like, self._rows, decoder.capacity) for cache in caches]
         self._states = {i: cache for i, cache in enumerate(caches) if isinstance(cache, StateSpec)}
         self._opening_states: list[Tensor] = []
@@ -122,8 +124,7 @@ class SelfPlay:
         """
         rng = random.Random(seed)
         generator = torch.Generator(self._device).manual_seed(seed)
-        count = min(self._rows, max(_FEWEST_ROWS, tokens // _TOKENS_PER_ROW))
-        rows = [self._begin(row, rng) for row in range(count)]
+        rows = [self._begin(row, rng) for row in range(self._rows)]
         finished: list[_Conversation] = []
         written, room = 0, MOST_TAPPED_BYTES * bool(self._decoder.taps)
         while written < tokens and go_on(written):

@@ -90,7 +90,11 @@ def _fit(
     options: TrainingOptions, training: Training, journal: Journal, reporter: Reporter
 ) -> None:
     fitting = Fitting(training.student.to(training_device()), training.examples, options.epochs)
-    if state := journal.get("fitting"):
+    state = journal.get("fitting")
+    if state and state["student"].keys() != training.student.state_dict().keys():
+        reporter.say("Another version of redraft began this run, so it trains anew on its data.")
+        journal.save(fitting=None, fitting_began=journal.seconds)
+    elif state:
         fitting.restore(state)
     began, saved_at = journal.get("fitting_began"), journal.seconds
     # If the data ran over its time, the fitting still gets its own.

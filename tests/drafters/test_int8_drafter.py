@@ -23,3 +23,10 @@ def test_the_drafter_shrinks_and_the_text_stays(model, checkpoint, drafter, back
 def test_fewer_bits_are_refused(checkpoint, drafter, tmp_path):
     with pytest.raises(RedraftError, match="A ReDrafter or a head takes int8"):
         engines.build(checkpoint, tmp_path / "e", "torch", drafter, draft_quantize="int4")
+
+
+def test_a_width_that_no_block_divides_is_refused(tmp_path):
+    model = tiny.random_model(hidden_size=24, head_dim=8)
+    sources = tiny.save(model, tmp_path / "m"), tiny.save_bigram_drafter(model, tmp_path / "d")
+    with pytest.raises(RedraftError, match="width is a multiple of 32"):
+        engines.build(sources[0], tmp_path / "e", "torch", sources[1], draft_quantize="int8")

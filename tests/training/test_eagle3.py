@@ -190,6 +190,20 @@ def test_a_killed_run_goes_on_to_the_same_head(checkpoint, tmp_path, monkeypatch
     assert {path.name[:5] for path in tmp_path.glob("resumed.data/*")} == {"shard"}
 
 
+def test_a_run_begun_by_another_version_trains_anew(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(train, "_SAVE_EVERY_SECONDS", -1)
+    options = {"kind": "eagle3", "tokens": 1500}
+    run(checkpoint, tmp_path / "whole", **options)
+    with killed_after(Fitting, "step", 1), pytest.raises(KeyboardInterrupt):
+        run(checkpoint, tmp_path / "resumed", **options)
+    record = torch.load(path := tmp_path / "resumed.data" / "progress.pt")
+    del record["fitting"]["student"]["correction.weight"]
+    torch.save(record, path)
+    run(checkpoint, tmp_path / "resumed", **options)
+    heads = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed")]
+    assert heads[0] == heads[1]
+
+
 def test_taps_stay_within_their_room_on_disk(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(data, "_SHARD_TOKENS", 300)
     monkeypatch.setattr(taps, "_MOST_BYTES", 2_000_000)

@@ -236,3 +236,21 @@ def test_what_would_lose_files_or_mix_data_is_refused(checkpoint, trained, data_
     write_shard(path, read_shard(path, fingerprint(trained[0])), "another model")
     with pytest.raises(RedraftError, match="written by another model"):
         run(checkpoint, tmp_path / "drafter", data_dir=data_dir)
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({}, 192), ({"minutes": 30}, 64), ({"tokens": 6000}, 64), ({"data": "prompts.txt"}, 64)],
+)
+def test_only_a_long_run_of_its_own_prompts_writes_many_answers_at_once(
+    checkpoint, tmp_path, monkeypatch, options, rows
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "prompts.txt").write_text("hello")
+    with (
+        mock.patch.object(SelfPlay, "_pick", side_effect=KeyboardInterrupt),
+        mock.patch.object(SelfPlay, "_begin", autospec=True, side_effect=SelfPlay._begin) as begin,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run(checkpoint, tmp_path / "drafter", **{"tokens": 50_000} | options)
+    assert begin.call_count == rows
