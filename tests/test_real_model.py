@@ -56,8 +56,9 @@ def test_greedy_text_is_transformers_and_the_bundled_drafter_is_used(folder):
         ]
         assert result.token_ids == new.tolist()
         assert result.text == tokenizer.decode(new, skip_special_tokens=True)
-    step = Manifest.read(folder).step
-    assert step["drafter"] is not None and step["int8_drafter"]
+    manifest = Manifest.read(folder)
+    assert manifest.step["drafter"] is not None and manifest.step["int8_drafter"]
+    assert manifest.recipe.draft_quantize == "int8"  # so `inspect` shows it
     assert results[0].stats.tokens_per_step > 1.5
 
 

@@ -94,7 +94,8 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
     )
     _check_draft_quantize(recipe.draft_quantize, speculative)
     # int8 saves a CPU a fifth of the drafting, and the bundled drafter is known to draft as well.
-    suits_int8 = source is not None and source.name == "bundled" and choice.backend == "onnxruntime"
+    if source and source.name == "bundled" and choice.backend == "onnxruntime":
+        recipe = replace(recipe, draft_quantize="int8")
     adapter = checkpoint.lora.source if checkpoint.lora else None
     named = adapter if adapter and not recipe.lora else checkpoint.source
     recipe = replace(
@@ -121,7 +122,7 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
         capacity=-(-(max_seq_len + reserve) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE,
         block_size=BLOCK_SIZE,
         dtype=DTYPES[dtype],
-        int8_drafter=bool(speculative.graph_drafter and (recipe.draft_quantize or suits_int8)),
+        int8_drafter=bool(speculative.graph_drafter and recipe.draft_quantize),
         **quantized._asdict(),
     )
 

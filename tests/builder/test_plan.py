@@ -105,8 +105,9 @@ def test_the_plans_of_two_ranks_compile(tmp_path):
             {"skip": "attention.0,mlp.1", "opt_level": 1, "kv_cache": "paged", "workspace": 1},
         ),
         pytest.param("bigram", {"kv_cache": "paged"}, marks=pytest.mark.slow),
+        pytest.param("bigram", {"draft_quantize": "int8"}, marks=pytest.mark.slow),
     ],
-    ids=["draft model and ngram", "self, paged", "paged"],
+    ids=["draft model and ngram", "self, paged", "paged", "int8 drafter"],
 )
 def test_each_drafter_and_the_paged_cache_compile(tmp_path, drafter, options):
     if torch.cuda.is_available() and "gpu_targets" in options:
