@@ -1,5 +1,6 @@
 """The arguments and the kinds of output that several commands share."""
 
+import atexit
 import gc
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -80,3 +81,4 @@ def starting_up() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks

@@ -115,6 +115,20 @@ def test_python_adds_nothing_as_it_exits(words, status):
     assert ran.returncode == status and len(ran.stderr.splitlines()) <= 1
 
 
+def test_what_a_run_imports_is_freed_as_it_exits():
+    """Triton prints 30 lines about leaks otherwise."""
+    program = (
+        "from redraft.cli.common import starting_up\n"
+        "class Cycle:\n"
+        "    def __del__(self): print('freed')\n"
+        "with starting_up():\n"
+        "    kept = Cycle()\n"
+        "    kept.itself = kept\n"
+    )
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (ran.stdout, ran.stderr) == ("freed\n", "")
+
+
 @pytest.mark.parametrize("kind", ["full", "pipe"])
 def test_a_build_goes_on_when_its_progress_cannot_be_written(checkpoint, tmp_path, kind):
     with broken(kind) as stderr, mock.patch.object(sys, "stderr", stderr):
