@@ -27,7 +27,7 @@ from redraft.training.taps import Conversation, TappedCorpus, packed
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
 from tests.support.frozen import RELEASES
-from tests.training.test_train import killed_after, run
+from tests.support.training import check_resuming, killed_after, run
 
 TAPS = [0, 1, 2]
 
@@ -177,16 +177,7 @@ def test_a_row_attends_to_its_own_piece_and_its_own_drafts():
 def test_a_killed_run_goes_on_to_the_same_head(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(data, "_SHARD_TOKENS", 1200)
     monkeypatch.setattr(taps, "_GROUP_BYTES", 1)
-    monkeypatch.setattr(train, "_SAVE_EVERY_SECONDS", -1)
-    options = {"kind": "eagle3", "tokens": 2400, "epochs": 2}
-    run(checkpoint, tmp_path / "whole", **options)
-    for kill in (killed_after(data, "write_shard", 1), killed_after(Fitting, "step", 7)):
-        with kill, pytest.raises(KeyboardInterrupt):
-            run(checkpoint, tmp_path / "resumed", **options)
-    with killed_after(data, "write_shard", 0), killed_after(Fitting, "step", 5):
-        run(checkpoint, tmp_path / "resumed", **options)
-    heads = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed")]
-    assert heads[0] == heads[1]
+    check_resuming(checkpoint, tmp_path, kind="eagle3", tokens=2400, epochs=2)
     assert {path.name[:5] for path in tmp_path.glob("resumed.data/*")} == {"shard"}
 
 

@@ -8,34 +8,17 @@ import torch
 import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.hub import locate
-from redraft.progress import Reporter
 from redraft.runtime.request import Request
 from redraft.step.drafters.redrafter_files import StoredDrafter
-from redraft.training import data, hardware, train
+from redraft.training import data, hardware
 from redraft.training.corpus import Corpus, answers_of
 from redraft.training.fitting import Fitting
 from redraft.training.journal import Journal
-from redraft.training.options import TrainingOptions
 from redraft.training.redrafter_student import ReDrafterDesign, ReDrafterStudent
 from redraft.training.selfplay import SelfPlay
 from redraft.training.shards import Shard, read_shard, write_shard
 from tests.support import engines, reference, tiny
-
-
-def run(checkpoint, out, **options):
-    options = TrainingOptions(str(checkpoint), **{"tokens": 6000, "epochs": 1} | options)
-    return train.train_drafter(options, out, Reporter(quiet=True))
-
-
-def killed_after(owner, name, calls):
-    original, left = getattr(owner, name), iter(range(calls))
-
-    def call(*arguments):
-        if next(left, None) is None:
-            raise KeyboardInterrupt
-        return original(*arguments)
-
-    return mock.patch.object(owner, name, call)
+from tests.support.training import check_resuming, run
 
 
 def fingerprint(folder):
@@ -177,20 +160,11 @@ def test_greedy_answers_written_in_bf16_follow_their_stored_states(model, checkp
     assert exact.float().mean() > 0.15  # one in four is greedy
 
 
-def test_a_killed_run_goes_on_to_the_same_drafter(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_a_killed_run_goes_on_to_the_same_drafter(checkpoint, tmp_path, monkeypatch, in_bf16):
+    monkeypatch.setattr(hardware, "has_fast_bf16", lambda: in_bf16)
     monkeypatch.setattr(data, "_SHARD_TOKENS", 800)
-    monkeypatch.setattr(train, "_SAVE_EVERY_SECONDS", -1)
-    run(checkpoint, tmp_path / "whole", tokens=2400)
-
-    for kill in (killed_after(data, "write_shard", 2), killed_after(Fitting, "step", 6)):
-        with kill, pytest.raises(KeyboardInterrupt):
-            run(checkpoint, tmp_path / "resumed", tokens=2400)
-    with killed_after(data, "write_shard", 0), killed_after(Fitting, "step", 5):
-        run(checkpoint, tmp_path / "resumed", tokens=2400)
-    weights = [
-        (tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed")
-    ]
-    assert weights[0] == weights[1]
+    check_resuming(checkpoint, tmp_path, tokens=2400)
 
 
 def test_a_shard_that_was_deleted_in_mid_run_is_made_again(checkpoint, tmp_path):
