@@ -216,9 +216,8 @@ def test_a_quantized_weight_stays_small_in_a_plan(tmp_path, precision):
     assert (tmp_path / "model.plan").stat().st_size < 1.25 * sum(part.nbytes for part in parts)
 
 
-@pytest.mark.parametrize(
-    "precision", ["int4", *(pytest.param(p, marks=pytest.mark.slow) for p in ("int8", "fp8"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_quantized_weights_compile(tmp_path, precision):
     shape = FAMILIES["llama"] | {"vocab_size": 152064}  # Qwen's, for the widest token masks
     model = tiny.random_model(num_hidden_layers=1, intermediate_size=128, **shape)

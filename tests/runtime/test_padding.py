@@ -15,7 +15,9 @@ from tests.support import engines, reference, tiny, traffic
 from tests.support.controls import CONTROLS, PROMPT, settings
 
 
-@pytest.mark.parametrize(("batch", "least"), [(8, 0.97), (32, 0.93)])
+@pytest.mark.parametrize(
+    ("batch", "least"), [(8, 0.97), pytest.param(32, 0.93, marks=pytest.mark.slow)]
+)
 def test_mixed_traffic_replays_its_steps(tmp_path, batch, least):
     manifest = traffic.gpu_sized_manifest(tmp_path, batch)
     for seed, runs_to_settle in enumerate((1, RTX_RUNS_TO_CAPTURE)):

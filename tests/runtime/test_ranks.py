@@ -62,7 +62,7 @@ def pair(folder):
     ("ranks", "backend", "kind", "has_experts", "options"),
     [
         (4, "torch", "eagle3", False, {"kv_cache": "paged", "quantize": "int8"}),
-        (4, "torch", "bigram", True, {}),
+        pytest.param(4, "torch", "bigram", True, {}, marks=pytest.mark.slow),
         (2, "torch", "eagle3", True, {"quantize": "int8"}),
         (2, "torch", "model", False, {"kv_cache": "paged"}),
         (2, engines.DOUBLE, "bigram", False, {"kv_cache": "paged", "library": "tensorrt_rtx"}),
