@@ -197,11 +197,11 @@ def test_a_run_begun_by_another_version_trains_anew(checkpoint, tmp_path, monkey
 
 def test_taps_stay_within_their_room_on_disk(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(data, "_SHARD_TOKENS", 300)
-    monkeypatch.setattr(taps, "_MOST_BYTES", 2_000_000)
+    monkeypatch.setattr(taps, "_MOST_BYTES", 1_000_000)
     monkeypatch.setattr(train, "discard_taps", lambda folder: None)
     run(checkpoint, tmp_path / "head", kind="eagle3", tokens=1500)
     sizes = [path.stat().st_size for path in tmp_path.glob("head.data/taps-*")]
-    assert 0 < len(sizes) < len([*tmp_path.glob("head.data/shard-*")]) and sum(sizes) < 2_100_000
+    assert 0 < len(sizes) < len([*tmp_path.glob("head.data/shard-*")]) and sum(sizes) < 1_050_000
 
 
 def test_long_prompts_with_few_answers_train_in_bounded_memory(checkpoint, tmp_path, monkeypatch):
