@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support import engines
 
-RELEASES = [Path(__file__).parents[1] / "frozen" / commit for commit in ("5a870df",)]
+RELEASES = [Path(__file__).parents[1] / "frozen" / commit for commit in ("5a870df", "86fea2c")]
 
 
 def expected_of(release):
