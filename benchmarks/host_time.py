@@ -29,18 +29,25 @@ def serve_measurements():
     import torch
 
     from redraft import SamplingParams
+    from redraft.runtime.worker.device import Cpu
     from tests.support import engines, tiny
-    from tests.support.tensorrt_double import StandInGpu
 
+    # Wherever this commit keeps it.
+    StandInGpu = getattr(engines, "StandInGpu", None) or engines.tensorrt_double.StandInGpu
     torch.set_num_threads(1)
-    capture, finished, gaps = StandInGpu.capture, [0.0], []
+    capture, synchronize, finished, gaps = StandInGpu.capture, StandInGpu.synchronize, [0.0], []
 
     def timed_capture(device, work):
         replay = capture(device, work)
         return lambda: (gaps.append(time.perf_counter() - finished[0]), replay())
 
+    def timed_synchronize(device, *until):
+        synchronize(device, *until)
+        finished[0] = time.perf_counter()
+
     StandInGpu.capture = timed_capture
-    StandInGpu.synchronize = lambda device: finished.__setitem__(0, time.perf_counter())
+    StandInGpu.synchronize = timed_synchronize
+    StandInGpu.scope = Cpu.scope  # deferring torch's ops would take the host's time
     limits = {"beams": 8, "draft_len": 5, "max_nodes": 32, "max_seq_len": 256, "max_batch_size": 8}
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny.random_model(num_hidden_layers=32)

@@ -31,9 +31,10 @@ def build(
         raise checks.refusal("out", "a path", out)
     # Imported late, so that a mistaken option is refused before torch loads.
     from redraft.builder.build import build_engine
+    from redraft.runtime import proof
 
     folder, reporter = user_path(out), Reporter(quiet)
-    manifest = build_engine(recipe, folder, reporter)
+    manifest = build_engine(recipe, folder, reporter, proof.prove)
     size = human_size(sum(record.size for record in manifest.files.values()))
     reporter.say(f"Wrote {folder} ({size}): {', '.join(manifest.files)} and manifest.json.")
     return folder

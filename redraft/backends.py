@@ -10,9 +10,7 @@ from redraft.errors import BackendError
 
 STANDARD, RTX = "tensorrt", "tensorrt_rtx"
 INSTALL = {STANDARD: "pip install 'redraft[tensorrt]'", RTX: "pip install 'redraft[rtx]'"}
-# What TensorRT-RTX compiles for when it is given no target.
 RTX_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_120", "sm_121"]
-FIRST_WITH_FP8 = (8, 9)  # the compute capability at which TensorRT's fp8 kernels begin
 
 
 class Choice(NamedTuple):
@@ -24,6 +22,12 @@ class Choice(NamedTuple):
 
 def gpu_capability() -> tuple[int, int] | None:
     return torch.cuda.get_device_capability() if torch.cuda.is_available() else None
+
+
+def gpu_target() -> str | None:
+    """This machine's GPU, as --gpu-targets would name it."""
+    gpu = gpu_capability()
+    return f"sm_{gpu[0]}{gpu[1]}" if gpu else None
 
 
 def gpu_lacks_bf16() -> bool:

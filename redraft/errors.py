@@ -31,6 +31,22 @@ class BuildError(RedraftError):
     """An engine or a drafter could not be made or written."""
 
 
+class PlanError(BuildError):
+    """TensorRT could not compile a plan, or the plan does not load or gives wrong results."""
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem} {remedy}".strip())
+        self.problem = problem
+
+
+class PlanLimitError(PlanError, OptionError):
+    """A tensor would be larger than TensorRT allows."""
+
+
+class UnprovedError(PlanError):
+    """A plan cannot be tried on this machine, so nothing is known against it."""
+
+
 class EngineError(RedraftError):
     """An engine folder cannot be opened, or the engine is closed."""
 

@@ -15,8 +15,8 @@ from tests.support import engines, tensorrt_double
 from tests.support.cli import redraft_command
 
 ROOT = Path(__file__).parents[1]
-# The double runs fp32 alone, and copies the whole cache at each step, so the cache is kept small.
-FOR_THE_DOUBLE = ("--dtype", "fp32", "--max-seq-len", 80)
+# The double copies the whole cache at each step, so the cache is kept small.
+FOR_THE_DOUBLE = ("--max-seq-len", 80)
 
 
 def demo_commands():
@@ -36,7 +36,7 @@ def test_the_demo_builds_a_plan_that_speculates_and_writes_plain_decodings_text(
     except redraft.RedraftError:
         pytest.skip(f"{build[1]} cannot be downloaded")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("redraft.builder.build.compile_plan", tensorrt_double.compile_plan)
+    monkeypatch.setattr("redraft.builder.graph_files.compile_plan", tensorrt_double.compile_plan)
     with engines.running_on(engines.DOUBLE):
         built = redraft_command(*build, *FOR_THE_DOUBLE)
         assert built.status == 0, built.err

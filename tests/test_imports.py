@@ -20,7 +20,7 @@ LINT = (
         ("models/layers.py", "redraft.step.tree"),
         ("runtime/core.py", "redraft.builder.limits"),
         ("runtime/scheduler.py", "redraft.step.tree"),
-        ("plugins/triton_attention.py", "redraft.plugins.attention"),
+        ("plugins/triton/attention.py", "redraft.plugins.attention"),
         ("runtime/core.py", None),
     ],
 )

@@ -11,29 +11,30 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
 
 PLANS = ("default", "current", "short", "paged")
-HEADS = ("eagle3", "dflash")
-# A round's parts run side by side, within its seconds. Those that time the GPU have it alone.
-ROUNDS = (
-    (
-        200,
-        {"machine": ["machine"], **{f"plan-{p}": ["plans", p] for p in PLANS}, "tests": ["tests"]},
-    ),
-    (60, {"questions": ["questions"]}),
-    (200, {"speed-torch": ["speed", "torch"]}),
-    (540, {"speed-plan": ["speed", "tensorrt"]}),
-    *((200, {f"{head}-torch": ["speed", "torch", head]}) for head in HEADS),
-    *((540, {f"{head}-plan": ["speed", "tensorrt", head]}) for head in HEADS),
-    (300, {"ranks-torch": ["ranks", "torch"]}),
-    (300, {"ranks-plan": ["ranks", "tensorrt"]}),
-)
-NAMES = [name for _, named in ROUNDS for name in named]
+OTHER_SUBJECTS = ("experts", "eagle3", "dflash")
+# Each part's seconds and its call, the cheapest first. A part has the machine to itself.
+PARTS = {
+    "machine": (60, ["machine"]),
+    **{f"plan-{variant}": (150, ["plans", variant]) for variant in PLANS},
+    "questions": (60, ["questions"]),
+    "pool-broadcast": (90, ["pool_broadcast"]),
+    "tests": (200, ["tests"]),
+    "speed-torch": (200, ["speed", "torch"]),
+    "loads-torch": (300, ["loads", "torch"]),
+    **{f"{kind}-torch": (200, ["speed", "torch", kind]) for kind in OTHER_SUBJECTS},
+    "ranks-torch": (300, ["ranks", "torch"]),
+    "ranks-plan": (300, ["ranks", "tensorrt"]),
+    "speed-plan": (540, ["speed", "tensorrt"]),
+    "loads-plan": (590, ["loads", "tensorrt"]),
+    **{f"{kind}-plan": (540, ["speed", "tensorrt", kind]) for kind in OTHER_SUBJECTS},
+}
+NAMES = [*PARTS]
 NEEDS = {"questions": ("plan-current", "plan-short")}
-CPU_PATIENCE = 4  # a small machine runs a round's parts on fewer cores
+CPU_PATIENCE = 4  # the double is slow, and a small machine may be busy
 CALL = "import sys; from benchmarks.gpu_check import part; part.main(*sys.argv[1:])"
 
 
@@ -74,20 +75,12 @@ def main():
     probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
     has_gpu = subprocess.run(probe, capture_output=True).returncode == 0
     with tempfile.TemporaryDirectory() as scratch:
-        for seconds, offered in ROUNDS:
-            if not (named := {name: call for name, call in offered.items() if name in chosen}):
-                continue
-            print(f"Running {', '.join(named)} ...", flush=True)
+        for name in (name for name in NAMES if name in chosen):
+            print(f"Running {name} ...", flush=True)
+            seconds, call = PARTS[name]
             seconds *= 1 if has_gpu else CPU_PATIENCE
-            with ThreadPoolExecutor(len(named) if has_gpu else 2) as pool:
-                running = {
-                    pool.submit(run_part, name, call, Path(scratch), seconds): name
-                    for name, call in named.items()
-                }
-                for done in as_completed(running):
-                    parts[running[done]] = done.result()
-                    report = {"ran_on_a_gpu": has_gpu, "parts": parts}
-                    path.write_text(json.dumps(report, indent=2) + "\n")
+            parts[name] = run_part(name, call, Path(scratch), seconds)
+            path.write_text(json.dumps({"ran_on_a_gpu": has_gpu, "parts": parts}, indent=2) + "\n")
     failed = {name: report for name, report in parts.items() if report["status"] == "failed"}
     for name, report in failed.items():
         print(f"\n{name}: {report['ending']}\n{report['log'][-1500:]}")

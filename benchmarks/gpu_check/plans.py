@@ -19,7 +19,7 @@ LEAST_AGREEMENT = 0.85 if HAS_GPU else 1
 
 
 def options_for(variant):
-    # TensorRT-RTX's default targets leave some GPUs out, so only "default" relies on them.
+    # TensorRT-RTX's default targets leave data-centre GPUs out, so only "default" relies on them.
     options = {"max_seq_len": SHORT if variant == "short" else LONG}
     options |= {"kv_cache": "paged"} if variant == "paged" else {}
     options |= {"gpu_targets": "current"} if HAS_GPU and variant != "default" else {}
@@ -38,8 +38,8 @@ def run(scratch, variant):
     if not HAS_GPU and variant == "paged" and backends.installed(backends.RTX):
         engines.build(checkpoint, folder / "real", "tensorrt", drafter, **options)
         yield {"compiled_by_tensorrt_rtx": True}
-    engines.build(checkpoint, folder / "engine", BACKEND, drafter, **options)
-    yield {"runs_on": BACKEND, "built": True}
+    engines.build(checkpoint, folder / "engine", BACKEND, drafter, prove=True, **options)
+    yield {"runs_on": BACKEND, "proved_on": Manifest.read(folder / "engine").proved_on}
     try:
         plan = engines.open_engine(folder / "engine", BACKEND)
     except RedraftError as refusal:

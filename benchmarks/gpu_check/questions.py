@@ -49,5 +49,5 @@ def run(scratch):
 
     with engines.running_on(BACKEND):
         folder, out = scratch / "short" / "engine", scratch / "inputs"
-        steps = profile_engine(folder, out, None, None, lambda command: None, Reporter(quiet=True))
+        steps = profile_engine(folder, out, lambda command: None, Reporter(quiet=True))
     yield {"stage_ms_with_sampling_over_no_rows": steps["decode"].stage_ms}

@@ -20,24 +20,41 @@ def graphs_of(core):
     return core._worker.runners[0].executor.graphs
 
 
-def time_steps(core, context, **settings):
+def start(core, context, batch=1, **settings):
+    """Prefill `batch` requests. Any that is ready decodes while the later ones are prefilled."""
     core.reset_prefix_cache()
-    if (graphs := graphs_of(core)) is not None:
-        graphs.clear()  # or a step would borrow another contender's, and be padded to it
     params = SamplingParams(ignore_eos=True, **settings)
-    request = Request(tiny.random_prompts([context])[0], params, core.manifest, None)
-    core.add(request)
-    while not request.done and not request.generated:
+    prompts = tiny.random_prompts([context] * batch)
+    requests = [Request(prompt, params, core.manifest, None) for prompt in prompts]
+    for request in requests:
+        core.add(request)
+    while not all(request.done or request.generated for request in requests):
         core.step()
+    return requests
+
+
+def time_steps(core, context, batch=1, **settings):
+    requests = start(core, context, batch, **settings)
+    if (graphs := graphs_of(core)) is not None:
+        core._worker.device.synchronize()
+        graphs.clear()  # or a step would borrow another contender's, and be padded to it
     times = []
-    while not request.done and len(times) < WARM_UP + TIMED:
+    while not any(request.done for request in requests) and len(times) < WARM_UP + TIMED:
         inside, started = core.stats().decode_seconds, time.perf_counter()
         core.step()
         seconds = time.perf_counter() - started
         times.append(StepTime(1000 * seconds, 1 - (core.stats().decode_seconds - inside) / seconds))
-    assert len(times) == WARM_UP + TIMED, request.error
-    core.abort(request)
+    assert len(times) == WARM_UP + TIMED, [request.error for request in requests]
+    for request in requests:
+        core.abort(request)
     return median_of(times[WARM_UP:])
+
+
+def time_prompt(core, length):
+    started = time.perf_counter()
+    (request,) = start(core, length, max_tokens=1)
+    assert request.generated, request.error
+    return StepTime(1000 * (time.perf_counter() - started), 0.0)
 
 
 def median_of(times):

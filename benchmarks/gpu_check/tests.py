@@ -7,11 +7,13 @@ from benchmarks.gpu_check.part import HAS_GPU
 FILES = (
     "tests/plugins/test_triton_attention.py",
     "tests/plugins/test_triton_quantized.py",
+    "tests/plugins/test_triton_experts.py",
+    "tests/plugins/test_triton_sampling.py",
     "tests/drafters/test_every_drafter.py",
 )
 ON_A_GPU = (
     "-k",
-    "reads_the_live or it_matches or torch-bigram or torch-model-paged or torch-self-linear",
+    "(triton and not compile) or torch-bigram or torch-model-paged or torch-self-linear",
     "--numprocesses",
     "6",
 )

@@ -6,9 +6,10 @@ elements, and Gather counts in 32 bits. The builder does not check: a plan fails
 
 from typing import NamedTuple
 
-from redraft.errors import OptionError
+from redraft.errors import PlanLimitError
 from redraft.format.tensors import Signature
 from redraft.models.experts import ExpertsSpec
+from redraft.plugins.lower_tensorrt_attention import TILE, query_axes
 from redraft.step.config import StepConfig
 
 MOST_ELEMENTS = 2**31 - 1
@@ -29,6 +30,7 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[Largest]:
     context = batch * config.capacity * per_token // 2
     noise = int(signature.tensors["noise"].axes[1]) * batch * decoder.vocab_size
     rows, tree, length = "--max-batch-size", "--max-nodes", "--max-seq-len"
+    memory = "--cache-memory"
     trees = (rows, tree) if config.max_nodes > 1 else (rows,)
     found = [
         Largest("the logits", nodes * decoder.vocab_size, trees),
@@ -39,25 +41,24 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[Largest]:
     for mlp in {layer.mlp for layer in decoder.layers if isinstance(layer.mlp, ExpertsSpec)}:
         elements = mlp.count * 2 * mlp.size * decoder.hidden_size // decoder.ranks
         found.append(Largest("a layer's experts", elements, ()))
-    has_int8 = any(cache.int8 for cache in config.token_caches)  # gathered with the values
+    has_int8 = any(cache.int8 for cache in config.token_caches)  # keys and values in one tensor
     if not config.cache_blocks:
-        return [*found, Largest("a layer's cache", 2 * context, (rows, length))]
-    return [
-        *found,
-        Largest("a layer's gathered keys", context * (1 + has_int8), (rows, length)),
-        Largest("a layer's pool of blocks", slots * per_token, ("--cache-memory",)),
-    ]
+        return [*found, Largest("a layer's cached keys", context, (rows, length))]
+    halves = 2 if has_int8 else 1
+    pool = Largest("a layer's pool of blocks", halves * slots * per_token // 2, (memory,))
+    if config.block_size == TILE:  # so the pool is read in place
+        queries = max(query_axes(axes)["packed_nodes"].max for axes in signature.profiles.values())
+        return [*found, pool, Largest("the mask over the pool", queries * slots, (rows, memory))]
+    return [*found, pool, Largest("a layer's gathered keys", halves * context, (rows, length))]
 
 
 def check_sizes(config: StepConfig, signature: Signature) -> None:
     what, elements, flags = max(largest_tensors(config, signature), key=lambda t: t.elements)
     if elements > MOST_ELEMENTS:
-        raise OptionError(
+        raise PlanLimitError(
             f"With these limits {what} would have {elements:,} elements, "
-            f"{elements / MOST_ELEMENTS:.3g} times the {MOST_ELEMENTS:,} that TensorRT allows. "
-            + (
-                f"Lower {' or '.join(flags)} by that factor."
-                if flags
-                else "Raise --tp-size, or use --backend torch."
-            )
+            f"{elements / MOST_ELEMENTS:.3g} times the {MOST_ELEMENTS:,} that TensorRT allows.",
+            f"Lower {' or '.join(flags)} by that factor."
+            if flags
+            else "Raise --tp-size, or use --backend torch.",
         )

@@ -1,8 +1,9 @@
 """Lowering a traced step for one back end, and streaming its weights to disk beside it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
@@ -11,15 +12,22 @@ from torch import Tensor
 
 from redraft.builder.export import STAGE_KEY
 from redraft.builder.narrowing import Narrower
+from redraft.builder.separate_caches import separate_caches
 from redraft.builder.simplify import simplify
 from redraft.format.manifest import GRAPH, GRAPH_DATA
-from redraft.format.tensors import Signature, TensorSpec
+from redraft.format.tensors import Profile, Signature, TensorSpec
 from redraft.models.weights import Weights
 from redraft.plugins.emitter import Emitter, Lowering, attributes_of, put_in_place
+from redraft.plugins.lower_tensorrt_attention import query_axes
 
 _ALIGNMENT = 4096  # so that a weight can be mapped rather than read
 
 Layouts = dict[str, Callable[[Tensor], Tensor]]
+
+
+class Written(NamedTuple):
+    signature: Signature  # with any outputs that the lowerings added
+    narrowed_bytes: int = 0  # that 16-bit matrices spare each step
 
 
 def write_onnx(
@@ -30,13 +38,12 @@ def write_onnx(
     folder: Path,
     *,
     narrow: bool = False,
-) -> int:
-    """Write the graph and its external data. At most two weights are in memory at a time.
-
-    Return the bytes that `narrow` spares each step.
-    """
+) -> Written:
+    """Write the graph and its external data. At most two weights are in memory at a time."""
+    separate_caches(model.graph, signature)
     _declare(model.graph.inputs, signature.inputs)  # a lowering may ask for a cache's size
     layouts, narrower = _lower(model, lowerings), Narrower(model)
+    signature = _with_query_outputs(signature, model.graph)
     _tidy(model, signature)
     with (folder / GRAPH_DATA).open("wb") as data:
         for name, weight in weights:
@@ -47,7 +54,7 @@ def write_onnx(
             for value, tensor in narrower.stored(*own) if narrow else [own]:
                 _append(data, value, tensor)
     (folder / GRAPH).write_bytes(ir.to_proto(model).SerializeToString())
-    return narrower.saved_bytes
+    return Written(signature, narrower.saved_bytes)
 
 
 def _append(data: BinaryIO, value: ir.Value, tensor: Tensor) -> None:
@@ -69,8 +76,23 @@ def _lower(model: ir.Model, lowerings: Mapping[str, Lowering]) -> Layouts:
             outputs = lowerings[node.op_type](op, *node.inputs, **attributes)
             put_in_place(model, node, op, outputs)
             layouts |= op.layouts
+            model.graph.outputs.extend(op.outputs)
     del model.opset_imports["redraft"]
     return layouts
+
+
+def _with_query_outputs(signature: Signature, graph: ir.Graph) -> Signature:
+    dtype = signature.tensors["hidden_states"].dtype
+    added = []
+    for index, value in enumerate(graph.outputs[len(signature.outputs) :]):
+        axes = (size if isinstance(size, int) else str(size) for size in value.shape or ())
+        added.append(TensorSpec(f"queries_{index}", dtype, tuple(axes), "scratch"))
+    if not added:
+        return signature
+    profiles: dict[str, Profile] = {
+        name: {**axes, **query_axes(axes)} for name, axes in signature.profiles.items()
+    }
+    return replace(signature, outputs=(*signature.outputs, *added), profiles=profiles)
 
 
 def _tidy(model: ir.Model, signature: Signature) -> None:

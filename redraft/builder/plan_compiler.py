@@ -1,5 +1,6 @@
 """The child process of plan.py: reads a job on standard input, writes a plan and a report."""
 
+import importlib
 import json
 import os
 import sys
@@ -13,7 +14,8 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 
-def compile_job(job: dict[str, Any], *, decompose: bool) -> dict[str, Any]:
+def compile_job(job: dict[str, Any], log: list[str], *, decompose: bool) -> dict[str, Any]:
+    trt = importlib.import_module(_library())
     builder, network, parser = backend.network_from_onnx_path(job["graph"], strongly_typed=True)
     if decompose:
         backend.set_decomposable_attentions((builder, network, parser))
@@ -27,25 +29,24 @@ def compile_job(job: dict[str, Any], *, decompose: bool) -> dict[str, Any]:
             profile.add(name, *map(tuple, bounds))
     options = {"profiles": profiles, "builder_optimization_level": job["opt_level"]}
     if job["workspace"]:
-        workspace = sys.modules[_library()].MemoryPoolType.WORKSPACE
-        options["memory_pool_limits"] = {workspace: job["workspace"]}
+        options["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: job["workspace"]}
     if settings.USE_TENSORRT_RTX:
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
         config = CreateConfigRTX(**options, **_rtx_targets(job["targets"]))(builder, network)
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # without it, no CUDA graphs
         timings = None  # touching its timing cache would make it look for a GPU
     else:
         config = backend.CreateConfig(**options)(builder, network)
         timings = load_timings(config, Path(job["timing_cache"]))
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    log.clear()
     with backend.engine_bytes_from_network((builder, network, parser), config) as plan:
         Path(job["plan"]).write_bytes(plan)
     if timings is not None:
         save_timings(config, Path(job["timing_cache"]))
-    return {
-        "tensors": found,
-        "fusion_failed": decompose,
-        "version": sys.modules[_library()].__version__,
-    }
+    Path(job["log"]).write_text("\n".join(log))
+    return {"tensors": found, "fusion_failed": decompose, "version": trt.__version__}
 
 
 def load_timings(config: Any, path: Path) -> Any:
@@ -71,7 +72,7 @@ def _rtx_targets(targets: list[str]) -> dict[str, Any]:
     if targets == ["current"]:
         return {"use_gpu": True}
     numbers = [divmod(int(target.removeprefix("sm_")), 10) for target in targets]
-    return {"compute_capabilities": numbers or None}
+    return {"compute_capabilities": numbers}
 
 
 def _library() -> str:
@@ -81,16 +82,18 @@ def _library() -> str:
 def main() -> None:
     job = json.load(sys.stdin)
     errors: list[str] = []
+    log: list[str] = []  # TensorRT's verbose messages, which list the plan's kernels
+    G_LOGGER.extra_verbose = lambda message, *args, **kwargs: log.append(str(message))
     G_LOGGER.error = lambda message, *args, **kwargs: errors.append(str(message))
     try:
         try:
-            report = compile_job(job, decompose=False)
+            report = compile_job(job, log, decompose=False)
         except PolygraphyException:
             # Which attention kernels exist varies with the library and the GPU.
             if not any("attention" in error.lower() for error in errors):
                 raise
             errors.clear()
-            report = compile_job(job, decompose=True)
+            report = compile_job(job, log, decompose=True)
     except PolygraphyException as failure:
         # The parser gives its reason after a dump of the node. Otherwise the first error is the
         # cause, and without a GPU a line about the driver often follows it.

@@ -10,22 +10,23 @@ from redraft.backends import STANDARD, Choice, gpu_lacks_bf16
 from redraft.builder.bundled import choose_bundled
 from redraft.builder.drafters import DRAFTERS
 from redraft.builder.limits import check_sizes
-from redraft.builder.plan import serves_fp8
 from redraft.builder.published import suggestion
 from redraft.builder.published_forms import Target, with_published_forms
 from redraft.builder.sensitive import with_sensitive_in_int8
 from redraft.builder.sharding import check_ranks, over_ranks
 from redraft.builder.speculative import BuildContext, SpeculativeConfig, TreeShape
+from redraft.builder.targets import choose_targets, copying_targets, have_fp8
 from redraft.checkpoints.checkpoint import Checkpoint, read_config
 from redraft.checkpoints.hub import Source, locate
 from redraft.errors import CheckpointError, OptionError
-from redraft.format.recipe import DTYPES, Recipe
+from redraft.format.recipe import DTYPES, PLAN_OPTIONS, Recipe
 from redraft.format.tensors import Signature, lookahead
 from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.delta_net import LONGEST_CHUNK
 from redraft.models.quantization import matrices_of, width_off_block
 from redraft.plugins.int8_cache import SCALES
 from redraft.plugins.lower_quantized import TENSORRT_BLOCKS
+from redraft.plugins.lower_tensorrt_attention import TILE, attention_fuses
 from redraft.plugins.quantized import BLOCK
 from redraft.progress import Reporter
 from redraft.step.config import StepConfig
@@ -67,10 +68,6 @@ class Resolved:
     speculative: SpeculativeConfig
     main: Graph
     draft_model: Graph | None
-
-    @property
-    def has_fp8_kernels(self) -> bool:
-        return any(graph.step.has_fp8_kernels for graph in (self.main, self.draft_model) if graph)
 
 
 def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Reporter) -> Resolved:
@@ -114,13 +111,14 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
     reserve = max(defaults.prompt_chunk, speculative.tree.max_nodes, speculative.tree.draft_len + 2)
     is_hybrid = checkpoint.config.decoder.is_hybrid
     chunk = min(defaults.prompt_chunk, LONGEST_CHUNK) if is_hybrid else defaults.prompt_chunk
+    decoder = _decoder(checkpoint, recipe, quantized, choice, reporter)
     step = StepConfig(
-        decoder=_decoder(checkpoint, recipe, quantized, choice, reporter),
+        decoder=decoder,
         drafter=speculative.graph_drafter,
         **speculative.tree._asdict(),
         chains=speculative.chains,
         capacity=-(-(max_seq_len + reserve) // _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE,
-        block_size=BLOCK_SIZE,
+        block_size=_block_size(recipe, decoder, choice),
         dtype=DTYPES[dtype],
         int8_drafter=bool(speculative.graph_drafter and recipe.draft_quantize),
         **quantized._asdict(),
@@ -167,7 +165,7 @@ def _refuse_strays(recipe: Recipe, choice: Choice) -> None:
         "keep_onnx": (choice.backend != "torch", "a back end that makes an ONNX graph"),
         "skip": (recipe.drafter == "self", "--drafter self"),
         **dict.fromkeys(("cache_memory", "kv_dtype"), (is_paged, "--kv-cache paged")),
-        **dict.fromkeys(("gpu_targets", "opt_level", "workspace"), (is_plan, "--backend tensorrt")),
+        **dict.fromkeys(PLAN_OPTIONS, (is_plan, "--backend tensorrt")),
     }
     for name, (is_read, reader) in read_if.items():
         if not is_read and (value := getattr(recipe, name)) is not None and value is not False:
@@ -291,7 +289,8 @@ def _decoder(
 ) -> DecoderConfig:
     """The model, with how its matrices and its cache are stored."""
     dtype = getattr(torch, DTYPES[str(recipe.dtype)])
-    target = Target(choice.backend, dtype, usual.quantize, serves_fp8(recipe, choice), recipe.ranks)
+    has_fp8 = have_fp8(choose_targets(recipe, choice))
+    target = Target(choice.backend, dtype, usual.quantize, has_fp8, recipe.ranks)
     model = with_published_forms(checkpoint, target, reporter)
     # TensorRT has no kernel for int8 weights alone, so there they would be the slow ones.
     if usual.quantize == "int4" and choice.backend != "tensorrt" and not checkpoint.quantized:
@@ -320,17 +319,27 @@ def _draft_step(
     )
 
 
+def _block_size(recipe: Recipe, decoder: DecoderConfig, choice: Choice) -> int:
+    """A plan that reads the pool in place reads whole tiles, so there a block is a tile."""
+    targets = choose_targets(recipe, choice)
+    if recipe.kv_cache != "paged" or recipe.kv_dtype or not targets or copying_targets(targets):
+        return BLOCK_SIZE
+    dtype = DTYPES[str(recipe.dtype)]
+    fuses = any(attention_fuses(dtype, each.head_size) for each in decoder.attentions)
+    return TILE if fuses else BLOCK_SIZE
+
+
 def _cache_blocks(recipe: Recipe, step: StepConfig) -> int:
     """With no budget, a paged cache has room for a full batch at full length."""
     if recipe.kv_cache != "paged":
         return 0
     assert recipe.max_seq_len is not None and recipe.max_batch_size is not None
     longest = math.ceil(
-        (recipe.max_seq_len + lookahead(step.max_nodes, step.draft_len)) / BLOCK_SIZE
+        (recipe.max_seq_len + lookahead(step.max_nodes, step.draft_len)) / step.block_size
     )
     if recipe.cache_memory is None:
         return 1 + longest * recipe.max_batch_size
-    block = BLOCK_SIZE * step.token_bytes
+    block = step.block_size * step.token_bytes
     if (blocks := int(recipe.cache_memory * 1e9 / block)) < 1 + longest:
         needed = 1.01 * (1 + longest) * block / 1e9  # so that it is not rounded down
         raise OptionError(

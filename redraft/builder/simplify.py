@@ -9,6 +9,8 @@ _LARGEST_SHARED_CONSTANT = 1024  # elements
 
 def simplify(model: ir.Model) -> None:
     for node in list(model.graph):
+        if parts := _parts_before_joining(node):
+            ir.convenience.replace_all_uses_with(node.outputs, parts, replace_graph_outputs=True)
         same = _same_value(node)
         if same is not None and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(same)
@@ -17,6 +19,19 @@ def simplify(model: ir.Model) -> None:
     for node in reversed(list(model.graph)):
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
             model.graph.remove(node, safe=True)
+
+
+def _parts_before_joining(node: ir.Node) -> list[ir.Value]:
+    """For a Split of keys from values, the two that a Concat has just joined."""
+    source = node.inputs[0] if node.op_type == "Split" else None
+    join = source.producer() if source is not None else None
+    if join is None or join.op_type != "Concat" or len(join.inputs) != 2 or len(node.outputs) != 2:
+        return []
+    parts = [part for part in join.inputs if part is not None]
+    on_heads = all(each.attributes.get_int("axis") == 1 for each in (node, join))
+    heads = {part.shape[1] if part.shape else None for part in parts}
+    is_even = "num_outputs" in node.attributes and len(heads) == 1 and None not in heads
+    return parts if on_heads and is_even else []
 
 
 def _same_value(node: ir.Node) -> ir.Value | None:

@@ -53,7 +53,9 @@ def trace_step(config: StepConfig, signature: Signature) -> ir.Model:
             value.replace_all_uses_with(named[value.name])
     for values, specs in ((graph.inputs, signature.inputs), (graph.outputs, signature.outputs)):
         values.clear()
-        values.extend(named[spec.name] for spec in specs)
+        for spec in specs:
+            named[spec.name].name = spec.name
+            values.append(named[spec.name])
     return model
 
 

@@ -14,8 +14,9 @@ from redraft.format.tensors import Signature, lookahead
 from redraft.format.upgrades import upgrade
 from redraft.jsonfile import read_object
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, GRAPH, GRAPH_DATA, PLAN = "manifest.json", "model.onnx", "model.onnx.data", "model.plan"
+KERNELS = "model.kernels.json"
 WEIGHT_SHARDS = "weights-*.safetensors"
 DRAFT_FOLDER = "draft/"
 # These two are written at run time, and so are not in the manifest.
@@ -64,6 +65,7 @@ class Manifest:
     # The checkpoint's sampling keys. None if the engine was built before they were stored.
     generation_config: dict[str, Any] | None = None
     narrowed_bytes: int = 0  # of the weights that one token reads, saved by 16-bit matrices
+    proved_on: str | None = None  # the GPU on which a plan gave the torch step's results
     prefix: str = ""  # of the names of the graph's files
     format_version: int = FORMAT_VERSION
 
@@ -142,6 +144,12 @@ class Manifest:
         """Whether some layers have a state, which holds only the end of a text."""
         return any(spec.role == "state" for spec in self.signature.inputs)
 
+    @property
+    def zeroes_overflows(self) -> bool:
+        """Whether keys and values that are not finite are cached as zeros, as in a pool that every
+        request reads in place. Only the logits of the call that wrote them then show it."""
+        return any("packed_nodes" in spec.axes for spec in self.signature.outputs)
+
     def write(self, folder: Path) -> None:
         content = {"format_version": self.format_version, **asdict(self)}
         text = json.dumps({**content, "checksum": _checksum(content)}, indent=1)
@@ -177,7 +185,7 @@ class Manifest:
 
     def check_files(self, folder: Path) -> None:
         """Require every file that running needs, as it was written."""
-        unused = (GRAPH, GRAPH_DATA) if self.prefix + PLAN in self.files else ()
+        unused = (GRAPH, GRAPH_DATA, KERNELS) if self.prefix + PLAN in self.files else ()
         for name in (name for name in self.files if Path(name).name not in unused):
             try:
                 found = FileRecord.of(folder / name)

@@ -10,6 +10,7 @@ from redraft.checks import Flag, integers, numbers, one_of, strings, validate_fi
 BACKENDS = ("auto", "tensorrt", "onnxruntime", "torch")
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 PRECISIONS = ("int8", "int4", "fp8")
+PLAN_OPTIONS = ("gpu_targets", "opt_level", "workspace")  # that only TensorRT reads
 KV_CACHES = ("linear", "paged")
 # The tree logic compares all pairs of candidates, and a draft is unrolled in the graph.
 MAX_BEAMS, _MAX_DRAFT_LEN, _MAX_NODES = 64, 16, 256
@@ -65,7 +66,9 @@ class Recipe:
     cache_memory: Annotated[
         float | None, _GIGABYTES, "The size of a paged cache. Default: room for a full batch."
     ] = None
-    gpu_targets: Annotated[str | None, _ITEMS, "A plan's GPUs, as sm_86,sm_89 or current."] = None
+    gpu_targets: Annotated[
+        str | None, _ITEMS, "A plan's GPUs, as sm_86,sm_89. Default: this one, or sm_89 and later."
+    ] = None
     opt_level: Annotated[
         int | None, integers(0, 5), "How long TensorRT looks for fast kernels, 0 to 5. Default: 3."
     ] = None

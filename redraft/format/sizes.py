@@ -5,7 +5,7 @@ import math
 from redraft.format.manifest import GRAPH_DATA, Manifest
 from redraft.format.tensors import Role, Signature, TensorSpec
 
-_ITEM_BYTES = {
+ITEM_BYTES = {
     "int64": 8,
     "int32": 4,
     "float32": 4,
@@ -21,7 +21,7 @@ def largest_size(spec: TensorSpec, signature: Signature) -> int:
 
 
 def largest_bytes(spec: TensorSpec, signature: Signature) -> int:
-    return largest_size(spec, signature) * _ITEM_BYTES[spec.dtype]
+    return largest_size(spec, signature) * ITEM_BYTES[spec.dtype]
 
 
 def memory_needed(manifest: Manifest) -> dict[str, int]:
@@ -44,7 +44,7 @@ def cache_bytes(manifest: Manifest) -> int:
 def buffer_bytes(manifest: Manifest) -> int:
     """Of the large ones: the logits, any recurrent states, and the settings."""
     results = sum(_bytes_with_role(g, "result") for g in (manifest, manifest.draft_model) if g)
-    roles: tuple[Role, ...] = ("setting", "table", "state", "fresh")
+    roles: tuple[Role, ...] = ("setting", "table", "state", "fresh", "scratch")
     return results + sum(_bytes_with_role(manifest, role) for role in roles)
 
 

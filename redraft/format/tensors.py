@@ -18,12 +18,18 @@ Role = Literal[
     "state",  # of a recurrent layer: a row for each request, which the graph only reads
     "fresh",  # what each node adds to a cache or a state that the graph only reads
     "result",  # stays on the device
+    "scratch",  # an output that nothing reads. It needs only an address
 ]
 
 
 def lookahead(max_nodes: int, draft_len: int) -> int:
     """The cache slots that a step or a draft may write past a request's tokens."""
     return max(max_nodes, draft_len)
+
+
+def separate_names(cache: str) -> tuple[str, str]:
+    """What a plan calls the keys and the values of a cache such as past_key_value_0."""
+    return cache.replace("key_value", "key"), cache.replace("key_value", "value")
 
 
 class Bounds(NamedTuple):

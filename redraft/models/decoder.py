@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from redraft.models.delta_net import NODES_ALONE, DeltaNetSpec
+from redraft.models.experts import ExpertsSpec
 from redraft.models.indexing import over_rows, rows_of
 from redraft.models.layers import AttentionSpec
 from redraft.models.norms import NO_NORM
@@ -77,6 +78,10 @@ class DecoderConfig(Spec, kind="decoder"):
     @property
     def is_hybrid(self) -> bool:
         return len(self.attentions) < len(self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, ExpertsSpec) for layer in self.layers)
 
     def varied(
         self, attention: Callable[[int], Mapping[str, Any]], mlp: Mapping[str, Any] | None = None
@@ -231,10 +236,13 @@ class Decoder(nn.Module):
         return context._replace(mask=bias.to(self.embedding.weight.dtype))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, H] -> [rows, V], in fp32."""
-        logits = F.linear(hidden, self.embedding.weight) if self.head is None else self.head(hidden)
+        """[..., H] -> [..., V], in fp32."""
+        rows = hidden.flatten(0, -2) if hidden.dim() > 2 else hidden
+        logits = F.linear(rows, self.embedding.weight) if self.head is None else self.head(rows)
         if self.gather.ranks > 1:
             logits = self.gather(logits)[:, : self.embedding.num_embeddings]
+        # Shaped before it is widened, or TensorRT would copy the wide one.
+        logits = logits.view(*hidden.shape[:-1], logits.shape[-1])
         return soft_capped(logits.float(), self.soft_cap)
 
 

@@ -140,7 +140,9 @@ def _inverse(overlaps: Tensor, depths: Tensor) -> Tensor:
     Neither back end has a solver, and a power series cancels badly when keys are alike. So runs of
     depths are inverted exactly, and joined in pairs until one run is left.
     """
-    longest, device = LONGEST_CHUNK if exporting() else depths.shape[1], depths.device
+    longest, device = depths.shape[1], depths.device
+    if exporting() or (torch.compiler.is_compiling() and longest > 1):
+        longest = LONGEST_CHUNK  # or each length would be compiled anew
     node = torch.arange(depths.shape[1], device=device)
     levels = max((longest - 1).bit_length(), 1)
     runs = quotient(depths[..., None], 2 ** torch.arange(levels + 1, device=device))

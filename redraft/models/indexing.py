@@ -8,6 +8,11 @@ from torch import Tensor
 from redraft.plugins import exporting
 
 
+def has_rows(rows: Tensor) -> bool:
+    """Whether a stage must run. A graph always has it, and may run it over no rows."""
+    return exporting() or rows.shape[0] > 0
+
+
 def rows_of(x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows)
 
@@ -31,8 +36,11 @@ def over_rows(rows: Tensor | None, function: Callable[[Tensor], Tensor], x: Tens
 
 def take(x: Tensor, index: Tensor, rows: Tensor | None = None) -> Tensor:
     """x[rows[r], index[r, j]], for x [B, K, C] and index [R, J]. `rows` defaults to all."""
-    if rows is not None:
+    if rows is not None and not exporting():
         return torch.embedding(x.flatten(0, 1), rows[:, None] * x.shape[1] + index)
+    if rows is not None:  # TensorRT would copy x to flatten it
+        pairs = torch.stack([rows[:, None].expand_as(index), index], dim=2)
+        return _onnx("GatherND", (x, pairs), (*index.shape, x.shape[2]))
     if exporting():
         return _onnx("GatherND", (x, index[:, :, None]), (*index.shape, x.shape[2]), batch_dims=1)
     return x.gather(1, index[:, :, None].expand(-1, -1, x.shape[2]))

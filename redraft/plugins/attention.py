@@ -6,17 +6,14 @@ Its first slots belong to no request: each step leaves its B * N nodes there, an
 copies the accepted ones into their requests' blocks.
 """
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.plugins import exporting
+from redraft.plugins import exporting, triton
 from redraft.plugins.context import Context
-
-_HAS_TRITON = find_spec("triton") is not None
 
 
 def cached_attention(
@@ -41,10 +38,10 @@ def cached_attention(
         return attended, updated
 
     _store(new, cache, context)
-    if query.is_cuda and _HAS_TRITON and not soft_cap and context.mask.dtype == torch.bool:
-        from redraft.plugins.triton_attention import attend as kernel
+    if triton.has_kernels(query) and context.mask.dtype == torch.bool:
+        from redraft.plugins.triton.attention import attend as kernel
 
-        return kernel(query, cache, context, sinks), cache
+        return kernel(query, cache, context, soft_cap, sinks), cache
     return attend(query, cache, context, soft_cap, sinks), cache
 
 
@@ -58,7 +55,7 @@ def store_nodes(new: Tensor, cache: Tensor, context: Context) -> Tensor:
         return torch.onnx.ops.symbolic(
             "redraft::StoreNodes",
             (new, cache, context.lengths),
-            {"paged": int(context.slots is not None), "heads": new.shape[1], "size": new.shape[3]},
+            {"paged": int(context.slots is not None)},
             dtype=cache.dtype,
             shape=cache.shape,
             version=1,
@@ -71,11 +68,20 @@ def read_context(cache: Tensor, rows: Tensor, positions: Tensor, context: Contex
     """A copy of what a cache holds at the S `positions` of `rows`, [R, heads, S, head size]."""
     _, heads, length, size = cache.shape
     if context.slots is None:
-        slots = rows[:, None] * (heads * length) + positions
+        slots = positions[None]
     else:
         slots = context.slots.index_select(0, rows)
-    first_slots = torch.arange(heads, device=cache.device)[:, None] * length
-    return F.embedding(slots[:, None] + first_slots, cache.reshape(-1, size))
+        rows = torch.zeros_like(rows)
+    if exporting():
+        return torch.onnx.ops.symbolic(
+            "redraft::ReadContext",
+            (cache, rows, slots),
+            dtype=cache.dtype,
+            shape=(rows.shape[0], heads, positions.shape[0], size),
+            version=1,
+        )
+    head_starts = (rows[:, None] * heads + torch.arange(heads, device=cache.device)) * length
+    return F.embedding(head_starts[:, :, None] + slots[:, None], cache.reshape(-1, size))
 
 
 def attend(

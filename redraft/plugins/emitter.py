@@ -19,6 +19,7 @@ class Emitter:
         # Weights that the new nodes want in another layout, with the function that makes it.
         self.layouts: dict[str, Callable[[Tensor], Tensor]] = {}
         self.functions: dict[str, Callable[[int], ir.Function]] = {}  # made for an opset, by name
+        self.outputs: list[ir.Value] = []  # that the graph must have besides the step's
 
     def __call__(
         self, op: str, *operands: Operand, domain: str = "", **attributes: Any
@@ -26,8 +27,11 @@ class Emitter:
         """Add one node. A list stands for an int64 constant, and a number for an fp32 one."""
         return self.tape.op(op, [self._value(x) for x in operands], attributes, domain=domain)
 
-    def several(self, op: str, outputs: int, *operands: Operand) -> Sequence[ir.Value]:
-        return self.tape.op_multi_out(op, [self._value(x) for x in operands], num_outputs=outputs)
+    def several(
+        self, op: str, outputs: int, *operands: Operand, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        inputs = [self._value(x) for x in operands]
+        return self.tape.op_multi_out(op, inputs, attributes, num_outputs=outputs)
 
     def kernel(
         self, name: str, standard: Callable[..., ir.Value], *inputs: ir.Value, sizes: str = ""
@@ -46,6 +50,10 @@ class Emitter:
 
         self.functions[whole_name := f"{name}_{sizes}"] = function
         return self(whole_name, *inputs, domain=KERNEL_DOMAIN)
+
+    def make_output(self, value: ir.Value, axes: list[int | str]) -> None:
+        value.shape = ir.Shape(axes)
+        self.outputs.append(value)
 
     def floats(self, values: list[Any]) -> ir.Value:
         return self._constant(np.array(values, np.float32))

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.plugins import exporting
+from redraft.plugins import exporting, triton
 from redraft.plugins.quantized import BITS, dequantize, quantized_matmul
 
 # On other GPUs torch's grouped product reads its sizes back, which a CUDA graph cannot do.
 _GROUPED_CAPABILITIES = (9, 10)
+_LEAST_TILE = 16  # of a tensor core. Our kernel needs widths that are multiples of it
 
 
 class Matrices(NamedTuple):
@@ -88,7 +89,7 @@ def _mix(
     best, chosen = logits.float().topk(active)
     pair = ((first, first_scales, first_bias), (second, second_scales, second_bias))
     one, two = (Matrices(*parts, precision).split(logits.shape[1]) for parts in pair)
-    return _method(x, precision)(x, chosen, best.softmax(-1).to(x.dtype), one, two, Gate(*gate))
+    return _method(x, two)(x, chosen, best.softmax(-1).to(x.dtype), one, two, Gate(*gate))
 
 
 @_mix.register_fake
@@ -96,11 +97,13 @@ def _mixed_shape(x: Tensor, *others: object) -> Tensor:
     return torch.empty_like(x)
 
 
-def _method(x: Tensor, precision: str) -> Callable[..., Tensor]:
-    if not x.is_cuda:
-        return one_by_one
-    is_native = torch.cuda.get_device_capability(x.device)[0] in _GROUPED_CAPABILITIES
-    return grouped if is_native and x.dtype == torch.bfloat16 and not precision else gathered
+def _method(x: Tensor, second: Matrices) -> Callable[..., Tensor]:
+    is_native = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in _GROUPED_CAPABILITIES
+    if is_native and x.dtype == torch.bfloat16 and not second.precision:
+        return grouped
+    if triton.has_kernels(x) and not any(size % _LEAST_TILE for size in second.weight.shape[1:]):
+        return fused
+    return gathered if x.is_cuda else one_by_one
 
 
 def one_by_one(
@@ -127,9 +130,7 @@ def grouped(
     x: Tensor, chosen: Tensor, weights: Tensor, first: Matrices, second: Matrices, gate: Gate
 ) -> Tensor:
     """torch's own product of groups, over the pairs of token and expert in the experts' order."""
-    experts, order = chosen.flatten().sort()
-    every = torch.arange(len(first.weight), device=x.device)
-    ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+    experts, order, ends = _by_expert(chosen, len(first.weight))
 
     def apply(own: Matrices, x: Tensor) -> Tensor:
         product = F.grouped_mm(x, own.weight.mT, offs=ends)
@@ -140,10 +141,28 @@ def grouped(
     return (by_token * weights[:, :, None]).sum(1)
 
 
+def fused(
+    x: Tensor, chosen: Tensor, weights: Tensor, first: Matrices, second: Matrices, gate: Gate
+) -> Tensor:
+    """Our Triton kernel, which dequantizes the woken experts as it reads them."""
+    from redraft.plugins.triton.experts import multiply
+
+    _, order, ends = _by_expert(chosen, len(first.weight))
+    results = multiply(gate(multiply(x, order, ends, *first)), order, ends, *second)
+    return (results.view(*chosen.shape, -1) * weights[:, :, None]).sum(1)
+
+
+def _by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The pairs of token and expert, sorted: their experts, their indices, and each run's end."""
+    experts, order = chosen.flatten().sort()
+    every = torch.arange(count, device=chosen.device)
+    return experts, order, torch.searchsorted(experts, every, right=True, out_int32=True)
+
+
 def gathered(
     x: Tensor, chosen: Tensor, weights: Tensor, first: Matrices, second: Matrices, gate: Gate
 ) -> Tensor:
-    """In fixed shapes: copy as many experts as the tokens could wake, and run each on them all."""
+    """Without Triton: copy as many experts as the tokens could wake, and run each on them all."""
     shares = x.new_zeros(len(x), len(first.weight)).scatter_(1, chosen, weights)
     woken = shares.amax(0).topk(min(chosen.numel(), len(first.weight))).indices
     shares = shares.T[woken, :, None]

@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.plugins.attention import attend_to
+from redraft.plugins import exporting, triton
+from redraft.plugins.attention import attend_to, store_nodes
 from redraft.plugins.context import Context
 
 SCALES = 4  # for each head
-# Eight exponents to a doubling, from 2^-20 to nearly 2^12.
+# Eight exponents to a doubling, from 2^-20 to nearly 2^12. The Triton kernel has the same.
 _LOG_STEP, _LOG_MIDDLE, _LEAST_SCALE = math.log(2) / 8, -4 * math.log(2), 2.0**-19
 
 
@@ -44,6 +45,10 @@ def int8_attention(
     """As `cached_attention`, but it returns the nodes' codes in the place of the cache."""
     assert context.slots is not None
     (_, heads, length, size), device, codes = pool.shape, pool.device, encode(new)
+    if not exporting() and triton.has_kernels(query) and context.mask.dtype == torch.bool:
+        from redraft.plugins.triton.attention import attend as kernel
+
+        return kernel(query, store_nodes(codes, pool, context), context, soft_cap, sinks), codes
     slots = context.slots[:, None] + torch.arange(heads, device=device)[:, None] * length
     live = decode(F.embedding(slots, pool.reshape(-1, size)), new.dtype)
     # A node sees the others as they will be stored, or the text would depend on the tree.

@@ -1,14 +1,10 @@
-"""Cached attention in ONNX: the outline that every back end shares."""
+"""Attention in ONNX: the parts that the back ends share."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from redraft.plugins.emitter import Emitter
-
-_KERNEL_HEAD_MULTIPLE = 8
-KeysAndValues = tuple[ir.Value, ir.Value]  # each [B, key-value heads, S, head size]
 
 
 class Sizes(NamedTuple):
@@ -30,76 +26,30 @@ class Operands(NamedTuple):
         return self.mask.dtype != ir.DataType.BOOL
 
 
-class AttentionForms(NamedTuple):
-    """The steps that each back end writes in its own way."""
-
-    # What a mask covers of a linear cache: its first S slots.
-    shorten: Callable[[Emitter, ir.Value, ir.Value, Sizes], KeysAndValues]
-    attend: Callable[[Emitter, Operands, Sizes], ir.Value]
-    has_cpu_kernel: bool = False
-
-    def cached(self, op: Emitter, *inputs: ir.Value, **given: Any) -> tuple[ir.Value, ...]:
-        (query, new, cache, lengths, mask, *sinks), sizes = inputs, Sizes(**given)
-
-        def attend(op: Emitter, query: ir.Value, cache: ir.Value, mask: ir.Value) -> ir.Value:
-            live = self.shorten(op, cache, mask, sizes)
-            return self.attend(op, Operands(query, *live, mask, *sinks), sizes)
-
-        updated = _updated(op, cache, new, lengths)
-        return self._run(op, "AttendLinear", attend, (query, updated, mask), sizes, sinks), updated
-
-    def paged(self, op: Emitter, *inputs: ir.Value, **given: Any) -> tuple[ir.Value, ...]:
-        """The nodes go into the pool first, so one gather makes the whole context."""
-        (query, new, pool, _, mask, slots, *sinks), sizes = inputs, Sizes(**given)
-
-        def attend(op: Emitter, *own: ir.Value) -> ir.Value:
-            query, pool, mask, slots = own
-            live = gather_slots(op, pool, op("Unsqueeze", slots, [1]), sizes)
-            return self.attend(op, Operands(query, *live, mask, *sinks), sizes)
-
-        updated = _in_pool(op, pool, new, 2 * sizes.kv_heads, sizes.head_size)
-        operands = (query, updated, mask, slots)
-        return self._run(op, "AttendPaged", attend, operands, sizes, sinks), updated
-
-    def alone(self, op: Emitter, *inputs: ir.Value, **given: Any) -> tuple[ir.Value, ...]:
-        return (self.attend(op, Operands(*inputs), Sizes(**given)),)
-
-    def _run(
-        self,
-        op: Emitter,
-        kernel: str,
-        attend: Callable[..., ir.Value],
-        operands: tuple[ir.Value, ...],
-        sizes: Sizes,
-        sinks: list[ir.Value],
-    ) -> ir.Value:
-        _, cache, mask, *_ = operands
-        is_plain = not (sinks or sizes.soft_cap or sizes.head_size % _KERNEL_HEAD_MULTIPLE)
-        types = (cache.dtype, mask.dtype)
-        if not (
-            self.has_cpu_kernel and is_plain and types == (ir.DataType.FLOAT, ir.DataType.BOOL)
-        ):
-            return attend(op, *operands)
-        named = "_".join(map(str, (*sizes[:3], slots_of(cache))))
-        return op.kernel(kernel, attend, *operands, sizes=named)
+def gather_heads(op: Emitter, cache: ir.Value, slots: ir.Value, heads: range) -> ir.Value:
+    """[B, heads, S, head size]. `slots` [B, S] is where head 0 lies, in the flattened cache."""
+    _, _, capacity, head_size = fixed_sizes(cache)
+    offsets = op("Unsqueeze", [head * capacity for head in heads], [1])
+    places = op("Add", op("Unsqueeze", slots, [1]), offsets)
+    return op("Gather", op("Reshape", cache, [-1, head_size]), places)
 
 
-def store_nodes(
-    op: Emitter, *inputs: ir.Value, paged: int, heads: int, size: int
-) -> tuple[ir.Value, ...]:
-    new, cache, lengths = inputs
-    return (_in_pool(op, cache, new, heads, size) if paged else _updated(op, cache, new, lengths),)
+def read_context(op: Emitter, cache: ir.Value, rows: ir.Value, slots: ir.Value) -> ir.Value:
+    """Every head at `slots` [R or 1, S] of `rows` [R]."""
+    _, heads, capacity, _ = fixed_sizes(cache)
+    row_starts = op("Unsqueeze", op("Mul", rows, [heads * capacity]), [1])
+    return gather_heads(op, cache, op("Add", row_starts, slots), range(heads))
 
 
-def gather_slots(op: Emitter, cache: ir.Value, slots: ir.Value, sizes: Sizes) -> KeysAndValues:
-    """`slots` [B, 1, S] says where the first head's keys lie, counting through the whole cache."""
-    capacity, flat = slots_of(cache), op("Reshape", cache, [-1, sizes.head_size])
+def append_to_rows(op: Emitter, cache: ir.Value, new: ir.Value, at: ir.Value) -> ir.Value:
+    return shaped_like(cache, op("TensorScatter", cache, new, at))
 
-    def gather(first_head: int) -> ir.Value:
-        offsets = [(first_head + head) * capacity for head in range(sizes.kv_heads)]
-        return op("Gather", flat, op("Add", slots, op("Unsqueeze", offsets, [1])))
 
-    return gather(0), gather(sizes.kv_heads)
+def write_to_pool(op: Emitter, pool: ir.Value, new: ir.Value) -> ir.Value:
+    """Put the B * N nodes in the pool's first slots."""
+    _, heads, _, head_size = fixed_sizes(pool)
+    nodes = op("Reshape", op("Transpose", new, perm=[1, 0, 2, 3]), [1, heads, -1, head_size])
+    return shaped_like(pool, op("TensorScatter", pool, nodes, [0]))
 
 
 def soft_capped(op: Emitter, scores: ir.Value, cap: float) -> ir.Value:
@@ -120,19 +70,26 @@ def weighted_values(
     return op("CastLike", attended, operands.keys)
 
 
-def slots_of(cache: ir.Value) -> int:
+def count_along(op: Emitter, x: ir.Value, axis: int) -> ir.Value:
+    """0, 1, 2 and so on, up to the size of that axis."""
+    return count_to(op, size_of(op, x, axis))
+
+
+def count_to(op: Emitter, end: ir.Value) -> ir.Value:
+    return op("Range", *(op("Squeeze", bound) for bound in ([0], end, [1])))
+
+
+def size_of(op: Emitter, x: ir.Value, axis: int) -> ir.Value:
+    return op("Shape", x, start=axis, end=axis + 1)
+
+
+def fixed_sizes(cache: ir.Value) -> list[int]:
+    """A cache's shape, with -1 for a dynamic number of rows."""
     assert cache.shape is not None
-    slots = cache.shape[2]
-    assert isinstance(slots, int)
-    return slots
+    return [size if isinstance(size, int) else -1 for size in cache.shape]
 
 
-def _in_pool(op: Emitter, pool: ir.Value, new: ir.Value, heads: int, size: int) -> ir.Value:
-    nodes = op("Reshape", op("Transpose", new, perm=[1, 0, 2, 3]), [1, heads, -1, size])
-    return _updated(op, pool, nodes, [0])
-
-
-def _updated(op: Emitter, cache: ir.Value, new: ir.Value, at: ir.Value | list[int]) -> ir.Value:
-    updated = op("TensorScatter", cache, new, at)
-    updated.shape, updated.type = cache.shape, cache.type
-    return updated
+def shaped_like(source: ir.Value, value: ir.Value) -> ir.Value:
+    value.shape = source.shape
+    value.type = source.type
+    return value

@@ -5,18 +5,15 @@ nibble. An fp8 code is the bits of an E4M3 number, and an fp4 code, which only e
 E2M1 number.
 """
 
-from importlib.util import find_spec
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.plugins import exporting
+from redraft.plugins import exporting, triton
 
 BITS = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 BLOCK = 32  # int4's smallest block, and what every quantized width is a multiple of
 _FP8 = torch.float8_e4m3fn
-_HAS_TRITON = find_spec("triton") is not None
 _ROWS_AT_ONCE = 1024  # bounds the fp32 scratch memory
 _EXPANDED_AT_ONCE = 1 << 20  # weights: 4 MB in fp32, which a CPU's last-level cache holds
 # A block's extreme value is tried at each of these levels. Clipping it a little often fits best.
@@ -43,8 +40,8 @@ def quantized_matmul(x: Tensor, codes: Tensor, scales: Tensor, precision: str) -
 # tile size that the kernel picks.
 @torch.library.custom_op("redraft::quantized_matmul", mutates_args=())
 def _multiply(x: Tensor, codes: Tensor, scales: Tensor, precision: str) -> Tensor:
-    if _has_kernel(x):
-        from redraft.plugins.triton_quantized import multiply
+    if triton.has_kernels(x):
+        from redraft.plugins.triton.quantized import multiply
 
         return multiply(x, codes, scales, precision)
     if not len(x):
@@ -57,10 +54,6 @@ def _multiply(x: Tensor, codes: Tensor, scales: Tensor, precision: str) -> Tenso
 @_multiply.register_fake
 def _product_shape(x: Tensor, codes: Tensor, scales: Tensor, precision: str) -> Tensor:
     return x.new_empty(x.shape[0], codes.shape[0])
-
-
-def _has_kernel(x: Tensor) -> bool:
-    return x.is_cuda and _HAS_TRITON
 
 
 def quantize(

@@ -56,6 +56,7 @@ class EngineCore:
         self.manifest, self.tokenizer, self._worker = manifest, tokenizer, worker
         self.device = worker.device.torch_device
         self._is_hybrid = manifest.is_hybrid  # so blocks alone do not hold a prefix
+        self._zeroes_overflows = manifest.zeroes_overflows
         self._drafter = host_drafter(manifest, worker)
         self._speculator = Speculator(manifest, worker.padding, self._drafter)
         self._scheduler, self._suspects = self._new_scheduler(), Suspects()
@@ -215,9 +216,11 @@ class EngineCore:
             is_overruled = self.manifest.reads_next_token and request.params.logits_processors
             shareable = output.finite and not (request.scored or is_overruled or self._is_hybrid)
             self._scheduler.advance(request, output.cached, shareable=shareable)
+        needs_finite = batch.picks or bool(batch.targets)
+        needs_finite |= batch.kind == "prefill" and self._zeroes_overflows
         # Only now, since a preemption moves other rows, which must be up to date.
         for request, output in zip(requests, result.outputs, strict=True):
-            if (batch.picks or batch.targets) and not output.finite:
+            if needs_finite and not output.finite:
                 self._overflowed(request, speculated=batch.kind == "decode")
 
     def _publish(self) -> None:

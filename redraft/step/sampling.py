@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.format.tensors import MAX_LOGPROBS
-from redraft.models.indexing import quotient, rows_of, take, with_rows
-from redraft.plugins.cutoff import cutoff, on_grid
+from redraft.models.indexing import has_rows, quotient, rows_of, take, with_rows
+from redraft.plugins import exporting, triton
+from redraft.plugins.cutoff import DEEPEST_LEVEL, best_draw, levels_of, top_k_cutoff, top_p_cutoff
 from redraft.step.io import StepInputs
 from redraft.step.tree import Tree
 
@@ -24,16 +25,23 @@ class Logprobs(NamedTuple):
 
 def pick_tokens(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInputs) -> Tensor:
     """[B, K, V] -> [B, K]. `positions` says where each pick would stand in its text."""
-    if inputs.token_masks is not None:  # which an engine of format 1 lacks
-        logits = with_rows(logits, inputs.mask_rows, _masked(logits, inputs))
-    logits = with_rows(logits, inputs.control_rows, _controlled(logits, tree, positions, inputs))
-    picks = with_rows(logits.argmax(-1), inputs.sample_rows, _drawn(logits, positions, inputs))
+    logits = _adjusted(logits, tree, positions, inputs)
+    picks = logits.argmax(-1)
+    if has_rows(inputs.sample_rows) and not exporting() and triton.has_kernels(logits):
+        from redraft.plugins.triton.sampling import draw
+
+        settings = (inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p, inputs.noise)
+        draw(logits, picks, positions, inputs.sample_rows, inputs.slots, *settings)
+    elif has_rows(inputs.sample_rows):
+        picks = with_rows(picks, inputs.sample_rows, _drawn(logits, picks, positions, inputs))
     forced = positions == rows_of(inputs.forced_position, inputs.slots)[:, None]
     return torch.where(forced, rows_of(inputs.forced_token, inputs.slots)[:, None], picks)
 
 
 def draft_noise(positions: Tensor, vocabulary: Tensor, inputs: StepInputs) -> Tensor:
     """The noise of the coming draws, [B, D, U], in units of logits. Zero in greedy rows."""
+    if not has_rows(inputs.sample_rows):
+        return inputs.noise.new_zeros(*positions.shape, vocabulary.shape[0])
     slots = rows_of(inputs.slots, inputs.sample_rows)
     noise = _noise_at(rows_of(positions, inputs.sample_rows), slots, inputs)
     noise = noise.index_select(2, vocabulary) * rows_of(inputs.temperature, slots)[:, None, None]
@@ -42,21 +50,42 @@ def draft_noise(positions: Tensor, vocabulary: Tensor, inputs: StepInputs) -> Te
 
 def report_logprobs(logits: Tensor, path: Tensor, tokens: Tensor, rows: Tensor) -> Logprobs:
     """The raw log-probabilities of `tokens`, picked along `path`. Zero outside `rows`."""
+    if not has_rows(rows):
+        top = (*path.shape, min(MAX_LOGPROBS, logits.shape[2]))
+        return Logprobs(logits.new_zeros(path.shape), logits.new_zeros(top), path.new_zeros(top))
     logprobs = F.log_softmax(take(logits, rows_of(path, rows), rows), dim=-1)
     chosen = logprobs.gather(2, rows_of(tokens, rows)[:, :, None])[:, :, 0]
     parts = (chosen, *logprobs.topk(min(MAX_LOGPROBS, logits.shape[2])))
     return Logprobs(*(with_rows(p.new_zeros(path.shape[0], *p.shape[1:]), rows, p) for p in parts))
 
 
-def _masked(logits: Tensor, inputs: StepInputs) -> Tensor:
+def _adjusted(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInputs) -> Tensor:
+    """After masks and controls. Both start from the raw logits, so one copy of those is enough."""
+    adjusted, entries = logits, None
+    # A graph of format 1 has no masks, and the host may run this with its inputs.
+    if inputs.token_masks is not None and has_rows(inputs.mask_rows):
+        masked = _masked(rows_of(logits, inputs.mask_rows), inputs.mask_entries, inputs.token_masks)
+        adjusted = with_rows(adjusted, inputs.mask_rows, masked)
+        entries = with_rows(torch.zeros_like(positions), inputs.mask_rows, inputs.mask_entries)
+    if has_rows(inputs.control_rows):
+        controlled = _controlled(logits, tree, positions, inputs)
+        if entries is not None:
+            controlled = _masked(
+                controlled, rows_of(entries, inputs.control_rows), inputs.token_masks
+            )
+        adjusted = with_rows(adjusted, inputs.control_rows, controlled)
+    return adjusted
+
+
+def _masked(logits: Tensor, entries: Tensor, token_masks: Tensor) -> Tensor:
     """Less the tokens that a grammar bans. TensorRT has no bitwise ops, so a word is cut into its
     bytes by division, and a table gives each byte's eight bits."""
-    words, device = F.embedding(inputs.mask_entries, inputs.token_masks), logits.device
+    words, device = F.embedding(entries, token_masks), logits.device
     byte = quotient(words.long()[..., None] + 2**32, 256 ** torch.arange(4, device=device)) % 256
     every = torch.arange(256, device=device)[:, None]
     bits = quotient(every, 2 ** torch.arange(8, device=device)) % 2
     bias = F.embedding(byte, torch.where(bits > 0, -torch.inf, 0.0))
-    return rows_of(logits, inputs.mask_rows) + bias.flatten(2)[:, :, : logits.shape[2]]
+    return logits + bias.flatten(2)[:, :, : logits.shape[2]]
 
 
 def _controlled(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInputs) -> Tensor:
@@ -83,36 +112,34 @@ def _controlled(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInput
     return logits - written.float() * setting(inputs.presence_penalty)
 
 
-def _drawn(logits: Tensor, positions: Tensor, inputs: StepInputs) -> Tensor:
-    """Gumbel-max over the tokens that top_k, then top_p, then min_p leave."""
-    logits, positions, slots = (
-        rows_of(part, inputs.sample_rows) for part in (logits, positions, inputs.slots)
-    )
+def _drawn(logits: Tensor, greedy: Tensor, positions: Tensor, inputs: StepInputs) -> Tensor:
+    """For `sample_rows`: Gumbel-max over the tokens that top_k, then top_p, then min_p leave."""
+    rows = inputs.sample_rows
+    slots = rows_of(inputs.slots, rows)
+    largest = logits.gather(2, greedy[:, :, None])
 
-    def setting(table: Tensor, slots: Tensor = slots) -> Tensor:
-        return rows_of(table, slots)[:, None, None]
+    def setting(table: Tensor, rows: Tensor) -> Tensor:
+        return rows_of(table, rows_of(inputs.slots, rows))[:, None, None]
 
-    # How far each token lies below the likeliest, in nats. Every truncation is a limit on this.
-    distance = (logits.amax(-1, keepdim=True) - logits) / setting(inputs.temperature)
-    level = on_grid(distance)
-    limit = torch.full_like(positions[:, :, None], torch.inf, dtype=torch.float32)
+    def distance(rows: Tensor) -> Tensor:
+        """Below the likeliest token, in nats. Every truncation is a limit on this."""
+        return (rows_of(largest, rows) - rows_of(logits, rows)) / setting(inputs.temperature, rows)
 
-    rows = inputs.top_k_rows
-    levels, top_k = rows_of(level, rows), setting(inputs.top_k, rows_of(slots, rows))
-    limit = with_rows(
-        limit, rows, cutoff(levels, torch.ones_like(levels), top_k.expand(-1, levels.shape[1], -1))
-    )
-
-    rows = inputs.top_p_rows
-    levels, top_p = rows_of(level, rows), setting(inputs.top_p, rows_of(slots, rows))
-    top_k_limit = rows_of(limit, rows)
-    mass = (-levels).exp() * (levels <= top_k_limit).float()
-    top_p_limit = cutoff(levels, mass, top_p * mass.sum(-1, keepdim=True))
-    limit = with_rows(limit, rows, torch.minimum(top_k_limit, top_p_limit))
-
-    limit = torch.minimum(limit, -setting(inputs.min_p).log())
-    scores = _noise_at(positions, slots, inputs) - distance
-    return torch.where(level <= limit, scores, -torch.inf).argmax(-1)
+    limit = torch.full_like(rows_of(largest, rows), DEEPEST_LEVEL)
+    if has_rows(inputs.top_k_rows):
+        cut = rows_of(rows, inputs.top_k_rows)
+        top_k, temperature = setting(inputs.top_k, cut), setting(inputs.temperature, cut)
+        found = top_k_cutoff(levels_of(distance(cut)), top_k, temperature)
+        limit = with_rows(limit, inputs.top_k_rows, found)
+    if has_rows(inputs.top_p_rows):
+        cut, before = rows_of(rows, inputs.top_p_rows), rows_of(limit, inputs.top_p_rows)
+        top_p, temperature = setting(inputs.top_p, cut), setting(inputs.temperature, cut)
+        found = top_p_cutoff(levels_of(distance(cut)), top_p, temperature, before)
+        limit = with_rows(limit, inputs.top_p_rows, torch.minimum(before, found))
+    limit = torch.minimum(limit, -setting(inputs.min_p, rows).log())
+    levels = distance(rows)
+    scores = _noise_at(rows_of(positions, rows), slots, inputs) - levels
+    return best_draw(torch.where(levels <= limit, scores, -torch.inf))
 
 
 def _noise_at(positions: Tensor, slots: Tensor, inputs: StepInputs) -> Tensor:

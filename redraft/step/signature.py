@@ -4,7 +4,14 @@ import math
 from dataclasses import replace
 from typing import Any, get_type_hints
 
-from redraft.format.tensors import MAX_LOGPROBS, Bounds, Profile, Signature, TensorSpec
+from redraft.format.tensors import (
+    MAX_LOGPROBS,
+    Bounds,
+    Profile,
+    Signature,
+    TensorSpec,
+    separate_names,
+)
 from redraft.models.spec import CacheSpec
 from redraft.models.states import StateSpec
 from redraft.step.config import StepConfig
@@ -15,6 +22,8 @@ _STAGE_AXES = (
     *("reported", "masked", "drafted", "chained"),
 )
 _FEWEST_SCORED = 16  # of the tokens in a chunk of a prompt that is scored
+# About where a GPU's 16-bit products become compute-bound, so where the policy stops adding nodes.
+_NODES_OF_A_FULL_BATCH = 256
 
 
 def declare(
@@ -69,6 +78,8 @@ def declare(
     }
     if most > 1:
         profiles["plain"] = _profile(config, max_batch_size, most, 1, Bounds(1, 1, 1))
+    if max_batch_size > 1:
+        profiles["batch"] = _for_a_full_batch(profiles["generation"])
     # A paged cache's pool begins with room for the nodes of the largest call.
     blocks = math.ceil(max(prompt_chunk, max_batch_size * most) / config.block_size)
     pool = (1, (blocks + config.cache_blocks) * config.block_size)
@@ -78,6 +89,24 @@ def declare(
         inputs.append(held)
         outputs.append(result)
     return Signature(tuple(inputs), tuple(outputs), profiles)
+
+
+def with_separate_caches(signature: Signature) -> Signature:
+    """A plan's signature, in which a cache that the graph updates is two: keys, and values."""
+    updated = {spec.feeds for spec in signature.outputs if spec.role == "cache"}
+
+    def separated(spec: TensorSpec) -> list[TensorSpec]:
+        if spec.name not in updated and spec.feeds not in updated:
+            return [spec]
+        rows, heads, *others = spec.axes
+        half = replace(spec, axes=(rows, int(heads) // 2, *others))
+        feeds = separate_names(spec.feeds) if spec.feeds else (None, None)
+        pairs = zip(separate_names(spec.name), feeds, strict=True)
+        return [replace(half, name=name, feeds=fed) for name, fed in pairs]
+
+    inputs = tuple(part for spec in signature.inputs for part in separated(spec))
+    outputs = tuple(part for spec in signature.outputs for part in separated(spec))
+    return replace(signature, inputs=inputs, outputs=outputs)
 
 
 def cache_tensors(
@@ -111,3 +140,11 @@ def _profile(config: StepConfig, batch: int, width: int, nodes: int, scored: Bou
         "watched": Bounds(0, 1, scored.max),
         **dict.fromkeys(_STAGE_AXES, Bounds(0, 1, batch)),
     }
+
+
+def _for_a_full_batch(generation: Profile) -> Profile:
+    batch, most_nodes = generation["batch"].max, generation["nodes"].max
+    nodes = min(max(_NODES_OF_A_FULL_BATCH // batch, 1), most_nodes)
+    typical = dict.fromkeys(("batch", *_STAGE_AXES), batch)
+    typical |= {"nodes": nodes, "scored": nodes, "unskipped": batch * nodes}
+    return {axis: b._replace(opt=typical.get(axis, b.opt)) for axis, b in generation.items()}

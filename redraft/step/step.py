@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from redraft.models.decoder import Decoded, Decoder, DecoderInputs, contexts_of
-from redraft.models.indexing import count, rows_of, take, with_rows
+from redraft.models.indexing import count, has_rows, rows_of, take, with_rows
 from redraft.models.quantization import quantize_drafter, quantize_head, quantize_layers
 from redraft.plugins.attention import read_context
 from redraft.plugins.stages import stage
@@ -75,7 +75,7 @@ class Step(nn.Module):
             tree = subtree(tree, inputs.logit_rows)
             picks = pick_tokens(logits, tree, positions, inputs)
         with stage("verification"):
-            verdict = verify(tree, picks, self.draft_len)
+            verdict = self.verify(tree, picks)
             accepted = _accepted(verdict, picks, logits, inputs)
         with stage("drafting"):
             seen = self._observed(nodes, decoded, picks, inputs, has_caches=bool(drafter_caches))
@@ -83,7 +83,7 @@ class Step(nn.Module):
             root = _Root(*(part.gather(1, verdict.last) for part in parts))
             candidates, drafter_caches = self._draft(seen, drafter_caches, root, inputs)
         with stage("tree"):
-            drafted = self._next_tree(candidates)
+            drafted = self.next_tree(candidates)
         states = {"hidden_states": hidden, "layer_states": decoded.layer_states}
         outputs = StepOutputs(**accepted, **drafted, **states, logits=logits)
         return outputs, [*decoded.caches, *drafter_caches]
@@ -91,8 +91,7 @@ class Step(nn.Module):
     def _score(self, hidden: Tensor, tree: Tree, logit_rows: Tensor) -> tuple[Tensor, Tensor]:
         """The hidden states and the logits of `logit_rows`, [B, K, H] and [B, K, V]."""
         hidden = take(hidden.view(*tree.tokens.shape, hidden.shape[1]), logit_rows)
-        logits = self.decoder.logits(hidden.flatten(0, 1))
-        return hidden, logits.view(*logit_rows.shape, logits.shape[1])
+        return hidden, self.decoder.logits(hidden)
 
     def _tree(self, inputs: StepInputs) -> Tree:
         """This step's N nodes: the best of the last draft and of the host's chains."""
@@ -100,21 +99,34 @@ class Step(nn.Module):
         tree = first_nodes(
             Tree(inputs.flat_tokens, inputs.position_offsets, inputs.tree_mask), nodes
         )
-        if self.chains:
-            chained = Tree(*(rows_of(part, rows) for part in tree))
-            both = with_chains(
-                chained, inputs.node_scores, inputs.chain_tokens, inputs.chain_scores
-            )
-            merged = to_tree(best_nodes(both, nodes))
-            # A row with no live chain stays as it is. It may be a prompt, which is deeper than D.
-            live = inputs.chain_scores[:, :1, :1] > -torch.inf
-            merged = Tree(
-                torch.where(live[:, 0], merged.tokens, chained.tokens),
-                torch.where(live[:, 0], merged.depths, chained.depths),
-                (live & merged.mask) | (~live & chained.mask),
-            )
-            tree = Tree(*(with_rows(old, rows, new) for old, new in zip(tree, merged, strict=True)))
+        if self.chains and has_rows(rows):
+            chains = (inputs.node_scores, inputs.chain_tokens, inputs.chain_scores)
+            tree = self.merge_chains(tree, nodes, rows, *chains)
         return pad_from(tree, nodes, inputs.tree_sizes)
+
+    def merge_chains(
+        self,
+        tree: Tree,
+        nodes: Tensor,
+        rows: Tensor,
+        node_scores: Tensor,
+        chain_tokens: Tensor,
+        chain_scores: Tensor,
+    ) -> Tree:
+        chained = Tree(*(rows_of(part, rows) for part in tree))
+        both = with_chains(chained, node_scores, chain_tokens, chain_scores)
+        merged = to_tree(best_nodes(both, nodes))
+        # A row with no live chain stays as it is. It may be a prompt, which is deeper than D.
+        live = chain_scores[:, :1, :1] > -torch.inf
+        merged = Tree(
+            torch.where(live[:, 0], merged.tokens, chained.tokens),
+            torch.where(live[:, 0], merged.depths, chained.depths),
+            (live & merged.mask) | (~live & chained.mask),
+        )
+        return Tree(*(with_rows(old, rows, new) for old, new in zip(tree, merged, strict=True)))
+
+    def verify(self, tree: Tree, picks: Tensor) -> Verdict:
+        return verify(tree, picks, self.draft_len)
 
     def _observed(
         self,
@@ -143,9 +155,10 @@ class Step(nn.Module):
     ) -> tuple[Candidates, list[Tensor]]:
         """Candidates for every row: drafted in `draft_rows`, and the root alone in the others."""
         tokens, rows, past = root.token[:, 0], inputs.draft_rows, None
-        if self.drafter is None:
-            return root_alone(tokens, 1 + self.beams * self.draft_len, self.draft_len), []
-        states, caches = self.drafter.observe(seen, caches)
+        if self.drafter is not None:
+            states, caches = self.drafter.observe(seen, caches)
+        if self.drafter is None or not has_rows(rows):
+            return root_alone(tokens, 1 + self.beams * self.draft_len, self.draft_len), [*caches]
         state = take(states.view(*seen.nodes.tokens.shape, states.shape[1]), root.parent)
         if (context := seen.context) is not None:
             held = [read_context(cache, rows, inputs.context_slots, context) for cache in caches]
@@ -157,9 +170,9 @@ class Step(nn.Module):
         drafted = self.drafter.propose(state, roots, seen.embed, noise, self.beams, past)
         alone = root_alone(tokens, drafted.paths.shape[1], self.draft_len)
         merged = (with_rows(a, rows, d) for a, d in zip(alone, drafted, strict=True))
-        return Candidates(*merged), caches
+        return Candidates(*merged), [*caches]
 
-    def _next_tree(self, candidates: Candidates) -> dict[str, Tensor]:
+    def next_tree(self, candidates: Candidates) -> dict[str, Tensor]:
         beams = candidates.paths[:, -self.beams :]
         nodes = best_nodes(candidates, torch.arange(self.max_nodes, device=beams.device))
         tree = to_tree(nodes)

@@ -32,15 +32,22 @@ def step_bytes(manifest: Manifest, context: int) -> int:
     looked_up = step.capacity * shape.rotary_size + shape.learned_positions * shape.hidden_size
     if (step.quantize and step.quantize_head) or not shape.tied_head:
         looked_up += shape.vocab_size * shape.hidden_size
-    cached = 0
-    for attention in (layer.attention for layer in shape.layers):
-        if isinstance(cache := attention.cache, StateSpec):
-            cached += 4 * cache.heads * cache.size
+    weights = manifest.weight_bytes - manifest.narrowed_bytes
+    return weights + live_cache_bytes(step, context) - looked_up * size - _idle_expert_bytes(step)
+
+
+def live_cache_bytes(step: StepConfig, context: int) -> int:
+    """That the layers must read for one request."""
+    item_size = getattr(torch, step.dtype).itemsize
+    total = 0
+    for attention in (layer.attention for layer in step.decoder.layers):
+        cache = attention.cache
+        if isinstance(cache, StateSpec):
+            total += 4 * cache.heads * cache.size
         else:
             tokens = min(context, attention.window or context)
-            cached += tokens * cache.heads * cache.slot_size * (1 if cache.int8 else size)
-    weights = manifest.weight_bytes - manifest.narrowed_bytes
-    return weights + cached - looked_up * size - _idle_expert_bytes(step)
+            total += tokens * cache.heads * cache.slot_size * (1 if cache.int8 else item_size)
+    return total
 
 
 def _idle_expert_bytes(step: StepConfig) -> int:

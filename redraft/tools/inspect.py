@@ -25,6 +25,8 @@ def describe(folder: Path) -> dict[str, Rows]:
         **asdict(manifest.recipe),
         "end_tokens": ", ".join(map(str, manifest.end_tokens)),
         "gpu_targets": ", ".join(manifest.gpu_targets),
+        "proved_on": manifest.proved_on
+        or ("no GPU: it is unproved" if manifest.gpu_targets else ""),
         **manifest.libraries,
     }
     axes = [

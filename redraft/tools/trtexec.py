@@ -1,6 +1,8 @@
 """Profiling a plan with NVIDIA's own program: its input files, its command, and what it writes."""
 
 import json
+import os
+import shlex
 import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +11,12 @@ import torch
 
 from redraft import backends
 from redraft.errors import EngineError
-from redraft.format.manifest import PLAN, Manifest
+from redraft.format.manifest import Manifest
 from redraft.tools.samples import Sample
 
 # It splits a list of inputs at these, and has no way to escape them.
 UNQUOTABLE = ",:'"
+SCRIPT = "profile.sh"
 _RESULTS = {"--exportProfile": "profile", "--exportTimes": "times", "--exportLayerInfo": "layers"}
 
 
@@ -42,7 +45,7 @@ def write_inputs(manifest: Manifest, sample: Sample, out: Path) -> dict[str, Pat
     return files
 
 
-def command(manifest: Manifest, folder: Path, sample: Sample, files: dict[str, Path]) -> list[str]:
+def command(manifest: Manifest, plan: Path, sample: Sample, files: dict[str, Path]) -> list[str]:
     signature, results = manifest.signature, next(iter(files.values())).parent
     dynamic = [s.name for s in signature.inputs if any(isinstance(axis, str) for axis in s.axes)]
     shapes = (f"{name}:{'x'.join(map(str, sample.tensors[name].shape))}" for name in dynamic)
@@ -50,13 +53,28 @@ def command(manifest: Manifest, folder: Path, sample: Sample, files: dict[str, P
     loaded = (f"{name}:{path}" for name, path in files.items() if sample.tensors[name].numel())
     return [
         program(manifest),
-        f"--loadEngine={folder / PLAN}",
+        f"--loadEngine={plan}",
         f"--useProfile={list(signature.profiles).index(sample.profile)}",
         f"--shapes={','.join(shapes)}",
         f"--loadInputs={','.join(loaded)}",
+        "--allocationStrategy=profile",  # a TensorRT-RTX plan wants its memory from the caller
         *("--dumpProfile", "--profilingVerbosity=detailed"),
         *(f"{flag}={results / name}.json" for flag, name in _RESULTS.items()),
     ]
+
+
+def portable_command(
+    manifest: Manifest, plan: Path, sample: Sample, files: dict[str, Path], out: Path
+) -> list[str]:
+    """With paths that are relative to `out`."""
+    relative = {name: path.relative_to(out) for name, path in files.items()}
+    return command(manifest, Path(os.path.relpath(plan, out)), sample, relative)
+
+
+def write_script(commands: list[list[str]], out: Path) -> None:
+    lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *map(shlex.join, commands)]
+    (out / SCRIPT).write_text("\n".join(lines) + "\n")
+    (out / SCRIPT).chmod(0o755)
 
 
 def run(words: list[str], results: Path) -> Timed:

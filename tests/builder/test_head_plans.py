@@ -40,7 +40,7 @@ def test_a_tiny_one_compiles(tmp_path, kind):
     out = engines.build(FIXTURES / "model", tmp_path / "e", "tensorrt", FIXTURES / kind, **TREE)
     manifest = Manifest.read(out)
     assert "model.plan" in manifest.files
-    assert "past_drafter_key_value_0" in manifest.signature.tensors
+    assert "past_drafter_value_0" in manifest.signature.tensors
 
 
 def head_shapes(kind):

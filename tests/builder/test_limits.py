@@ -8,7 +8,7 @@ import onnxruntime as ort
 import pytest
 
 from redraft import RedraftError
-from redraft.builder import limits, tracing
+from redraft.builder import limits, resolve, tracing
 from redraft.format.manifest import Manifest
 from redraft.models.spec import from_json
 from redraft.runtime.worker.shapes import Shape
@@ -40,18 +40,13 @@ def values_of_the_largest_step(folder):
     return model.graph, feeds | dict(zip(names, session.run(None, feeds), strict=True))
 
 
-@pytest.fixture(scope="module", params=["linear", "paged"])
+@pytest.fixture(scope="module", params=["linear", "paged", "linear on Ampere", "paged on Ampere"])
 def traced(request, checkpoint, drafter, tmp_path_factory):
+    cache, _, is_ampere = request.param.partition(" ")
     folder = tmp_path_factory.mktemp("limits") / "e"
-    engines.build(
-        checkpoint,
-        folder,
-        engines.DOUBLE,
-        drafter,
-        kv_cache=request.param,
-        keep_onnx=True,
-        chunk=16,
-    )
+    options = {"kv_cache": cache, "gpu": (8, 0) if is_ampere else (8, 9), "keep_onnx": True}
+    with mock.patch.object(resolve, "attention_fuses", return_value=True):  # for its block size
+        engines.build(checkpoint, folder, engines.DOUBLE, drafter, chunk=16, **options)
     return Manifest.read(folder), *values_of_the_largest_step(folder)
 
 
@@ -70,7 +65,7 @@ def test_no_scatter_is_over_booleans(traced):
     assert scattered and not any(value.dtype == bool for value in scattered)
 
 
-def test_a_layer_copies_its_context_once_at_most(traced):
+def test_a_layer_copies_its_context_only_on_ampere(traced):
     manifest, graph, values = traced
     step = from_json(manifest.step)
     attention = step.decoder.layers[0].attention
@@ -78,19 +73,20 @@ def test_a_layer_copies_its_context_once_at_most(traced):
     in_place = ("TensorScatter", "Reshape")
     made = [values[name] for n in graph.node if n.op_type not in in_place for name in n.output]
     copies = [x for x in made if x.shape[-1:] == keys[-1:] and x.size >= math.prod(keys)]
-    assert [copy.shape for copy in copies] == [keys] * 2 * len(step.decoder.layers)
+    expected = [keys] * 2 * len(step.decoder.layers) if manifest.gpu_targets == ["sm_80"] else []
+    assert [copy.shape for copy in copies] == expected
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"max_batch_size": 256, "max_nodes": 64}, "logits .* 1.16 times .* or --max-nodes"),
-        ({"max_batch_size": 256, "max_seq_len": 2**17}, "cache .* or --max-seq-len"),
+        ({"max_batch_size": 256, "max_seq_len": 2**18}, "cached keys .* or --max-seq-len"),
         ({"kv_cache": "paged", "cache_memory": 40}, "pool .* Lower --cache-memory"),
     ],
 )
 def test_too_large_a_plan_is_refused_before_it_is_traced(tmp_path, options, message):
-    model = tiny.random_model(vocab_size=152588, max_position_embeddings=2**17)
+    model = tiny.random_model(vocab_size=152588, max_position_embeddings=2**18)
     checkpoint, tree = tiny.save(model, tmp_path / "m", False), {"beams": 16, "draft_len": 4}
     with (
         mock.patch.object(tracing, "trace_step") as trace,

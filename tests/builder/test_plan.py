@@ -100,6 +100,7 @@ def test_the_plans_of_two_ranks_compile(tmp_path):
     ("drafter", "options"),
     [
         ("model", {"gpu_targets": "sm_86,sm_89"}),  # the model's own graph is that of ngram
+        ("ngram", {"max_batch_size": 1}),
         (
             "self",
             {"skip": "attention.0,mlp.1", "opt_level": 1, "kv_cache": "paged", "workspace": 1},
@@ -107,7 +108,7 @@ def test_the_plans_of_two_ranks_compile(tmp_path):
         pytest.param("bigram", {"kv_cache": "paged"}, marks=pytest.mark.slow),
         pytest.param("bigram", {"draft_quantize": "int8"}, marks=pytest.mark.slow),
     ],
-    ids=["draft model and ngram", "self, paged", "paged", "int8 drafter"],
+    ids=["draft model and ngram", "one request", "self, paged", "paged", "int8 drafter"],
 )
 def test_each_drafter_and_the_paged_cache_compile(tmp_path, drafter, options):
     if torch.cuda.is_available() and "gpu_targets" in options:

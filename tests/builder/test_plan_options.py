@@ -3,7 +3,7 @@
 import pytest
 
 from redraft import RedraftError, backends
-from redraft.builder.plan import choose_targets
+from redraft.builder.targets import choose_targets
 from redraft.format.recipe import Recipe
 
 plan_compiler = pytest.importorskip("redraft.builder.plan_compiler")
@@ -12,7 +12,9 @@ plan_compiler = pytest.importorskip("redraft.builder.plan_compiler")
 @pytest.mark.parametrize(
     ("library", "gpu", "wanted", "chosen"),
     [
-        ("tensorrt_rtx", None, None, backends.RTX_TARGETS),
+        ("tensorrt_rtx", None, None, ["sm_89", "sm_120", "sm_121"]),
+        ("tensorrt_rtx", (8, 6), None, ["sm_86"]),
+        ("tensorrt_rtx", (9, 0), None, ["sm_89", "sm_120", "sm_121"]),
         ("tensorrt_rtx", None, "sm_89, sm_120,sm_89", ["sm_89", "sm_120"]),
         ("tensorrt_rtx", (9, 0), "current", ["sm_90"]),
         ("tensorrt", (9, 0), None, ["sm_90"]),

@@ -134,5 +134,5 @@ def test_a_new_engines_json_has_the_keys_that_a_released_one_had(engine_folder):
     found = {*surface.keys("redraft inspect --json", shown)}
     lines = (RELEASES[0] / "surface.txt").read_text().splitlines()
     assert {line for line in lines if line.startswith("redraft inspect --json: .")} <= found
-    assert shown["format_version"] == 2
+    assert shown["format_version"] == 3
     assert (shown["step"]["decoder"]["kv_heads"], shown["step"]["decoder"]["mlp_size"]) == (2, 96)

@@ -1,61 +1,102 @@
-"""Each lowering of the cutoff keeps exactly the tokens that a sort keeps."""
+"""Each lowering of the cutoffs keeps the tokens that a sort keeps, up to its resolution."""
 
-import numpy as np
+from typing import NamedTuple
+
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 import torch
 
 from redraft.plugins import lower_onnxruntime, lower_tensorrt
-from redraft.plugins.cutoff import cutoff, on_grid
+from redraft.plugins.cutoff import DEEPEST_LEVEL, levels_of, top_k_cutoff, top_p_cutoff
 from redraft.plugins.emitter import Emitter
 
 
+class Cutoffs(NamedTuple):
+    top_k: object
+    top_p: object
+    resolution: float  # in nats
+
+
 def lowered(lowering):
-    inputs = [ir.val(name, ir.DataType.FLOAT, ["r", "k", f"{name}_v"]) for name in "abc"]
-    op = Emitter()
-    (output,) = lowering(op, *inputs)
-    output.dtype = ir.DataType.FLOAT
-    graph = ir.Graph(inputs, [output], nodes=op.tape.nodes, opset_imports={"": 24}, name="cutoff")
-    session = ort.InferenceSession(ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString())
-    return lambda *tensors: torch.from_numpy(
-        session.run(None, {name: t.numpy() for name, t in zip("abc", tensors, strict=True)})[0]
-    )
+    def run(*tensors):
+        inputs = [ir.val(f"x{i}", ir.DataType.FLOAT, [*x.shape]) for i, x in enumerate(tensors)]
+        op = Emitter()
+        (output,) = lowering(op, *inputs, vocab_size=tensors[0].shape[2])
+        graph = ir.Graph(inputs, [output], nodes=op.tape.nodes, opset_imports={"": 24}, name="cut")
+        model = ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
+        feeds = {value.name: x.numpy() for value, x in zip(inputs, tensors, strict=True)}
+        return torch.from_numpy(ort.InferenceSession(model).run(None, feeds)[0])
+
+    return run
 
 
-@pytest.fixture(scope="module", params=["torch", "onnxruntime", "tensorrt"])
+def of(lowerings, resolution):
+    return Cutoffs(lowered(lowerings["TopKCutoff"]), lowered(lowerings["TopPCutoff"]), resolution)
+
+
+FORMS = {
+    "torch": Cutoffs(top_k_cutoff, top_p_cutoff, 0),
+    "onnxruntime": of(lower_onnxruntime.LOWERINGS, 2**-23),
+    "tensorrt, fp32": of(lower_tensorrt.lowerings("float32", in_place=True), 2**-23),
+    "tensorrt, bf16": of(lower_tensorrt.lowerings("bfloat16", in_place=True), 2**-10),
+}
+
+
+@pytest.fixture(params=FORMS)
 def cut(request):
-    modules = {"onnxruntime": lower_onnxruntime, "tensorrt": lower_tensorrt}
-    return lowered(modules[request.param].cutoff) if request.param in modules else cutoff
+    return FORMS[request.param]
 
 
-def distances(spread, size=50_000):
+def distances(spread, size=50_021):  # a prime, so that it must be padded into groups
     logits = spread * torch.randn(2, 3, size, generator=torch.Generator().manual_seed(0))
-    return on_grid(logits.amax(-1, keepdim=True) - logits)
+    return levels_of(logits.amax(-1, keepdim=True) - logits)
+
+
+def setting(value, rows=2):
+    return torch.full((rows, 1, 1), float(value))
 
 
 @pytest.mark.parametrize("spread", [1e-4, 0.1, 3.0, 40.0])
 @pytest.mark.parametrize("k", [1, 2, 50, 5000, 49_999])
-def test_top_k_is_exact_over_a_large_vocabulary(cut, spread, k):
+def test_top_k_over_a_large_vocabulary(cut, spread, k):
     levels = distances(spread)
-    found = cut(levels, torch.ones_like(levels), torch.full((2, 3, 1), float(k)))
-    assert torch.equal(found, levels.kthvalue(k, keepdim=True).values)
+    found, exact = (
+        cut.top_k(levels, setting(k), setting(1)),
+        levels.kthvalue(k, keepdim=True).values,
+    )
+    assert (exact <= found).all() and (found <= (exact + cut.resolution).nextafter(found)).all()
 
 
 @pytest.mark.parametrize("spread", [0.1, 3.0])
 @pytest.mark.parametrize("p", [1e-9, 0.5, 0.9, 0.999])
-def test_top_p_keeps_the_fewest_tokens_that_reach_the_mass(cut, spread, p):
+@pytest.mark.parametrize("limit", [0.3, DEEPEST_LEVEL])
+def test_top_p_keeps_the_fewest_tokens_that_reach_the_mass(cut, spread, p, limit):
     levels = distances(spread)
-    mass = (-levels).softmax(-1)
-    found = cut(levels, mass, torch.full((2, 3, 1), p))
+    mass = (-levels.double()).masked_fill(levels > limit, -torch.inf).softmax(-1)
+    found = cut.top_p(levels, setting(p), setting(1), torch.full((2, 3, 1), limit))
     # The slack is the rounding of an fp32 sum.
-    assert ((mass.double() * (levels <= found)).sum(-1) >= p - 2e-5).all()
-    assert ((mass.double() * (levels < found)).sum(-1) < p + 2e-5).all()
+    assert ((mass * (levels <= found)).sum(-1) >= p - 2e-5).all()
+    boundary = (found - cut.resolution).nextafter(torch.zeros(1))
+    assert ((mass * (levels < boundary)).sum(-1) < p + 2e-5).all()
+
+
+def test_a_top_p_above_one_keeps_every_token(cut):
+    levels = distances(3.0)
+    assert (levels <= cut.top_p(levels, setting(2), setting(1), torch.full((2, 3, 1), 63.0))).all()
 
 
 @pytest.mark.parametrize(("k", "kept"), [(1, 2), (2, 2), (3, 5), (6, 6), (99, 7)])
-def test_ties_are_kept(cut, k, kept):
-    levels = on_grid(torch.tensor([[[1.5, 0, 1.5, 4, 0, 1.5, np.inf]]]))
-    assert (
-        levels <= cut(levels, torch.ones_like(levels), torch.tensor([[[float(k)]]]))
-    ).sum() == kept
+@pytest.mark.parametrize("temperature", [1, 1e5])
+def test_ties_are_kept(cut, k, kept, temperature):
+    levels = levels_of(torch.tensor([[[1.5, 0, 1.5, 4, 0, 1.5, torch.inf]]]) / temperature)
+    assert (levels <= cut.top_k(levels, setting(k, 1), setting(temperature, 1))).sum() == kept
+
+
+def test_a_plans_draw_is_the_argmax():
+    scores = 5 * torch.randn(2, 3, 152_064, generator=torch.Generator().manual_seed(0))
+    scores[0] -= 90
+    scores[:, :, ::2] = -torch.inf
+    scores[1, 0, [9, 5]] = 30
+    draw = lowered(lower_tensorrt.lowerings("float32", in_place=True)["BestDraw"])
+    assert torch.equal(draw(scores), scores.argmax(-1))

@@ -119,7 +119,7 @@ def test_tensorrt_is_given_only_forms_that_have_kernels(precision, stored, block
     assert forms == [(stored, block)] * 4 * model.config.num_hidden_layers
 
 
-def resolved(folder, library="tensorrt", **options):
+def resolved(folder, library="tensorrt_rtx", **options):
     """The graphs that a plan would have, and what the build would say."""
     recipe, reporter = Recipe(str(folder), backend="tensorrt", **options), mock.Mock()
     choice = Choice("tensorrt", True, library, "")

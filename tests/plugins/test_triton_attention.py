@@ -1,17 +1,14 @@
 """The Triton kernel against the reference: on a GPU, or else under Triton's interpreter."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
+from redraft.plugins import int8_cache
 from redraft.plugins.attention import attend
 from redraft.plugins.context import Context
+from tests.support import compile_triton
 
-triton_attention = pytest.importorskip("redraft.plugins.triton_attention")
+triton_attention = pytest.importorskip("redraft.plugins.triton.attention")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BLOCK = 16
 
@@ -25,6 +22,7 @@ CASES = {
     "a window inside the tree": {"lengths": [70], "nodes": 9, "window": 2},
     "no groups, and an odd head size": {"lengths": [33], "nodes": 4, "heads": 2, "size": 20},
     "several tiles in a split": {"lengths": [300, 90], "nodes": 2, "programs": 8},
+    "one split": {"lengths": [100, 9], "nodes": 2, "programs": 1},
     "fp16": {"lengths": [100, 5], "nodes": 8, "dtype": torch.float16, "size": 64},
 }
 
@@ -79,15 +77,28 @@ def test_a_sink_takes_its_share():
     sinks = torch.linspace(-3, 8, 6, device=DEVICE)
     expected = attend(query, cache, context, sinks=sinks)
     assert (expected - attend(query, cache, context)).abs().max() > 0.1
-    torch.testing.assert_close(triton_attention.attend(query, cache, context, sinks), expected)
+    torch.testing.assert_close(
+        triton_attention.attend(query, cache, context, sinks=sinks), expected
+    )
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_it_compiles(capability, tmp_path):
-    # In a child, since a process that has the interpreter on cannot compile.
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.support.compile_triton", str(capability)]
-    report = json.loads(subprocess.check_output(command, env=environment))
-    assert len(report) == 3 and all(kernel["cubin"] > 1000 for kernel in report)
-    assert [kernel["tensor_cores"] for kernel in report] == [True, True, False]
-    assert max(kernel["shared"] for kernel in report) <= 99 * 1024  # what an RTX card has
+def test_scores_are_capped():
+    query, cache, context = problem([70, 3], nodes=5, paged=False)
+    expected = attend(query, cache, context, soft_cap=1.5)
+    assert (expected - attend(query, cache, context)).abs().max() > 0.1
+    torch.testing.assert_close(triton_attention.attend(query, cache, context, 1.5), expected)
+
+
+@pytest.mark.parametrize("size", [32, 20])
+def test_int8_is_expanded_as_it_is_read(size):
+    query, cache, context = problem([70, 3], nodes=5, paged=True, size=size)
+    pool = int8_cache.encode(cache * torch.logspace(-2, 0.5, size, device=DEVICE))
+    expected = attend(query, int8_cache.decode(pool, query.dtype), context)
+    torch.testing.assert_close(triton_attention.attend(query, pool, context), expected)
+
+
+@compile_triton.each_gpu
+def test_it_compiles_with_no_spill_and_room_for_three_programs(capability, tmp_path):
+    for name, kernel in compile_triton.report("attention", capability, tmp_path).items():
+        assert kernel["tensor_cores"] == (name != "join")
+        assert 3 * kernel["shared"] <= 227 * 1024  # an H100's multiprocessor

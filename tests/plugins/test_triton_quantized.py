@@ -1,19 +1,14 @@
 """The Triton matmul against the reference: on a GPU, or else under Triton's interpreter."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from redraft import SamplingParams
 from redraft.plugins import quantized
 from redraft.plugins.quantized import dequantize, quantize
-from tests.support import engines, tiny
+from tests.support import compile_triton, engines, tiny
 
-kernels = pytest.importorskip("redraft.plugins.triton_quantized")
+kernels = pytest.importorskip("redraft.plugins.triton.quantized")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMS = [("int8", 32), ("fp8", 32), ("int4", 32), ("int4", 128)]
 DTYPES = [
@@ -65,7 +60,7 @@ def test_it_takes_the_scales_of_published_checkpoints(precision, blocks):
 def test_every_code_is_expanded_exactly(form, dtype, monkeypatch):
     precision = form.split()[0]
     if form == "fp8 by shifts" or DEVICE == "cpu":
-        monkeypatch.setattr(kernels, "_has_fp8", lambda x: form == "fp8")
+        monkeypatch.setattr(kernels, "has_fp8", lambda x: form == "fp8")
     codes = torch.arange(256, dtype=torch.uint8).view(8, 32)
     if precision == "fp8":
         codes[codes & 0x7F == 0x7F] = 0  # NaN, which `quantize` never gives
@@ -87,21 +82,18 @@ def test_an_engine_writes_the_same_text_and_expands_no_weight(tmp_path, monkeypa
     prompts, params = tiny.random_prompts([5]), SamplingParams(max_tokens=4, ignore_eos=True)
     texts = []
     for has_kernel in (False, True):
-        monkeypatch.setattr(quantized, "_has_kernel", lambda x, has=has_kernel: has)
+        monkeypatch.setattr("redraft.plugins.triton.has_kernels", lambda x, has=has_kernel: has)
         with engines.engine_for(model, tmp_path, "torch", quantize="int4") as engine:
             texts.append(engine.generate(prompts, params)[0].token_ids)
         monkeypatch.setattr(quantized, "dequantize", None)
     assert texts[0] == texts[1]
 
 
-@pytest.mark.parametrize("cases", ["quick", pytest.param("every", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("capability", [80, 90])
-def test_it_compiles(capability, cases, tmp_path):
-    # In a child, since a process that has the interpreter on cannot compile.
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.support.compile_quantized", str(capability), cases]
-    report = json.loads(subprocess.check_output(command, env=environment))
-    assert len(report) >= 3
-    for kernel in report:
-        assert kernel["prefetches"] and kernel["tensor_cores"] == (kernel["dtype"] != "fp32")
-        assert kernel["shared"] <= 99 * 1024  # what an RTX card has
+@pytest.mark.parametrize(
+    "cases", ["some products", pytest.param("every product", marks=pytest.mark.slow)]
+)
+@compile_triton.each_gpu
+def test_it_compiles_with_no_spill(capability, cases, tmp_path):
+    kernels = compile_triton.report(cases, capability, tmp_path)
+    for name in kernels.keys() - {"sum"}:
+        assert kernels[name]["prefetches"] and kernels[name]["tensor_cores"] == ("fp32" not in name)

@@ -161,7 +161,8 @@ def test_a_step_that_fails_spares_the_other_requests(engine, expected, monkeypat
     def launch(profile, tensors, launch=executor.launch):
         launch(profile, tensors)
         if next(left, None) is None:
-            tensors["past_key_value_0"][:, :, 0] = math.nan
+            name = next(name for name in tensors if name.startswith("past_key"))
+            tensors[name][:, :, 0] = math.nan
             raise failure
 
     with monkeypatch.context() as patch, pytest.raises(failure):
@@ -327,7 +328,7 @@ def edit_manifest(**changes):
         ("model.onnx.data", lambda path: path.write_bytes(b"short"), "has 5 bytes"),
         ("model.onnx.data", flip_a_byte, "checksum"),
         ("tokenizer.json", flip_a_byte, "checksum"),
-        ("manifest.json", edit_manifest(format_version=3), "newer redraft"),
+        ("manifest.json", edit_manifest(format_version=4), "newer redraft"),
         ("manifest.json", edit_manifest(end_tokens="x"), "damaged"),
     ],
 )

@@ -184,12 +184,13 @@ def test_a_rank_that_stalls_while_the_server_is_idle(folder, monkeypatch):
         wait_until(lambda: not psutil.pid_exists(follower.pid))
 
 
-def test_ranks_that_differ_are_stopped(folder):
+def test_ranks_that_draft_differently_follow_the_first(folder):
     with redraft.Engine(folder) as engine:
+        expected = [done.token_ids for done in engine.generate(PROMPTS, PARAMS)]
         with torch.inference_mode():
-            engines.executor_of(engine).step.drafter.head.weight.mul_(1.01)
-        with pytest.raises(RedraftError, match="Rank 1: Its results differ"):
-            engine.generate(PROMPTS, PARAMS)
+            head = engines.executor_of(engine).step.drafter.head.weight
+            head.add_(head.std() * torch.randn(head.shape, generator=torch.Generator()))
+        assert [done.token_ids for done in engine.generate(PROMPTS, PARAMS)] == expected
 
 
 def test_a_rank_that_cannot_load_is_named(folder, tmp_path):

@@ -14,6 +14,7 @@ from redraft.runtime.worker import self_check
 from tests.support import engines, reference, tiny
 from tests.support import tensorrt_double as double
 from tests.support.controls import CONTROLS, PROMPT, settings
+from tests.support.stand_in_gpu import StandInGpu
 
 NO_EMPTY, NO_GRAPHS = "every optional stage runs", "without CUDA graphs"
 
@@ -57,7 +58,7 @@ def check_text(engine, model):
     ids=lambda each: str(sorted(each)),  # a set's order differs between the workers
 )
 def test_what_fails_is_turned_off_and_remembered(folder, model, monkeypatch, faults, said):
-    monkeypatch.setattr(double, "faults", faults)
+    monkeypatch.setattr("tests.support.stand_in_gpu.faults", faults)
     _, first = load(folder)
     with mock.patch.object(self_check, "_known_steps") as trial:
         engine, again = load(folder)
@@ -73,19 +74,19 @@ def test_what_fails_is_turned_off_and_remembered(folder, model, monkeypatch, fau
 def test_the_other_drafters_need_no_empty_tensor(
     model, tmp_path, monkeypatch, drafter, cache, empty
 ):
-    monkeypatch.setattr(double, "faults", {f"refuse empty {empty}"})
+    monkeypatch.setattr("tests.support.stand_in_gpu.faults", {f"refuse empty {empty}"})
     with pytest.warns(UserWarning, match=NO_EMPTY):
         engine = engines.engine_for(model, tmp_path, engines.DOUBLE, drafter, kv_cache=cache)
     check_text(engine, model)
 
 
 def test_another_gpu_or_a_damaged_record_is_checked_anew(folder, monkeypatch):
-    monkeypatch.setattr(double, "faults", {"refuse captures"})
+    monkeypatch.setattr("tests.support.stand_in_gpu.faults", {"refuse captures"})
     assert load(folder)[1]
-    monkeypatch.setattr(double, "faults", set())
-    monkeypatch.setattr(double.StandInGpu, "name", "another GPU")
+    monkeypatch.setattr("tests.support.stand_in_gpu.faults", set())
+    monkeypatch.setattr(StandInGpu, "name", "another GPU")
     assert not load(folder)[1]
-    monkeypatch.setattr(double, "faults", {"refuse captures"})
+    monkeypatch.setattr("tests.support.stand_in_gpu.faults", {"refuse captures"})
     for damage in (b"", b"[1]", b"\xff{"):
         (folder / SELF_CHECK).write_bytes(damage)
         assert load(folder)[1]
@@ -93,7 +94,7 @@ def test_another_gpu_or_a_damaged_record_is_checked_anew(folder, monkeypatch):
 
 @pytest.mark.parametrize(("ending", "is_off"), [(SystemExit, True), (KeyboardInterrupt, False)])
 def test_a_trial_that_ends_the_process_is_not_repeated(folder, ending, is_off):
-    with mock.patch.object(double.StandInGpu, "capture", side_effect=ending), pytest.raises(ending):
+    with mock.patch.object(StandInGpu, "capture", side_effect=ending), pytest.raises(ending):
         load(folder)
     assert (NO_GRAPHS in str(load(folder)[1])) == is_off
 
@@ -105,14 +106,14 @@ def test_the_check_goes_on_after_a_trial_that_ended_the_process(folder, monkeypa
     crashing = mock.patch.object(double.IExecutionContext, "_problems", crash_if_empty)
     with crashing, pytest.raises(SystemExit):
         load(folder)
-    monkeypatch.setattr(double, "faults", {"replay nothing"})
+    monkeypatch.setattr("tests.support.stand_in_gpu.faults", {"replay nothing"})
     first, second = load(folder)[1]
     assert NO_EMPTY in first and NO_GRAPHS in second
 
 
 @pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
 def test_a_lack_of_memory_is_not_held_against_the_plan(folder, error):
-    failing = mock.patch.object(double.StandInGpu, "capture", side_effect=error)
+    failing = mock.patch.object(StandInGpu, "capture", side_effect=error)
     with failing, pytest.raises(RedraftError, match="does not fit in memory"):
         load(folder)
     assert not load(folder)[1]
@@ -123,7 +124,7 @@ def test_a_fault_that_spoils_the_device_asks_for_another_load(folder, monkeypatc
         monkeypatch.setattr(double.IExecutionContext, "_problems", lambda *_: iter(["Illegal."]))
         raise RuntimeError("an illegal memory access")
 
-    monkeypatch.setattr(double.StandInGpu, "capture", spoil)
+    monkeypatch.setattr(StandInGpu, "capture", spoil)
     with pytest.raises(RedraftError, match="Illegal. Load it again"):
         load(folder)
     monkeypatch.undo()

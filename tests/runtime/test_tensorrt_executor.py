@@ -23,7 +23,7 @@ from tests.support import engines, reference
 from tests.support import tensorrt_double as double
 
 CLASSES = (
-    *("ILogger", "Runtime", "ICudaEngine", "IExecutionContext", "IRuntimeConfig"),
+    *("ILogger", "Logger", "Runtime", "ICudaEngine", "IExecutionContext", "IRuntimeConfig"),
     *("ExecutionContextAllocationStrategy", "IProfiler", "EngineInspector"),
     *("LayerInformationFormat", "IRuntimeCache", "CudaGraphStrategy", "ProfilingVerbosity"),
     "DynamicShapesKernelSpecializationStrategy",
@@ -49,7 +49,7 @@ def test_every_name_that_the_double_offers_is_in_the_real_bindings(library):
         for name, c in inspect.getmembers(double, inspect.isclass)
         if c.__module__ == double.__name__
     ]
-    assert {*defined} == {*CLASSES, "StandInGpu"}
+    assert {*defined} == {*CLASSES}
     names = [f"{c}.{name}" for c in CLASSES for name in vars(getattr(double, c)) if name[0] != "_"]
     names = [name for name in names if library == "tensorrt_rtx" or not RTX_ONLY.search(name)]
     names = [name for name in names if library != "tensorrt_lean" or not FULL_ONLY.search(name)]
@@ -92,11 +92,11 @@ def test_the_text_and_the_noise_are_made_while_the_device_works(folder, monkeypa
     note(executor, "launch")
     note(executor.device, "synchronize")
     note(Detokenizer, "push")
-    note(settings, "gumbel_noise")
+    note(settings, "write_noise")
     engine.generate([[1]], replace(LONG, temperature=1.0, seed=0))
     between_steps = re.findall("synchronize(.*?)launch", " ".join(events))
     assert len(between_steps) > 10 and set(between_steps) == {" "}
-    assert min(events.count("push"), events.count("gumbel_noise")) > 10
+    assert min(events.count("push"), events.count("write_noise")) > 10
 
 
 class ReadsAndAllocations(TorchDispatchMode):
@@ -157,7 +157,7 @@ def test_a_capture_that_fails_ends_no_request(folder, model, monkeypatch, error)
     if error:
         monkeypatch.setattr(double.ICudaEngine, "create_execution_context", no_context)
     else:
-        monkeypatch.setattr(double, "faults", {"refuse captures"})
+        monkeypatch.setattr("tests.support.stand_in_gpu.faults", {"refuse captures"})
     with pytest.warns(UserWarning, match=f"without CUDA graphs.*{error or 'capturing'}") as said:
         (done,) = engine.generate([[3]], LONG)
     assert done.token_ids == reference.greedy(model, [3], 50) and len(said) == 1
@@ -216,8 +216,8 @@ def test_tensorrt_running_out_of_memory_names_the_setting(folder, monkeypatch):
             "slots has shape .* outside the profile",
         ),
         (
-            lambda t: t.update(present_key_value_0=t["past_key_value_1"]),
-            "present_key_value_0 is not bound to its input",
+            lambda t: t.update(present_key_0=t["past_key_1"]),
+            "present_key_0 is not bound to its input",
         ),
         (lambda t: t.update(next_flat_tokens=t["flat_tokens"]), "would overwrite an input"),
         (lambda t: t.update(slots=t["node_range"][1:2]), "misaligned"),
@@ -245,7 +245,7 @@ def test_a_plan_that_will_not_load_gives_the_cause_and_the_command(
 
     monkeypatch.setattr(double, "compile_plan", foreign_plan)
     folder = engines.build(checkpoint, tmp_path / "engine", engines.DOUBLE, drafter)
-    with pytest.raises(RedraftError, match="made by 9.9 for sm_80.*not compatible") as caught:
+    with pytest.raises(RedraftError, match="made by 9.9 for sm_89.*not compatible") as caught:
         engines.open_engine(folder, engines.DOUBLE)
     assert "driver" not in str(caught.value)
     assert (

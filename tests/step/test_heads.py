@@ -47,6 +47,7 @@ def drafts_of(engine, monkeypatch):
 
     def note(request, output):
         row = engines.core_of(engine)._scheduler.rows.index(request)
+        engines.executor_of(engine).device.synchronize()
         tree = {name: part.view(largest)[row].tolist() for name, part in buffers._tree.items()}
         tokens, masks = tree["next_flat_tokens"], tree["spec_decoding_mask"]
         paths = [[t for t, seen in zip(tokens, mask, strict=True) if seen] for mask in masks]

@@ -9,10 +9,14 @@ import torch
 
 import redraft
 from redraft.builder import resolve
+from redraft.plugins import lower_tensorrt_attention
 from redraft.runtime.ranks import crew
+from redraft.runtime.worker.device import Cpu
+from redraft.runtime.worker.executors.torch import TorchExecutor
 from redraft.runtime.worker.group import Group
 from redraft.tools import driving
 from tests.support import tensorrt_double, tiny
+from tests.support.stand_in_gpu import StandInGpu
 
 DOUBLE = "tensorrt-double"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
@@ -23,33 +27,45 @@ BEAMS, DRAFT_LEN, MAX_NODES, BATCH = 3, 3, 8, 4
 
 def build(checkpoint, out, backend="onnxruntime", drafter="none", library="tensorrt", **options):
     """`library` is the one that the double stands in for. `chunk` replaces the real size of a
-    prefill's chunks, so that even short prompts take several."""
+    prefill's chunks, so that even short prompts take several. Only `prove` proves a plan."""
     chunk = options.pop("chunk", None)
-    gpu = options.pop("gpu", (8, 9) if "fp8" in options.values() else (8, 0))
+    gpu = options.pop("gpu", (8, 9))
+    prove = options.pop("prove", False)
     options = {"max_seq_len": tiny.MAX_SEQ_LEN, "max_batch_size": BATCH, "dtype": "fp32"} | options
     if drafter != "none":
         options = {"beams": BEAMS, "draft_len": DRAFT_LEN, "max_nodes": MAX_NODES} | options
-    with pytest.MonkeyPatch.context() as patch:
+    with building_on(backend, library, gpu), pytest.MonkeyPatch.context() as patch:
         for name in ("_FOR_CPU", "_FOR_GPU") if chunk else ():
             patch.setattr(resolve, name, replace(getattr(resolve, name), prompt_chunk=chunk))
-        if backend == DOUBLE:
-            backend = "tensorrt"
-            patch.setattr("redraft.builder.build.compile_plan", tensorrt_double.compile_plan)
-            patch.setattr("redraft.backends.gpu_capability", lambda: gpu)
-            patch.setattr("redraft.backends.installed", library.__eq__)
+        if backend == DOUBLE and not prove:
+            patch.setattr("redraft.runtime.proof.prove", lambda folder, weights: None)
+        backend = "tensorrt" if backend == DOUBLE else backend
         return redraft.build(
             checkpoint, out, backend=backend, drafter=drafter, quiet=True, **options
         )
 
 
 @contextmanager
+def building_on(backend, library="tensorrt", gpu=(8, 9)):
+    with running_on(backend), pytest.MonkeyPatch.context() as patch:
+        if backend == DOUBLE:
+            patch.setattr("redraft.builder.graph_files.compile_plan", tensorrt_double.compile_plan)
+            # So that tiny fp32 models get the attention that real ones do.
+            patch.setattr(
+                lower_tensorrt_attention, "attention_fuses", lambda _, size: size % 8 == 0
+            )
+            patch.setattr("redraft.backends.gpu_capability", lambda: gpu)
+            patch.setattr("redraft.backends.installed", library.__eq__)
+        yield
+
+
+@contextmanager
 def running_on(backend):
     with pytest.MonkeyPatch.context() as patch:
         if backend == DOUBLE:
-            patch.setattr("redraft.backends.gpu_capability", lambda: (8, 0))
-            patch.setattr(
-                "redraft.runtime.worker.executors.tensorrt.Gpu", tensorrt_double.StandInGpu
-            )
+            patch.setattr("redraft.backends.gpu_capability", lambda: (8, 9))
+            patch.setattr("redraft.runtime.worker.executors.tensorrt.Gpu", StandInGpu)
+            patch.setattr(TorchExecutor, "open_device", lambda folder: Cpu())  # for the proof
             for library in ("tensorrt", "tensorrt_rtx"):
                 patch.setitem(sys.modules, library, tensorrt_double)
             patch.setattr(Group, "nccl_address", lambda group: id(group))

@@ -7,6 +7,7 @@ against the real bindings, so the executor can use no name that they lack.
 import ctypes
 import enum
 import json
+import math
 import pickle
 import weakref
 from functools import partial
@@ -16,52 +17,15 @@ import onnx
 import onnxruntime as ort
 
 from redraft.builder.plan import Compiled
-from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors.old_onnxruntime import mend
 from redraft.runtime.worker.executors.onnxruntime import NEEDS_MENDING
+from tests.support import stand_in_gpu
 from tests.support.collectives import Stretches
+from tests.support.rounding import widened
+from tests.support.stand_in_gpu import streams
 
 __version__ = "0.double"
-_STREAM, _SCRATCH_BYTES, _ALIGNMENT = 7, 1024, 256
-
-
-# What a test can tell it to do wrong: "refuse empty tensors", "misread empty tensors", "refuse
-# empty layers", "refuse captures" or "replay nothing".
-faults = set()
-_captures = []  # the launches of the capture that is under way, if one is
-
-
-class StandInGpu(Cpu):
-    name, stream_handle, asynchronous, least_context = "a stand-in GPU", _STREAM, True, 32
-    synchronisations = replays = 0
-
-    def synchronize(self):
-        if _captures:
-            raise RuntimeError("A stream cannot be synchronised while it is captured.")
-        self.synchronisations += 1
-
-    def zeros(self, shape, dtype):
-        if _captures:
-            raise RuntimeError("Memory cannot be allocated during a capture.")
-        return super().zeros(shape, dtype)
-
-    def capture(self, work):
-        if "refuse captures" in faults:
-            raise RuntimeError("This operation is not permitted when a stream is capturing.")
-        _captures.append(launches := [])
-        try:
-            work()
-        finally:
-            _captures.pop()
-
-        def replay():
-            self.replays += 1
-            for reference, bindings in () if "replay nothing" in faults else launches:
-                if (context := reference()) is None or context._bindings() != bindings:
-                    raise RuntimeError("A shape or an address has changed since the capture.")
-                context._run()
-
-        return replay
+_SCRATCH_BYTES, _ALIGNMENT = 1024, 256
 
 
 def compile_plan(folder, signature, library, recipe):
@@ -83,6 +47,11 @@ class ILogger:
 
     def log(self, severity, message):
         raise NotImplementedError
+
+
+class Logger(ILogger):
+    def log(self, severity, message):
+        print(message)
 
 
 class ExecutionContextAllocationStrategy(enum.Enum):
@@ -189,13 +158,19 @@ class ICudaEngine:
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.intra_op_num_threads, options.log_severity_level = 1, 3
+        declared = onnx.load_from_string(graph)
+        graph = widened(declared).SerializeToString()
         if NEEDS_MENDING:
             graph = mend(graph)
         open_session = partial(ort.InferenceSession, sess_options=options)
-        self._stretches = Stretches(model := onnx.load_from_string(graph), open_session)
+        self._stretches = Stretches(onnx.load_from_string(graph), open_session)
         self._session = None if self._stretches.collectives else open_session(graph)
         self._profiles, self._logger = profiles, logger
-        graph = model.graph
+        graph = declared.graph
+        self._dtypes = {
+            value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+            for value in (*graph.input, *graph.output)
+        }
         self._inputs = {value.name: value.type.tensor_type for value in graph.input}
         self._outputs = [value.name for value in graph.output]
         self._nodes = [node.name for node in graph.node]
@@ -236,7 +211,7 @@ class IExecutionContext:
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
         self._profile, self._shapes = self._engine._profiles[profile_index], {}
-        return stream_handle == _STREAM or self._refuse("Unknown stream.")
+        return stream_handle in streams or self._refuse("Unknown stream.")
 
     def set_device_memory(self, memory, size):
         self._scratch = size if memory and memory % _ALIGNMENT == 0 else 0
@@ -261,12 +236,14 @@ class IExecutionContext:
     def execute_async_v3(self, stream_handle):
         if problem := next(self._problems(stream_handle), None):
             return self._refuse(problem)
-        if not _captures:
-            self._run()
-        elif self._last_run != self._bindings():
+        stream, bindings = streams[stream_handle], self._bindings()
+        if stream.captured is None:
+            self._last_run = bindings
+            stream.enqueue(partial(self._run, *bindings))
+        elif self._last_run != bindings:
             return self._refuse("New shapes must be run once before they are captured.")
         else:
-            _captures[-1].append((weakref.ref(self), self._bindings()))
+            stream.captured.append(partial(_replay, weakref.ref(self), bindings, stream))
         return True
 
     def _empty_inputs(self):
@@ -275,34 +252,41 @@ class IExecutionContext:
     def _bindings(self):
         return dict(self._shapes), dict(self._addresses)
 
-    def _run(self):
-        engine, self._last_run = self._engine, self._bindings()
-        feeds = {
-            name: self._at(
-                name, self._shapes[name], onnx.helper.tensor_dtype_to_np_dtype(t.elem_type)
-            )
-            for name, t in engine._inputs.items()
-        }
+    def _run(self, shapes, addresses):
+        engine = self._engine
+
+        def at(name, shape):
+            dtype = engine._dtypes[name]
+            memory = ctypes.c_char * (math.prod(shape) * dtype.itemsize)
+            return np.frombuffer(memory.from_address(addresses[name]), dtype).reshape(shape)
+
+        feeds = {name: at(name, shapes[name]) for name in engine._inputs}
+        feeds |= {name: x.astype(np.float32) for name, x in feeds.items() if x.itemsize == 2}
         if engine._session:
             results = engine._session.run(None, feeds)
         else:
             results = engine._stretches.run(feeds, self._group)
         for name, result in zip(engine._outputs, results, strict=True):
-            self._at(name, result.shape, result.dtype)[...] = result
-        if "misread empty tensors" in faults and self._empty_inputs():
-            self._at("accepted_tokens", (1,), np.dtype("int64"))[0] ^= 1
+            at(name, result.shape)[...] = result
+        if "misread empty tensors" in stand_in_gpu.faults and any(
+            0 in shape for shape in shapes.values()
+        ):
+            at("accepted_tokens", (1,))[0] ^= 1
         for index in range(len(engine._nodes)) if self.profiler else ():
             self.profiler.report_layer_time(f"__myl_{index}", 1.0)
 
     def _problems(self, stream_handle):
         engine, addresses, sizes = self._engine, self._addresses, {}
-        if stream_handle != _STREAM or self._scratch < _SCRATCH_BYTES:
+        if stream_handle not in streams or self._scratch < _SCRATCH_BYTES:
             yield "The stream or the device memory is not set."
         if engine._stretches.collectives and self._group is None:
             yield "The communicator is not set."
-        if "refuse empty layers" in faults and "skippable_rows" in self._empty_inputs():
+        if (
+            "refuse empty layers" in stand_in_gpu.faults
+            and "skippable_rows" in self._empty_inputs()
+        ):
             yield "A matrix has no rows."
-        if "refuse empty tensors" in faults:
+        if "refuse empty tensors" in stand_in_gpu.faults:
             yield from (f"{name} is empty." for name in self._empty_inputs())
         for name in (*engine._inputs, *engine._outputs):
             if name not in addresses:
@@ -320,12 +304,13 @@ class IExecutionContext:
             if name not in engine._aliases and sharing:
                 yield f"{name} would overwrite an input."
 
-    def _at(self, name, shape, dtype):
-        memory = (ctypes.c_char * (int(np.prod(shape)) * dtype.itemsize)).from_address(
-            self._addresses[name]
-        )
-        return np.frombuffer(memory, dtype).reshape(shape)
-
     def _refuse(self, message):
         self._engine._logger.log(ILogger.ERROR, message)
         return False
+
+
+def _replay(reference, bindings, stream):
+    context = reference()
+    if context is None or context._bindings() != bindings:
+        raise RuntimeError("A shape or an address has changed since the capture.")
+    stream.enqueue(partial(context._run, *bindings))

@@ -122,3 +122,11 @@ def save_bigram_drafter(model, folder, sharpness=1.0):
 def random_prompts(lengths, seed=0):
     rng = torch.Generator().manual_seed(seed)
     return [torch.randint(256, (length,), generator=rng).tolist() for length in lengths]
+
+
+def save_random_drafter(model, folder):
+    """With the parts of a trained one."""
+    size = model.config.hidden_size
+    config = ReDrafterConfig(model.config.vocab_size, size, size, 2, True, 4096)
+    save_drafter(ReDrafter(config), folder, Provenance(), compact=True)
+    return folder

@@ -15,11 +15,11 @@ from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
 from redraft.runtime.request import Request
+from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors.graphs import Graph, GraphCache
 from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.worker import Worker
 from tests.support import engines, tiny
-from tests.support.tensorrt_double import StandInGpu
 
 _VOCABULARY, _MAX_SEQ_LEN = 2048, 4096
 _SETTINGS = [
@@ -63,8 +63,8 @@ class MadeUpEngine:
     machine = None
 
     def __init__(self, runs_to_settle, rng):
-        self.device, self._rng, self.seconds = StandInGpu(), rng, 0.0
-        self.device.least_context = 256
+        self.device, self._rng, self.seconds = Cpu(), rng, 0.0
+        self.device.asynchronous, self.device.least_context = True, 256
         self.graphs = GraphCache(self.device, self._run, self._capture, runs_to_settle)
         self.replayed = False
 
@@ -112,7 +112,7 @@ def simulate(manifest, runs_to_settle=1, steps=1500, seed=0):
     rng = random.Random(seed)
     engine, tally = MadeUpEngine(runs_to_settle, rng), Counter()
     clock = SimpleNamespace(perf_counter=lambda: engine.seconds)
-    with mock.patch("redraft.runtime.worker.runner.time", clock):
+    with mock.patch("redraft.runtime.worker.device.time", clock):
         runner = Runner(manifest, engine)
         core = EngineCore(manifest, Worker(manifest, [runner]))
         core.warm_up(Reporter(quiet=True))

@@ -17,7 +17,7 @@ from tests.support.cli import redraft_command
 FLAGS = {
     **dict.fromkeys(("--loadEngine", "--useProfile", "--shapes", "--loadInputs"), True),
     **dict.fromkeys(("--exportProfile", "--exportTimes", "--exportLayerInfo"), True),
-    **{"--profilingVerbosity": True, "--dumpProfile": False},
+    **{"--allocationStrategy": True, "--profilingVerbosity": True, "--dumpProfile": False},
 }
 # The shapes that sampleReporting.cpp and the engine inspector write.
 REPORTS = {
@@ -118,7 +118,7 @@ def assert_is_a_real_step(values, nodes, slots):
     assert mask[:, 0].all() and torch.equal(mask, mask.float() @ mask.float() > 0)
     assert 0 < values["cache_lengths"] <= slots - nodes and values["tree_sizes"] == nodes
     assert 0 < values["flat_tokens"].max() < tiny.VOCAB_SIZE
-    assert 0.5 < values["past_key_value_1"].std() < 2
+    assert 0.5 < values["past_value_1"].std() < 2
 
 
 def test_the_program_is_run_and_its_reports_are_read(plan, tmp_path, monkeypatch):

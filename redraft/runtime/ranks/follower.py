@@ -62,16 +62,11 @@ def follow(folder: Path, rank: int, store: dist.Store, *, is_local: bool) -> NoR
 
 
 def _serve(worker: Worker, group: Group) -> NoReturn:
-    own = 0
     while True:
-        theirs, pickled = group.share()
-        if theirs != own:
-            raise EngineError(
-                "Its results differ from rank 0's. Give all ranks one kind of device."
-            )
-        if isinstance(message := pickle.loads(pickled), Batch):
+        message = pickle.loads(group.share())
+        if isinstance(message, Batch):
             worker.submit(message)
-            own = protocol.digest(worker.collect())
+            worker.collect()
         elif message == protocol.WARM_UP:
             worker.warm_up(Reporter(quiet=True))
         else:

@@ -49,7 +49,8 @@ class Leader(Worker):
 
     def __init__(self, manifest: Manifest, own: Worker, crew: Crew) -> None:
         super().__init__(manifest, own.runners, own.memory_advice)
-        self.crew, self._digest, self._threads_before = crew, 0, torch.get_num_threads()
+        self.crew = crew
+        self._threads_before = torch.get_num_threads()
         self._thread = ThreadPoolExecutor(1, "redraft-rank", torch.set_num_threads, (crew.threads,))
         self._end_ranks = weakref.finalize(self, crew.close)
 
@@ -61,11 +62,11 @@ class Leader(Worker):
         self._call(partial(super().submit, batch), None if batch.draft_model else batch)
 
     def collect(self) -> StepResult:
-        return self._call(self._collect)
+        return self._call(super().collect)
 
     def apply(self, update: Update) -> None:
         if isinstance(update, Reset):  # the others collect every batch
-            self._call(lambda: self._batch and self._collect())
+            self._call(self._collect_any)
         message = None if getattr(update, "draft_model", False) else update
         if isinstance(update, Admit) and update.params.logits_processors:
             # They may not be picklable, and the others need only know that there are some.
@@ -86,17 +87,13 @@ class Leader(Worker):
             self._thread.shutdown(wait=False)
             torch.set_num_threads(self._threads_before)
 
-    def _close_own(self) -> None:
+    def _collect_any(self) -> None:
         if self._batch:
-            self._collect()
-        super().close()
+            super().collect()
 
-    def _collect(self) -> StepResult:
-        is_shared = self._batch is not None and not self._batch.draft_model
-        result = super().collect()
-        if is_shared:
-            self._digest = protocol.digest(result)
-        return result
+    def _close_own(self) -> None:
+        self._collect_any()
+        super().close()
 
     def _call(
         self, work: Callable[[], Result], message: object = None, seconds: float = 0
@@ -106,7 +103,7 @@ class Leader(Worker):
         def in_step() -> Result:
             try:
                 if pickled:
-                    crew.group.share((self._digest, pickled))
+                    crew.group.share(pickled)
                 return work()
             except Exception as cause:  # the others are now elsewhere in the step
                 said = str(cause) if isinstance(cause, RedraftError) else repr(cause)

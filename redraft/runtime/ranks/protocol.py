@@ -2,12 +2,10 @@
 
 import math
 import os
-import zlib
 from enum import IntEnum
 
 from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
-from redraft.runtime.worker.batch import StepResult
 from redraft.runtime.worker.group import Group
 
 PATIENCE_VARIABLE = "REDRAFT_RANK_TIMEOUT"
@@ -52,8 +50,3 @@ def patience() -> float:
 def identity(manifest: Manifest) -> object:
     """Ranks on several machines each read their own copy of the folder."""
     return manifest.recipe, manifest.model_fingerprint, manifest.step, manifest.libraries
-
-
-def digest(result: StepResult) -> int:
-    """Each rank picks and drafts for itself. If two ever differed, their sums would be nonsense."""
-    return zlib.crc32(repr([(o.cached, o.tokens, o.node_scores) for o in result.outputs]).encode())

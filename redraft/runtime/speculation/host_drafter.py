@@ -16,6 +16,7 @@ class Proposal(NamedTuple):
     chains: Mapping[int, list[Chain]]  # by row, the main chain first
     calls: int = 0  # of the engine
     seconds: float = 0.0  # that those calls took
+    is_typical: bool = True  # False if one of them compiled or captured
 
 
 class HostDrafter(Protocol):

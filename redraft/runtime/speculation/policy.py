@@ -156,8 +156,9 @@ class Speculator:
         self, step: _Step, drafts: list[tuple[float, list[float]]], result: StepResult
     ) -> None:
         requests, _, proposal = step
-        self._cost.record(result.shape, result.seconds)
-        if proposal.calls:
+        if result.is_typical:
+            self._cost.record(result.shape, result.seconds)
+        if result.is_typical and proposal.calls and proposal.is_typical:
             self._cost.record_draft_call(requests, proposal.seconds / proposal.calls)
         payoff = self._payoffs[len(requests)]
         payoff.pause += 1

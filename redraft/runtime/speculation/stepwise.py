@@ -9,7 +9,7 @@ from typing import NamedTuple
 from redraft.runtime.request import Request
 from redraft.runtime.results import TokenLogprobs
 from redraft.runtime.speculation.host_drafter import Budget, Proposal
-from redraft.runtime.worker.batch import Batch, Chain, Place
+from redraft.runtime.worker.batch import Batch, Chain, Place, StepResult
 from redraft.runtime.worker.worker import Worker
 
 # Not tuned. Each tenth of confidence keeps its last hundred outcomes, after a prior worth four.
@@ -66,8 +66,13 @@ class StepwiseDrafter:
             row: _Draft(feeds[row].request, len(feeds[row].request.tokens)) for row in budgets
         }
         rows, calls, started = list(budgets), 0, time.perf_counter()
+        is_typical = True
         while rows:
-            picks, calls = self._pick(feeds), calls + 1
+            result = self._run(feeds)
+            calls += 1
+            is_typical &= result.is_typical
+            # A row has no pick if its logits are not finite.
+            picks = [output.logprobs[0] if output.logprobs else None for output in result.outputs]
             rows = [row for row in rows if self._add(drafts[row], picks[row], budgets[row])]
             for row, (request, start, tokens) in enumerate(feeds):
                 end = start + len(tokens)
@@ -77,17 +82,16 @@ class StepwiseDrafter:
                     feeds[row] = Feed(request, end, [drafts[row].picks[-1].token_id])
         self._unchecked = list(drafts.values())
         chains = {row: self._chains(draft, budgets[row]) for row, draft in drafts.items()}
-        return Proposal(chains, calls, time.perf_counter() - started)
+        return Proposal(chains, calls, time.perf_counter() - started, is_typical)
 
-    def _pick(self, feeds: list[Feed]) -> list[TokenLogprobs | None]:
-        """Each row's next token, unless its logits are not finite."""
+    def _run(self, feeds: list[Feed]) -> StepResult:
         places = [Place(row, feed.request.blocks, feed.start) for row, feed in enumerate(feeds)]
         slots, tokens = [feed.request.slot for feed in feeds], [feed.tokens for feed in feeds]
         sizes = [*map(len, tokens)]
         self._worker.submit(
             Batch("draft", places, slots, sizes, tokens, draft_model=self._draft_model)
         )
-        return [out.logprobs[0] if out.logprobs else None for out in self._worker.collect().outputs]
+        return self._worker.collect()
 
     def _add(self, draft: _Draft, pick: TokenLogprobs | None, budget: Budget) -> bool:
         """Return whether to draft on."""

@@ -75,8 +75,9 @@ class Scores(NamedTuple):
 class StepResult(NamedTuple):
     outputs: list[Output]
     shape: Shape  # that the call was padded to
-    seconds: float  # from its launch until it was collected
+    seconds: float  # that the device took
     scores: Scores | None = None  # of a "score" call that has no targets
+    is_typical: bool = True  # False if `seconds` includes compiling or capturing
 
 
 class Admit(NamedTuple):

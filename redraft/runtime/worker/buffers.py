@@ -1,8 +1,7 @@
 """The buffers of one step, allocated once from the manifest's declarations."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -40,9 +39,13 @@ class Buffer:
 class Arena:
     """Small tensors side by side, on the host and on the device, so that one copy moves all."""
 
-    def __init__(self, specs: Sequence[TensorSpec], signature: Signature, device: Device) -> None:
-        self._device, self.buffers = _pack(specs, signature, partial(_zero_bytes, device))
-        self._host, on_host = _pack(specs, signature, device.host_bytes)
+    def __init__(
+        self, specs: Sequence[TensorSpec], signature: Signature, device: Device, memory: Tensor
+    ) -> None:
+        self._device = memory
+        self._host = device.host_bytes(len(memory))
+        self.buffers = _pack(specs, signature, self._device)
+        on_host = _pack(specs, signature, self._host)
         self._arrays = {name: buffer.flat.numpy() for name, buffer in on_host.items()}
 
     def upload(self, values: Uploads) -> None:
@@ -75,9 +78,18 @@ class StepBuffers:
             dtype = getattr(torch, spec.dtype)
             return Buffer(spec, device.zeros([largest_size(spec, signature)], dtype))
 
-        self.uploads = Arena([*with_role("upload"), specs["flat_tokens"]], signature, device)
-        self.readback = Arena(with_role("readback"), signature, device)
-        self.results = {spec.name: allocate(spec) for spec in with_role("result")}
+        uploads = [*with_role("upload"), specs["flat_tokens"]]
+        readbacks = with_role("readback")
+        trees = [spec for spec in signature.outputs if spec.role == "tree"]
+        upload_bytes, readback_bytes, tree_bytes = (
+            sum(_aligned_sizes(group, signature)) for group in (uploads, readbacks, trees)
+        )
+        # All that the next step depends on, side by side, so that one message gives it to a rank.
+        self.decisions = device.zeros([readback_bytes + tree_bytes], torch.uint8)
+        self.uploads = Arena(uploads, signature, device, device.zeros([upload_bytes], torch.uint8))
+        self.readback = Arena(readbacks, signature, device, self.decisions[:readback_bytes])
+        unread = [*with_role("result"), *with_role("scratch")]
+        self.results = {spec.name: allocate(spec) for spec in unread}
         self.tables = {spec.name: allocate(spec) for spec in with_role("table")}
         ranges = {spec.name: allocate(spec) for spec in with_role("range")}
         for buffer in ranges.values():
@@ -95,10 +107,12 @@ class StepBuffers:
             self._chains[width] = {buffer.spec.name: buffer for buffer in (depths, mask)}
 
         # A step may not write over its inputs, and swapping two buffers would double the graphs.
-        trees = [spec for spec in signature.outputs if spec.role == "tree"]
-        self._tree_bytes, self._tree = _pack(trees, signature, partial(_zero_bytes, device))
-        self._next_bytes, self._next_tree = _pack(trees, signature, partial(_zero_bytes, device))
-        self._seen_bytes, self._seen_tree = _pack(trees, signature, device.host_bytes)
+        self._tree_bytes = device.zeros([tree_bytes], torch.uint8)
+        self._next_bytes = self.decisions[readback_bytes:]
+        self._seen_bytes = device.host_bytes(tree_bytes)
+        self._tree = _pack(trees, signature, self._tree_bytes)
+        self._next_tree = _pack(trees, signature, self._next_bytes)
+        self._seen_tree = _pack(trees, signature, self._seen_bytes)
         self._largest = signature.largest
         for tree in (self._tree, self._next_tree):  # a row that pads a call needs a valid tree
             tree["spec_decoding_mask"].view(self._largest).diagonal(0, 1, 2).fill_(True)
@@ -147,15 +161,11 @@ class StepBuffers:
             tree.view(self._largest)[target] = buffers[name].view(self._largest)[source]
 
 
-def _pack(
-    specs: Sequence[TensorSpec], signature: Signature, allocate: Callable[[int], Tensor]
-) -> tuple[Tensor, dict[str, Buffer]]:
-    """One run of bytes, and in it an aligned buffer for each tensor."""
-    sizes = [-(-largest_bytes(spec, signature) // ALIGNMENT) * ALIGNMENT for spec in specs]
-    whole = allocate(sum(sizes))
-    parts = zip(specs, whole.split(sizes), strict=True)
-    return whole, {s.name: Buffer(s, part.view(getattr(torch, s.dtype))) for s, part in parts}
+def _pack(specs: Sequence[TensorSpec], signature: Signature, memory: Tensor) -> dict[str, Buffer]:
+    """An aligned buffer for each tensor, in one run of bytes."""
+    parts = zip(specs, memory.split(_aligned_sizes(specs, signature)), strict=True)
+    return {spec.name: Buffer(spec, part.view(getattr(torch, spec.dtype))) for spec, part in parts}
 
 
-def _zero_bytes(device: Device, size: int) -> Tensor:
-    return device.zeros([size], torch.uint8)
+def _aligned_sizes(specs: Sequence[TensorSpec], signature: Signature) -> list[int]:
+    return [math.ceil(largest_bytes(spec, signature) / ALIGNMENT) * ALIGNMENT for spec in specs]

@@ -48,11 +48,18 @@ class Store:
 
     def write(self, row: int, slots: Sequence[int], layers: Tensor) -> None:
         """Store `layers` [L, heads, slots, head size] in those caches that are the layers'."""
+        half = layers.shape[1] // 2
+        heads = {
+            "past_key_value": slice(None),
+            "past_key": slice(half),
+            "past_value": slice(half, None),
+        }
         for spec, cache in zip(self._inputs, self.slots[:, row], strict=True):
             kind, _, index = spec.name.rpartition("_")
-            if kind == "past_key_value":
-                own = layers[int(index)].to(cache.device)
-                cache[:, list(slots)] = encode(own) if spec.dtype == "int8" else own.to(cache.dtype)
+            if kind in heads:
+                part = layers[int(index), heads[kind]].to(cache.device)
+                part = encode(part) if spec.dtype == "int8" else part.to(cache.dtype)
+                cache[:, list(slots)] = part
 
     def _source(self, flat: Tensor, signature: Signature, device: Device) -> Tensor:
         return flat

@@ -3,6 +3,7 @@
 import gc
 import math
 import mmap
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Protocol
@@ -15,6 +16,47 @@ from redraft import backends
 from redraft.runtime.worker.group import Group
 
 ALIGNMENT = 256  # of every address that TensorRT is given
+
+
+class Stopwatch(Protocol):
+    """Times the work that a device is given between `start` and `stop`, by that device's clock."""
+
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def wait(self) -> float:
+        """Wait for that work, and for none that came later. Return its seconds."""
+
+
+class HostStopwatch:
+    _started = _stopped = 0.0
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        self._stopped = time.perf_counter()
+
+    def wait(self) -> float:
+        return self._stopped - self._started
+
+
+class EventStopwatch:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream = stream
+        self._started = torch.cuda.Event(enable_timing=True)
+        self._stopped = torch.cuda.Event(enable_timing=True)
+
+    def start(self) -> None:
+        self._started.record(self._stream)
+
+    def stop(self) -> None:
+        self._stopped.record(self._stream)
+
+    def wait(self) -> float:
+        self._stopped.synchronize()
+        return self._started.elapsed_time(self._stopped) / 1000
 
 
 class Device(Protocol):
@@ -31,6 +73,8 @@ class Device(Protocol):
     def host_bytes(self, size: int) -> Tensor: ...
 
     def synchronize(self) -> None: ...
+
+    def stopwatch(self) -> Stopwatch: ...
 
     def free_bytes(self) -> int: ...
 
@@ -61,6 +105,9 @@ class Cpu:
 
     def synchronize(self) -> None:
         pass
+
+    def stopwatch(self) -> Stopwatch:
+        return HostStopwatch()
 
     def free_bytes(self) -> int:
         return backends.host_memory()
@@ -93,6 +140,9 @@ class Gpu:
 
     def synchronize(self) -> None:
         self._stream.synchronize()
+
+    def stopwatch(self) -> Stopwatch:
+        return EventStopwatch(self._stream)
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.torch_device)[0]

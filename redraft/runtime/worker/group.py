@@ -55,6 +55,12 @@ class Group:
             self._tensors.allgather([[*gathered]], [x.contiguous()]).wait()
         return gathered.flatten(0, 1)
 
+    def broadcast(self, x: Tensor) -> None:
+        """Replace it with the first rank's."""
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        self._tensors.broadcast([x], options).wait()
+
     def share(self, value: Any = None) -> Any:
         """The first rank's value. The others wait for it as long as that rank lives."""
         options = dist.BroadcastOptions()

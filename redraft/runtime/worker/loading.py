@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from redraft.format.manifest import Manifest
+from redraft.progress import Reporter
 from redraft.runtime.worker.device import Device
 from redraft.runtime.worker.executors import open_device, open_executor
 from redraft.runtime.worker.memory import memory_advice
@@ -23,4 +24,8 @@ def open_worker(manifest: Manifest, folder: Path, device: Device | None = None) 
                 runners.append(Runner(graph, executor, runners[0].settings if runners else None))
                 if executor.machine is not None:
                     self_check(graph, folder, runners[-1], executor.machine)
-    return Worker(manifest, runners, advice)
+    worker = Worker(manifest, runners, advice)
+    graphs = runners[0].executor.graphs
+    if graphs is not None and not graphs.captures_in_service:
+        worker.warm_up(Reporter(quiet=bool(device.group and device.group.rank)))
+    return worker

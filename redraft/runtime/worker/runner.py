@@ -1,7 +1,6 @@
 """One call of one graph: fill the inputs and launch, then read back and tidy the cache."""
 
 import math
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -33,7 +32,7 @@ class _Call(NamedTuple):
     shape: Shape
     places: Sequence[Place]  # the batch's, and then the padded rows'
     results: Arrays  # once the device is done
-    started: float
+    is_typical: bool  # it neither compiles nor captures
 
 
 class Runner:
@@ -52,6 +51,8 @@ class Runner:
         table = self.buffers.tables.get("token_masks")
         self._masks = MaskTable(table.view({}), device) if table else None
         self.padding, self._uploader = Padding(manifest, device), Uploader(manifest, self._masks)
+        self._stopwatch = device.stopwatch()
+        self._ranks = device.group if manifest.ranks > 1 else None
         self._bindings: dict[tuple[Shape, bool], tuple[Bindings, Arrays]] = {}
 
     def submit(self, batch: Batch) -> None:
@@ -61,8 +62,6 @@ class Runner:
             stage_rows["logprob_rows"] = range(len(batch.slots))
         stage_rows["mask_rows"] = self._send_trees(batch)
         self._launch(batch, stage_rows, self._shape_for(batch, stage_rows))
-        if batch.trees:
-            self.buffers.download_trees()
         if batch.kind == "decode":
             self.buffers.keep_trees()
         elif batch.kind == "prefill" and batch.picks:
@@ -72,9 +71,9 @@ class Runner:
         self.settings.prefetch(batch.slots)
 
     def collect(self) -> StepResult:
-        batch, shape, places, results, started = self._call
-        self.executor.device.synchronize()
-        seconds, count = time.perf_counter() - started, len(batch.places)
+        batch, shape, places, results, is_typical = self._call
+        seconds = self._stopwatch.wait()
+        count = len(batch.places)
         paths: list[Sequence[int]]
         if shape.kind == "decode":
             accepted = results["accepted_path"].tolist()[:count]
@@ -98,9 +97,8 @@ class Runner:
             self._output(row, len(path), finite[row], walks.get(row))
             for row, path in enumerate(paths)
         ]
-        return StepResult(
-            outputs, shape, seconds, self._scores() if shape.kind == "score" else None
-        )
+        scores = self._scores() if shape.kind == "score" else None
+        return StepResult(outputs, shape, seconds, scores, is_typical)
 
     def run_idle(self, shape: Shape) -> None:
         """Run a call in which every row is padding, so that its graph is captured."""
@@ -144,11 +142,19 @@ class Runner:
         if (given := batch.embeddings) is not None:
             tensors["prompt_embeds"][: len(given)] = given
         values = self._uploader.values(batch, stage_rows, shape)
-        self.buffers.uploads.upload({**values, **self.cache.uploads(places, shape)})
-        self._call = _Call(batch, shape, places, results, time.perf_counter())
+        values = {**values, **self.cache.uploads(places, shape)}
+        graphs = self.executor.graphs
+        self._call = _Call(batch, shape, places, results, graphs is None or graphs.is_warm(shape))
+        self._stopwatch.start()
+        self.buffers.uploads.upload(values)
         with self.executor.device.span("engine"):
             self.executor.launch(shape.profile(self._signature), tensors)
+        if self._ranks:  # each has picked and drafted for itself, and may have rounded differently
+            self._ranks.broadcast(self.buffers.decisions)
         self.buffers.readback.download()
+        if batch.trees:
+            self.buffers.download_trees()
+        self._stopwatch.stop()
 
     def _bind(self, shape: Shape) -> tuple[Bindings, Arrays]:
         """A call's tensors, and the host's side of those that are read back."""

@@ -10,7 +10,7 @@ from redraft.format.manifest import Manifest
 from redraft.runtime.params import SamplingParams, is_sampled
 from redraft.runtime.worker.batch import Admit
 from redraft.runtime.worker.device import Device
-from redraft.runtime.worker.noise import gumbel_noise
+from redraft.runtime.worker.noise import write_noise
 
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 # On a GPU a stage runs over every row if any row needs it. With these it changes nothing: so low a
@@ -151,8 +151,7 @@ class Settings:
                 rows.append(text.slot * self._ring + position % self._ring)
             text.noise_end = first + self._ring
         if draws:
-            noise = gumbel_noise(draws, self._vocab_size, self._device)
-            self.tables["noise"].flatten(0, 1).index_copy_(0, self._index(rows), noise)
+            write_noise(self.tables["noise"].flatten(0, 1), self._index(rows), draws)
 
     def _index(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long).to(self._device, non_blocking=True)

@@ -63,6 +63,12 @@ class Shape(NamedTuple):
     def profile(self, signature: Signature) -> str:
         if not self.repeats:
             return "prompt"
+        # Nearer, as a ratio, to a full batch than to one request.
+        if (
+            "batch" in signature.profiles
+            and self.batch**2 > signature.profiles["batch"]["batch"].max
+        ):
+            return "batch"
         return "plain" if self.nodes == 1 and "plain" in signature.profiles else "generation"
 
 
@@ -84,13 +90,13 @@ class Padding:
         self.empty_stages = True  # False where the back end cannot run a stage over no rows
         self._present = [name in self._signature.tensors for name in Stages._fields]
         most_rows, most_nodes = manifest.max_batch_size, manifest.max_nodes
-        capacity, least = self._signature.largest["context"], device.least_context
+        capacity = self._signature.largest["context"]
         if self.exact:
             self.batches, self.tree_sizes = [*range(1, most_rows + 1)], [*range(1, most_nodes + 1)]
             self.contexts = [*range(self._block_size, capacity + 1, self._block_size)]
         else:
             self.batches, self.tree_sizes = _ladder(1, most_rows), powers_of_two(most_nodes)
-            self.contexts = _ladder(least, capacity)
+            self.contexts = _ladder(max(device.least_context, self._block_size), capacity)
 
     def pad(self, shape: Shape) -> Shape:
         """`shape.context` is the longest row's cached tokens, without the nodes."""
@@ -111,9 +117,15 @@ class Padding:
         specs, least = self._signature.tensors, int(not self.empty_stages)
         stages = shape.stages._asdict().items()
         skips = shape.kind == "draft" and self.empty_stages
+        profile = self._signature.profiles[shape.profile(self._signature)]
+        queries = {}
+        if "padded_nodes" in profile:  # a plan that reads its cache in place
+            queries["padded_nodes"] = max(shape.nodes, profile["padded_nodes"].min)
+            queries["packed_nodes"] = shape.batch * max(shape.nodes, profile["packed_nodes"].min)
         return {
+            **queries,
             "batch": shape.batch,
-            "width": self._signature.profiles[shape.profile(self._signature)]["width"].max,
+            "width": profile["width"].max,
             "nodes": shape.nodes,
             "scored": shape.nodes if shape.kind in ("decode", "score") else 1,
             "context": shape.context,

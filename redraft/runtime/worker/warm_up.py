@@ -11,7 +11,9 @@ _MOST_NODES = 512  # in a batch. Larger steps are compute-bound, and seldom chos
 def warm_up(runner: Runner, kind: Kind, reporter: Reporter) -> None:
     if (graphs := runner.executor.graphs) is None or not graphs.capturable:
         return
-    shapes = common_shapes(runner.padding, kind)
+    shapes = [shape for shape in common_shapes(runner.padding, kind) if not graphs.is_warm(shape)]
+    if not shapes:
+        return
     title = f"Capturing {len(shapes)} CUDA graphs"
     with graphs.preparing(), reporter.task(title, len(shapes)) as advance:
         for shape in shapes:
@@ -21,7 +23,7 @@ def warm_up(runner: Runner, kind: Kind, reporter: Reporter) -> None:
 
 
 def common_shapes(padding: Padding, kind: Kind) -> list[Shape]:
-    """For each batch and tree: a short context, greedy and not, and a shape that covers all."""
+    """For each batch and tree: a short context, greedy and with top-p, and one that covers all."""
     shapes: list[Shape] = []
     short, longest = round_up(_COMMON_CONTEXT, padding.contexts), padding.contexts[-1]
     for batch in powers_of_two(padding.batches[-1]):
@@ -32,8 +34,9 @@ def common_shapes(padding: Padding, kind: Kind) -> list[Shape]:
         else:  # a draft token follows the last, or the one token that the model has added
             greedy, sizes = Stages(logprob_rows=batch), padding.tree_sizes[:2]
             every = every._replace(draft_rows=0, chain_rows=0)
+        top_p = greedy._replace(sample_rows=batch, top_p_rows=batch)
         if not padding.empty_stages:
-            greedy = every = padding.every_stage(batch)
-        for context, stages in ((short, greedy), (short, every), (longest, every)):
+            greedy = top_p = every = padding.every_stage(batch)
+        for context, stages in ((short, greedy), (short, top_p), (longest, every)):
             shapes += [Shape(kind, 0, batch, nodes, context, stages) for nodes in sizes]
     return [*dict.fromkeys(shapes)]

@@ -1,7 +1,7 @@
 """Replaying decode steps as CUDA graphs, one for each shape."""
 
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,6 +14,8 @@ MOST_GRAPHS = 256
 # In plain steps, for each run that is not yet replayed: a context, a launch, and the capture.
 # This and the terms of `_work` are worked out for an 8B model. No GPU has measured them.
 _CAPTURE_COST = 4.0
+# At least, for a step that runs stages which it does not need: each has many kernels of its own.
+_IDLE_STAGES_COST = 0.25
 
 
 class Graph(NamedTuple):
@@ -39,7 +41,9 @@ class GraphCache:
         self._covers: dict[Shape, Shape | None] = {}
         self._wasted: defaultdict[Shape, float] = defaultdict(float)
         self.runs_to_settle = runs_to_settle
+        self._runs: Counter[Shape] = Counter()  # of the shapes that repeat
         self.capturable = True
+        self.captures_in_service = True  # and not only while it is preparing
         self.is_preparing = False
 
     def __len__(self) -> int:
@@ -63,17 +67,26 @@ class GraphCache:
             self._covers[wanted] = min(larger, key=_work, default=None)
         if (cover := self._covers[wanted]) is None:
             return wanted
-        self._wasted[wanted] += _work(cover) / _work(wanted) - 1
-        if self._wasted[wanted] < _CAPTURE_COST * self.runs_to_settle or not self.capturable:
+        waste = _work(cover) / _work(wanted) - 1
+        if [*map(bool, cover.stages)] != [*map(bool, wanted.stages)]:
+            waste = max(waste, _IDLE_STAGES_COST)
+        self._wasted[wanted] += waste
+        if self._wasted[wanted] < _CAPTURE_COST * self.runs_to_settle or not self._may_capture:
             return cover
         del self._wasted[wanted]
         return wanted
 
+    def is_warm(self, shape: Shape) -> bool:
+        """Whether a step of this shape has nothing left to compile or capture."""
+        return self._runs[shape] >= self.runs_to_settle
+
     def launch(self, profile: str, tensors: Bindings) -> None:
+        if tensors.shape.repeats:
+            self._runs[tensors.shape] += 1
         if (graph := self._graphs.get(tensors.shape)) is not None:
             self._graphs.move_to_end(tensors.shape)
             graph.replay()
-        elif self.capturable and tensors.shape.repeats:
+        elif self._may_capture and tensors.shape.repeats:
             self._run_and_capture(profile, tensors)
         else:
             self._launch(profile, tensors)
@@ -81,6 +94,11 @@ class GraphCache:
     def clear(self) -> None:
         self._graphs.clear()
         self._covers.clear()
+        self._runs.clear()
+
+    @property
+    def _may_capture(self) -> bool:
+        return self.capturable and (self.captures_in_service or self.is_preparing)
 
     def _run_and_capture(self, profile: str, tensors: Bindings) -> None:
         try:
@@ -97,7 +115,8 @@ class GraphCache:
             return
         self._graphs[tensors.shape] = graph
         if len(self._graphs) > MOST_GRAPHS:
-            self._graphs.popitem(last=False)
+            oldest, _ = self._graphs.popitem(last=False)
+            del self._runs[oldest]
         self._covers.clear()
 
 

@@ -132,6 +132,8 @@ class TensorRTExecutor:
         self._save_kernels()
         runs = RTX_RUNS_TO_CAPTURE if is_rtx else 1
         self.graphs = GraphCache(self.device, self._launch_without_graph, self._capture, runs)
+        # A split plan's new context waits for the other ranks with the interpreter's lock held.
+        self.graphs.captures_in_service = self._communicator is None
 
     def _load_kernels(self) -> None:
         """A cache from another GPU, driver or version is turned down, and later replaced."""

@@ -16,9 +16,10 @@ from redraft import backends
 from redraft.format.manifest import FORMAT_VERSION, WEIGHT_SHARDS, Manifest
 from redraft.format.tensors import Signature
 from redraft.models.layers import Attention
-from redraft.models.spec import UnknownKind, from_json
+from redraft.models.spec import UnknownKind, from_json, to_json
 from redraft.models.weights import Weights, fill
 from redraft.plugins.collectives import AllGather, Collective
+from redraft.plugins.triton import triton_works
 from redraft.runtime.worker.device import Cpu, Device, Gpu
 from redraft.runtime.worker.executors.graphs import Graph, GraphCache
 from redraft.runtime.worker.group import Group
@@ -37,7 +38,13 @@ class TorchExecutor:
     machine = None
 
     def __init__(
-        self, manifest: Manifest, folder: Path, device: Device, weights: Weights | None = None
+        self,
+        manifest: Manifest,
+        folder: Path,
+        device: Device,
+        weights: Weights | None = None,
+        *,
+        eager: bool = False,
     ) -> None:
         self.device = device
         if weights is None:
@@ -52,8 +59,10 @@ class TorchExecutor:
         self._fresh = {i: spec.name for i, spec in enumerate(results) if spec.role == "fresh"}
         self.graphs: GraphCache | None = None
         self._compiling: Callable[[], AbstractContextManager[object]] = nullcontext
-        if isinstance(device, Gpu):
-            compile_layers(self.step)
+        if isinstance(device, Gpu) and not eager:
+            if triton_works():
+                compile_layers(self.step)
+                compile_tree_logic(self.step)
             # For each run, since torch keeps this setting by thread.
             self._compiling = partial(
                 torch._dynamo.config.patch, recompile_limit=_MOST_COMPILATIONS
@@ -126,6 +135,16 @@ def with_todays_step(manifest: Manifest, folder: Path) -> Manifest:
     )
 
 
+def for_one_request(graph: Manifest, cache_blocks: int) -> Manifest:
+    """The same step on one rank, with a batch of one, and so many blocks if its cache is paged."""
+    step = from_json(graph.step)
+    step = replace(step, decoder=replace(step.decoder, ranks=1))
+    if step.cache_blocks:
+        step = replace(step, cache_blocks=cache_blocks)
+    signature = declare(step, 1, graph.prompt_chunk, step.draft_len)
+    return replace(graph, step=to_json(step), signature=signature)
+
+
 def compile_layers(step: Step, **options: Any) -> None:
     """Compile what lies between two attention kernels. Layers are alike, so each part compiles
     once, in seconds, where the whole step would take minutes for every combination of stages."""
@@ -134,3 +153,11 @@ def compile_layers(step: Step, **options: Any) -> None:
         part = "project" if isinstance(layer.attention, Attention) else "forward"
         setattr(layer.attention, part, torch.compile(getattr(layer.attention, part), **options))
         layer.feed_forward = torch.compile(layer.feed_forward, **options)
+
+
+def compile_tree_logic(step: Any, **options: Any) -> None:
+    """Each of these is many tiny ops, which become a few kernels."""
+    for name in ("merge_chains", "verify", "next_tree"):
+        setattr(step, name, torch.compile(getattr(step, name), **options))
+    if step.drafter is not None and not step.drafter.config.caches:
+        step.drafter.propose = torch.compile(step.drafter.propose, **options)

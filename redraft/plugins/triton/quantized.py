@@ -27,7 +27,14 @@ _FIRST_WITH_FP8 = (8, 9)
 @triton.jit
 def _expand(codes, dtype: tl.constexpr, PRECISION: tl.constexpr, HAS_FP8: tl.constexpr):
     """A tile of codes as its levels, which every 16-bit type holds exactly."""
-    if PRECISION == "int4":
+    if PRECISION == "":
+        levels = codes
+    elif PRECISION == "fp4":
+        # Moved to fp16's places, a nibble's bits stand for the number over 2^14.
+        nibbles = tl.interleave(codes & 0xF, codes >> 4).to(tl.uint16)
+        bits = ((nibbles & 8) << 12) | ((nibbles & 7) << 9)
+        levels = (bits.to(tl.float16, bitcast=True) * 16384).to(dtype)
+    elif PRECISION == "int4":
         # From 128 in bf16, and 1024 in fp16, the lowest bits count in ones. So both nibbles become
         # numbers in two operations, where converting each would take longer than reading it.
         half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
@@ -48,6 +55,49 @@ def _expand(codes, dtype: tl.constexpr, PRECISION: tl.constexpr, HAS_FP8: tl.con
     return levels
 
 
+@triton.jit
+def sum_products(
+    x,  # [rows, INPUTS]
+    codes,  # [outputs, INPUTS / PER_BYTE], or with no PRECISION the weights themselves
+    scales,  # [outputs, INPUTS / BLOCK]
+    row,  # [ROW_TILE], of x
+    output,  # [OUTPUT_TILE], of the codes
+    first_tile,
+    TILES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+):
+    """[OUTPUT_TILE, ROW_TILE] in fp32, over TILES tiles of the inputs."""
+    PER_BYTE: tl.constexpr = 2 if PRECISION == "int4" or PRECISION == "fp4" else 1
+    TILE_BLOCKS: tl.constexpr = (INPUT_TILE + BLOCK - 1) // BLOCK
+    x += row[None, :] * INPUTS + tl.arange(0, INPUT_TILE)[:, None]
+    codes += output[:, None] * (INPUTS // PER_BYTE)
+    codes += tl.arange(0, INPUT_TILE // PER_BYTE)[None, :]
+    scales += output[:, None] * (INPUTS // BLOCK)
+
+    # The weights are the left operand: the only one that an H100 multiplies from registers.
+    summed = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
+    for tile in range(TILES):
+        index = first_tile + tile
+        values = tl.load(x + index * INPUT_TILE)
+        packed = tl.load(codes + index * (INPUT_TILE // PER_BYTE))
+        weights = _expand(packed, values.dtype, PRECISION, HAS_FP8)
+        if BLOCK < INPUTS:
+            blocks = index * INPUT_TILE // BLOCK + tl.arange(0, TILE_BLOCKS)
+            grouped = tl.reshape(weights, [OUTPUT_TILE, TILE_BLOCKS, INPUT_TILE // TILE_BLOCKS])
+            grouped *= tl.load(scales + blocks[None, :])[:, :, None]
+            weights = tl.reshape(grouped, [OUTPUT_TILE, INPUT_TILE])
+        summed = tl.dot(weights, values, summed, input_precision="ieee")
+    if BLOCK == INPUTS and PRECISION != "":
+        summed *= tl.load(scales).to(tl.float32)
+    return summed
+
+
 # Not specialised, so that a new number of rows with the same tiles compiles nothing.
 @triton.jit(do_not_specialize=["rows"])
 def multiply_a_split(
@@ -66,33 +116,16 @@ def multiply_a_split(
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
 ):
-    PER_BYTE: tl.constexpr = 2 if PRECISION == "int4" else 1
-    TILE_BLOCKS: tl.constexpr = (INPUT_TILE + BLOCK - 1) // BLOCK
+    TILES: tl.constexpr = INPUTS // INPUT_TILE // SPLITS
     row = tl.program_id(0).to(tl.int64) * ROW_TILE + tl.arange(0, ROW_TILE)
     output = tl.program_id(1).to(tl.int64) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
     split = tl.program_id(2)
     # A tile that overhangs reads the last row again, so the loop needs no masks.
     read_row, read_output = tl.minimum(row, rows - 1), tl.minimum(output, OUTPUTS - 1)
-    x += read_row[None, :] * INPUTS + tl.arange(0, INPUT_TILE)[:, None]
-    codes += read_output[:, None] * (INPUTS // PER_BYTE)
-    codes += tl.arange(0, INPUT_TILE // PER_BYTE)[None, :]
-    scales += read_output[:, None] * (INPUTS // BLOCK)
-
-    # The weights are the left operand: the only one that an H100 multiplies from registers.
-    summed = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
-    for tile in range(INPUTS // INPUT_TILE // SPLITS):
-        index = split * (INPUTS // INPUT_TILE // SPLITS) + tile
-        values = tl.load(x + index * INPUT_TILE)
-        packed = tl.load(codes + index * (INPUT_TILE // PER_BYTE))
-        weights = _expand(packed, values.dtype, PRECISION, HAS_FP8)
-        if BLOCK < INPUTS:
-            blocks = index * INPUT_TILE // BLOCK + tl.arange(0, TILE_BLOCKS)
-            grouped = tl.reshape(weights, [OUTPUT_TILE, TILE_BLOCKS, INPUT_TILE // TILE_BLOCKS])
-            grouped *= tl.load(scales + blocks[None, :])[:, :, None]
-            weights = tl.reshape(grouped, [OUTPUT_TILE, INPUT_TILE])
-        summed = tl.dot(weights, values, summed, input_precision="ieee")
-    if BLOCK == INPUTS:
-        summed *= tl.load(scales).to(tl.float32)
+    summed = sum_products(
+        x, codes, scales, read_row, read_output, split * TILES,
+        TILES, INPUTS, BLOCK, PRECISION, HAS_FP8, ROW_TILE, OUTPUT_TILE, INPUT_TILE,
+    )  # fmt: skip
 
     cells = (split * rows + row[None, :]) * OUTPUTS + output[:, None]
     real = (row < rows)[None, :] & (output < OUTPUTS)[:, None]
@@ -119,8 +152,8 @@ def tiles(
         output_tile, warps, programs = 64, 4, 3 * _MULTIPROCESSORS
     else:  # bound by arithmetic: one large program on each
         row_tile, output_tile, warps, programs = 128, 128, 8, _MULTIPROCESSORS
-    codes_a_byte = 2 if precision == "int4" else 1
-    longest = min(_LINE_BYTES * codes_a_byte, _TILE_BYTES // (row_tile * element_size))
+    bits = {"int4": 4, "fp4": 4, "": 8 * element_size}.get(precision, 8)
+    longest = min(_LINE_BYTES * 8 // bits, _TILE_BYTES // (row_tile * element_size))
     # fp32 has no tensor cores here, so its expanded weights pass through shared memory as well.
     input_tile = math.gcd(inputs, longest if element_size == 2 else min(longest, 64))
     unsplit = math.ceil(rows / row_tile) * math.ceil(outputs / output_tile)
@@ -130,7 +163,7 @@ def tiles(
         "ROW_TILE": row_tile,
         "OUTPUT_TILE": output_tile,
         "INPUT_TILE": input_tile,
-        "num_warps": warps,
+        "num_warps": warps if element_size == 2 else 8,  # with fewer, fp32 spills
         "num_stages": 3,
     }
 
@@ -152,7 +185,7 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, precision: str) -> Tensor
         OUTPUTS=outputs,
         BLOCK=inputs // scales.shape[1],
         PRECISION=precision,
-        HAS_FP8=_has_fp8(x),
+        HAS_FP8=has_fp8(x),
         **sizes,
     )
     if splits > 1:
@@ -162,5 +195,5 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, precision: str) -> Tensor
     return product
 
 
-def _has_fp8(x: Tensor) -> bool:
+def has_fp8(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.get_device_capability(x.device) >= _FIRST_WITH_FP8

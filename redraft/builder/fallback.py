@@ -1,0 +1,28 @@
+"""When `--backend auto` takes torch on a GPU that has TensorRT."""
+
+from redraft.backends import Choice
+from redraft.format.recipe import PLAN_OPTIONS, Recipe
+from redraft.models.decoder import DecoderConfig
+
+
+def may_use_torch(recipe: Recipe) -> bool:
+    """An option that only a plan reads asks for one, as naming the back end does."""
+    has_plan_option = any(getattr(recipe, name) is not None for name in PLAN_OPTIONS)
+    return recipe.backend == "auto" and not has_plan_option and not recipe.keep_onnx
+
+
+def best_for(recipe: Recipe, choice: Choice, model: DecoderConfig | None = None) -> Choice:
+    """`choice`, unless it is for a plan that would be slow or might not load."""
+    if choice.backend != "tensorrt" or not may_use_torch(recipe):
+        return choice
+    if recipe.ranks > 1:
+        return on_torch("since TensorRT may refuse to load a plan that is split with --tp-size")
+    if recipe.kv_dtype:
+        return on_torch("since a plan would copy the int8 cache at every step")
+    if model is not None and model.has_experts:
+        return on_torch("since a plan would copy the experts' weights at every step")
+    return choice
+
+
+def on_torch(reason: str) -> Choice:
+    return Choice("torch", for_gpu=True, library=None, reason=reason)

@@ -1,0 +1,140 @@
+"""A plan is compared with the torch step before it is installed, here on the double."""
+
+import pickle
+import re
+
+import onnx
+import pytest
+
+from redraft.errors import PlanError
+from redraft.format.manifest import Manifest
+from tests.support import engines, families, tensorrt_double, tiny
+from tests.support.cli import redraft_command
+
+LIMITS = ("--max-seq-len", 64, "--max-batch-size", 4, "--dtype", "fp32")
+
+
+@pytest.fixture
+def build(checkpoint, drafter, tmp_path):
+    """Runs `redraft build` on a stand-in GPU. `spoil` is given each plan's graph."""
+
+    def run(*flags, spoil=None, model=checkpoint):
+        def compile_plan(folder, *others):
+            compiled = tensorrt_double.compile_plan(folder, *others)
+            graph, profiles = pickle.loads((folder / "model.plan").read_bytes())
+            graph = onnx.load_from_string(graph)
+            spoiled = spoil and spoil(graph.graph)
+            (folder / "model.plan").write_bytes(
+                spoiled or pickle.dumps((graph.SerializeToString(), profiles))
+            )
+            return compiled
+
+        with (
+            engines.building_on(engines.DOUBLE, "tensorrt_rtx"),
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setattr("redraft.builder.graph_files.compile_plan", compile_plan)
+            drafting = ("--drafter", drafter) if model is checkpoint else ()
+            return redraft_command(
+                "build", model, "--out", tmp_path / "e", *drafting, *LIMITS, *flags
+            )
+
+    return run
+
+
+def nodes(graph, op_type, stage):
+    found = [n for n in graph.node if n.op_type == op_type and n.name.startswith(stage)]
+    assert found
+    return found
+
+
+def wrong_activation(graph):
+    nodes(graph, "Sigmoid", "mlp")[-1].op_type = "Tanh"
+
+
+def nodes_see_their_siblings(graph):
+    """Each node attends to all that come before it, which is right for a prompt alone."""
+    for node in graph.node:
+        node.input[:] = ["causal" if name == "tree_mask" else name for name in node.input]
+    true = onnx.helper.make_tensor("true", onnx.TensorProto.BOOL, [1], [True])
+    graph.node.insert(0, onnx.helper.make_node("Trilu", ["all"], ["causal"], upper=0))
+    graph.node.insert(0, onnx.helper.make_node("ConstantOfShape", ["size"], ["all"], value=true))
+    graph.node.insert(0, onnx.helper.make_node("Shape", ["tree_mask"], ["size"]))
+
+
+def draws_the_least_likely(graph):
+    nodes(graph, "ReduceMax", "sampling")[-1].op_type = "ReduceMin"
+
+
+def will_not_load(graph):
+    return b"not a plan"
+
+
+def will_not_compile(graph):
+    raise PlanError("TensorRT could not compile the step: no tactic.")
+
+
+FAULTS = {
+    wrong_activation: "in a prompt, the plan's logits differ from the torch step's",
+    nodes_see_their_siblings: "in a tree",
+    draws_the_least_likely: "the plan's token does not fit its logits",
+    will_not_load: "does not run here.*not compatible",
+    will_not_compile: "no tactic",
+}
+
+
+def test_a_right_plan_is_marked_as_proved(build, tmp_path):
+    assert build().status == 0
+    assert "a stand-in GPU" in Manifest.read(tmp_path / "e").proved_on
+    assert "a stand-in GPU" in redraft_command("inspect", tmp_path / "e").out
+
+
+@pytest.mark.parametrize("spoil", FAULTS, ids=lambda spoil: spoil.__name__)
+def test_a_plan_that_fails_is_never_installed(build, spoil, tmp_path):
+    outcome = build("--backend", "tensorrt", spoil=spoil)
+    assert outcome.status == 2 and re.search(FAULTS[spoil], outcome.err)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("spoil", [wrong_activation, will_not_load, will_not_compile])
+def test_auto_falls_back_to_torch_and_says_why(build, spoil, tmp_path):
+    outcome = build(spoil=spoil)
+    assert outcome.status == 0 and re.search(FAULTS[spoil], outcome.err)
+    assert Manifest.read(tmp_path / "e").recipe.backend == "torch"
+    assert not [*tmp_path.glob("e/model.*")]
+
+
+def test_a_plan_for_another_gpu_is_installed_as_unproved(build, tmp_path):
+    outcome = build("--gpu-targets", "sm_120", spoil=will_not_load)
+    assert outcome.status == 0 and "unproved. This machine has no sm_120 GPU" in outcome.err
+    assert Manifest.read(tmp_path / "e").proved_on is None
+    assert "unproved" in redraft_command("inspect", tmp_path / "e").out
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "reason"),
+    [
+        ("mixtral", (), "copy the experts' weights"),
+        ("gpt2", ("--tp-size", 2), "split with --tp-size"),
+        ("gpt2", ("--kv-cache", "paged", "--kv-dtype", "int8"), "copy the int8 cache"),
+    ],
+)
+def test_auto_takes_torch_where_a_plan_would_be_worse(build, family, flags, reason, tmp_path):
+    model = tiny.save(families.random_model(family), tmp_path / "model")
+    outcome = build(*flags, model=model, spoil=will_not_compile)
+    assert re.search(f"Back end: torch in fp32, since .*{reason}", outcome.err)
+
+
+@pytest.mark.parametrize(
+    ("family", "drafter", "options"),
+    [
+        ("llama", "model", {"kv_cache": "paged", "dtype": "bf16", "chunk": 16}),
+        ("llama", "self", {"gpu": (8, 6), "dtype": "fp16", "max_batch_size": 1}),
+        ("qwen3_5_text", "ngram", {"kv_cache": "paged", "kv_dtype": "int8"}),
+        ("llama", "none", {"tp_size": 2, "max_seq_len": 8}),
+    ],
+)
+def test_other_kinds_of_plan_are_proved(family, drafter, options, tmp_path):
+    model = tiny.random_model() if family == "llama" else families.random_model(family)
+    engines.engine_for(model, tmp_path, engines.DOUBLE, drafter, prove=True, **options).close()
+    assert Manifest.read(tmp_path / "engine").proved_on
