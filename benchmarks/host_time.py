@@ -47,7 +47,10 @@ def serve_measurements():
 
     StandInGpu.capture = timed_capture
     StandInGpu.synchronize = timed_synchronize
-    StandInGpu.scope = Cpu.scope  # deferring torch's ops would take the host's time
+    # Nothing is deferred, since that would take the host's time.
+    StandInGpu.scope = Cpu.scope
+    if stand_in := sys.modules.get("tests.support.stand_in_gpu"):
+        stand_in.Stream.enqueue = lambda stream, work: work()
     limits = {"beams": 8, "draft_len": 5, "max_nodes": 32, "max_seq_len": 256, "max_batch_size": 8}
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny.random_model(num_hidden_layers=32)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from redraft import SamplingParams
+from redraft.errors import GenerationError
 from redraft.progress import Reporter
 from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors import graphs
@@ -82,6 +83,28 @@ def test_a_greedy_row_breaks_ties_alike_beside_sampled_ones(tmp_path, monkeypatc
     beside, _ = engine.generate([[1], [1]], [greedy, sampled])
     assert beside.token_ids == reference.greedy(model, [1], 20)
     assert not any(token % 2 for token in beside.token_ids)
+
+
+def test_an_overflow_early_in_a_prompt_fails_that_request_alone(tmp_path):
+    """A pool that is read in place holds zeros for it, so the later chunks look fine."""
+    model = tiny.reciting_model()
+    with torch.no_grad():
+        model.model.embed_tokens.weight[7] = math.nan
+    engine = engines.engine_for(model, tmp_path, engines.DOUBLE, "none", kv_cache="paged", chunk=16)
+    with pytest.raises(GenerationError, match="not finite") as caught:
+        engine.generate([[7] + [1] * 20, "a"], SamplingParams(max_tokens=3))
+    assert [result and result.text for result in caught.value.results] == [None, "bcd"]
+
+
+def test_a_lone_top_p_request_soon_runs_no_other_stage(model, tmp_path, monkeypatch):
+    engine = warmed_up(model, tmp_path, monkeypatch, "none", "linear")
+    executor, stages = engines.executor_of(engine), []
+    launch = executor.launch
+    monkeypatch.setattr(
+        executor, "launch", lambda p, t: stages.append(t.shape.stages) or launch(p, t)
+    )
+    engine.generate([[1]], SamplingParams(max_tokens=60, ignore_eos=True, temperature=1, top_p=0.9))
+    assert sum(bool(each.control_rows) for each in stages) <= 16 < len(stages) / 3
 
 
 def test_a_padded_row_that_overflows_spoils_no_later_request(tmp_path, monkeypatch):

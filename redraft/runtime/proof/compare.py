@@ -30,7 +30,8 @@ from redraft.runtime.worker.worker import Worker
 
 # How far apart two logit vectors may lie, as a share of their spread. See docs/building.md.
 _ROUNDING = {"float32": 0.05, "float16": 0.05, "bfloat16": 0.25}
-_FP8_ROUNDING = 0.5  # a plan rounds the activations too, and torch does not
+# With fp8 a plan rounds the activations too. With experts, rounding may wake another one.
+_COARSE_ROUNDING = 0.5
 _TOP_P_SLACK, _LOGIT_SLACK = 0.01, 0.002  # within which a plan's cutoffs may fall
 _OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
 _REMEDY = "Try another --dtype or --opt-level, or use --backend torch."
@@ -75,7 +76,8 @@ def _try_the_plan(manifest: Manifest, folder: Path) -> tuple[str, list[Observati
 
 def _compare(graph: Manifest, weights: Weights, observations: list[Observation], gpu: str) -> None:
     step = from_json(graph.step)
-    limit = _FP8_ROUNDING if step.has_fp8_kernels else _ROUNDING[step.dtype]
+    is_coarse = step.has_fp8_kernels or step.decoder.has_experts
+    limit = _COARSE_ROUNDING if is_coarse else _ROUNDING[step.dtype]
     expected = _torch_logits(graph, weights, [each.tokens for each in observations])
     for observation, logits in zip(observations, expected, strict=True):
         if not logits.isfinite().all():
