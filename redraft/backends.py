@@ -18,6 +18,7 @@ class Choice(NamedTuple):
     for_gpu: bool
     library: str | None  # the TensorRT module that compiles the plan
     reason: str
+    in_place: bool = True  # whether a plan may try to read its cache in place
 
 
 def gpu_capability() -> tuple[int, int] | None:

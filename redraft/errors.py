@@ -19,6 +19,10 @@ class ContextError(PromptError):
     """A prompt leaves no room in the context."""
 
 
+class BusyError(RedraftError):
+    """Nothing is wrong with the request, but there is no room for it just now."""
+
+
 class CheckpointError(RedraftError):
     """A model or a drafter is missing, damaged or unsupported."""
 
@@ -45,6 +49,14 @@ class PlanLimitError(PlanError, OptionError):
 
 class UnprovedError(PlanError):
     """A plan cannot be tried on this machine, so nothing is known against it."""
+
+
+class NoReferenceError(UnprovedError):
+    """A plan runs, but the torch step that it should be compared with does not."""
+
+
+class FusionError(PlanError):
+    """TensorRT has no fused kernel for attention that reads its cache in place."""
 
 
 class EngineError(RedraftError):

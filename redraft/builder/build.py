@@ -22,7 +22,14 @@ from redraft.builder.targets import choose_targets
 from redraft.checkpoints.checkpoint import Checkpoint, open_model
 from redraft.checkpoints.generation_config import sampling_keys
 from redraft.checkpoints.tokenizer import Tokenizer, end_tokens
-from redraft.errors import BuildError, PlanError, RedraftError, UnprovedError
+from redraft.errors import (
+    BuildError,
+    FusionError,
+    NoReferenceError,
+    PlanError,
+    RedraftError,
+    UnprovedError,
+)
 from redraft.format.manifest import (
     DRAFT_FOLDER,
     MANIFEST,
@@ -70,10 +77,14 @@ def build_engine(recipe: Recipe, out: Path, reporter: Reporter, prove: Prover) -
             if not fallback.may_use_torch(recipe):
                 raise
             reporter.say(f"The plan is dropped. {cause.problem}")
-        shutil.rmtree(folder)
-        folder.mkdir()
+        _empty(folder)
         choice = fallback.on_torch("since no plan could be compiled and proved")
         return _build(recipe, model, choice, folder, reporter, prove)
+
+
+def _empty(folder: Path) -> None:
+    shutil.rmtree(folder)
+    folder.mkdir()
 
 
 def _read_model(recipe: Recipe, reporter: Reporter) -> _Model:
@@ -91,7 +102,12 @@ def _build(
     recipe: Recipe, model: _Model, choice: Choice, folder: Path, reporter: Reporter, prove: Prover
 ) -> Manifest:
     resolved = resolve(recipe, model.checkpoint, choice, reporter)
-    manifest = _write_engine(resolved, model, choice, folder, reporter)
+    try:
+        manifest = _write_engine(resolved, model, choice, folder, reporter)
+    except FusionError as cause:  # decomposed, it would run over the cache's whole capacity
+        reporter.say(f"{cause} The plan will copy each request's context instead.")
+        _empty(folder)
+        manifest = _write_engine(resolved, model, choice._replace(in_place=False), folder, reporter)
     if choice.backend != "tensorrt":
         return manifest
     try:
@@ -100,7 +116,7 @@ def _build(
         with reporter.task("Comparing the plan with the torch step"):
             manifest = replace(manifest, proved_on=prove(folder, _whole_weights(resolved)))
     except UnprovedError as cause:
-        if fallback.may_use_torch(recipe):
+        if fallback.may_use_torch(recipe) and not isinstance(cause, NoReferenceError):
             raise
         reporter.say(f"The plan is unproved. {cause} Run `redraft verify` where it will be used.")
     manifest.write(folder)

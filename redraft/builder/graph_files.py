@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from redraft.backends import Choice
 from redraft.builder import tracing
+from redraft.builder.limits import pool_is_too_large
 from redraft.builder.onnx_writer import write_onnx
 from redraft.builder.plan import compile_plan
 from redraft.builder.targets import choose_targets, copying_targets
 from redraft.builder.torch_writer import write_safetensors
+from redraft.errors import FusionError
 from redraft.format.manifest import GRAPH, GRAPH_DATA
 from redraft.format.recipe import Recipe
 from redraft.format.tensors import Signature
@@ -45,10 +47,18 @@ def write_graph(
         return GraphFiles(*write_onnx(model, signature, lowerings, weights, folder, narrow=True))
 
     copying = copying_targets(choose_targets(recipe, choice))
-    lowerings = lower_tensorrt.lowerings(step.dtype, in_place=not copying)
+    in_place = choice.in_place and not copying and not pool_is_too_large(step, signature)
+    lowerings = lower_tensorrt.lowerings(step.dtype, in_place=in_place)
     written = write_onnx(model, with_separate_caches(signature), lowerings, weights, folder)
     with reporter.task("Compiling the plan"):
         compiled = compile_plan(folder, written.signature, choice.library, recipe)
+    if compiled.fusion_failed and any(spec.role == "scratch" for spec in written.signature.outputs):
+        raise FusionError("TensorRT has no kernel that reads this model's cache in place.")
+    if pool_is_too_large(step, signature):
+        reporter.say(
+            "The pool is too large to be read in place, so each step gathers the live context. A "
+            "lower --cache-memory or --max-batch-size would avoid that."
+        )
     if step.decoder.has_experts:
         reporter.say(
             "TensorRT's own layer for experts is not used. A step gathers as many experts as its "

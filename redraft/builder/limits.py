@@ -46,10 +46,20 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[Largest]:
         return [*found, Largest("a layer's cached keys", context, (rows, length))]
     halves = 2 if has_int8 else 1
     pool = Largest("a layer's pool of blocks", halves * slots * per_token // 2, (memory,))
-    if config.block_size == TILE:  # so the pool is read in place
-        queries = max(query_axes(axes)["packed_nodes"].max for axes in signature.profiles.values())
-        return [*found, pool, Largest("the mask over the pool", queries * slots, (rows, memory))]
+    if config.block_size == TILE and not pool_is_too_large(config, signature):
+        mask = Largest("the mask over the pool", _pool_mask(signature), (rows, memory))
+        return [*found, pool, mask]
     return [*found, pool, Largest("a layer's gathered keys", halves * context, (rows, length))]
+
+
+def pool_is_too_large(config: StepConfig, signature: Signature) -> bool:
+    """To be read in place, which takes a mask over all of it."""
+    return config.block_size == TILE and _pool_mask(signature) > MOST_ELEMENTS
+
+
+def _pool_mask(signature: Signature) -> int:
+    slots = next(int(spec.axes[2]) for spec in signature.inputs if spec.role == "cache")
+    return slots * max(query_axes(axes)["packed_nodes"].max for axes in signature.profiles.values())
 
 
 def check_sizes(config: StepConfig, signature: Signature) -> None:

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import jinja2
 
 from redraft.checkpoints.control_tokens import ControlTokens, Message
+from redraft.checkpoints.template_clock import OutOfTime, time_limit
 from redraft.errors import PromptError
 
+MAX_TEMPLATE_SECONDS = 5
 _ROLES = ("system", "user", "assistant", "user")
 _TAG = "7040593861"  # stands for a message's content, with the message's index after it
 _LONGEST_REASON = 500
@@ -47,6 +49,23 @@ class ChatTemplate:
         text = self._apply(messages, options)
         self._check_none_is_dropped(messages, options)
         return text
+
+    def check_calls_are_shown(self, messages: Sequence[Message], options: ChatOptions) -> None:
+        """Some templates leave out old calls by design, so one call that is shown is enough."""
+        if not any(message.get("tool_calls") for message in messages):
+            return
+        tagged = [
+            {**message, "tool_calls": [_renamed(call, _TAG) for call in message["tool_calls"]]}
+            if message.get("tool_calls")
+            else message
+            for message in messages
+        ]
+        if _TAG not in self._apply(tagged, options):
+            raise PromptError(
+                "The model's chat template would leave out the earlier calls of tools. Move them "
+                "into the messages' text, or use a template that shows them (redraft serve "
+                "--chat-template FILE)."
+            )
 
     def encode_as_text(
         self, messages: Sequence[Message], options: ChatOptions, text: str
@@ -87,14 +106,20 @@ class ChatTemplate:
             if turn["role"] == "developer" and not self._knows_developer:
                 turn["role"] = "system"
         try:
-            return self._tokenizer.apply_chat_template(
-                turns,
-                tools=list(options.tools) or None,
-                tokenize=False,
-                add_generation_prompt=opens_reply and not options.continues,
-                continue_final_message=options.continues,
-                **options.variables,
-            )
+            with time_limit(MAX_TEMPLATE_SECONDS):
+                return self._tokenizer.apply_chat_template(
+                    turns,
+                    tools=list(options.tools) or None,
+                    tokenize=False,
+                    add_generation_prompt=opens_reply and not options.continues,
+                    continue_final_message=options.continues,
+                    **options.variables,
+                )
+        except OutOfTime:
+            raise PromptError(
+                f"The model's chat template took over {MAX_TEMPLATE_SECONDS} s. Send fewer "
+                "messages or tools, or use another template."
+            ) from None
         except Exception as cause:  # a template is a program, and can fail in any way
             reason = str(cause)[:_LONGEST_REASON]
             if type(cause) is jinja2.TemplateError:  # its own call of raise_exception

@@ -38,8 +38,9 @@ class ControlTokens:
 
     def hide(self, message: Message) -> Message:
         # A reply's text keeps the added tokens that are not special, as the model wrote them.
-        patterns = {"assistant": self._special, "tool": self._any, "ipython": self._any}
-        hidden = self._hide(message, patterns.get(message["role"], self._framing))
+        # A system message that explains a tag means the token.
+        patterns = {"assistant": self._special, "system": self._framing, "developer": self._framing}
+        hidden = self._hide(message, patterns.get(message["role"], self._any))
         if "tool_calls" in message:
             hidden["tool_calls"] = self.hide_in_data(message["tool_calls"])
         return hidden

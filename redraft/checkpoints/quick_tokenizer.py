@@ -13,6 +13,8 @@ import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from redraft.format.paths import for_rust
+
 # The build writes this file only if this class then does all as transformers does.
 SUMMARY, PIPELINE = "tokenizer_summary.json", "tokenizer.json"
 _SUMMARISED = ("eos_token_id", "unk_token_id", "special_tokens_map", "chat_template")
@@ -32,7 +34,9 @@ class QuickTokenizer:
 
     def __init__(self, folder: Path, load_whole: Callable[[Any, dict[str, Any]], Any]) -> None:
         vars(self).update(json.loads((folder / SUMMARY).read_bytes()))
-        self.backend_tokenizer = inner = tokenizers.Tokenizer.from_file(str(folder / PIPELINE))
+        self.backend_tokenizer = inner = tokenizers.Tokenizer.from_file(
+            str(for_rust(folder / PIPELINE))
+        )
         inner.no_padding()
         inner.no_truncation()
         self.added_tokens_decoder = inner.get_added_tokens_decoder()

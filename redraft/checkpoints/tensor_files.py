@@ -5,7 +5,7 @@ import pickle
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from redraft.checkpoints.hub import Source
 from redraft.errors import CheckpointError
-from redraft.format.paths import stamp
+from redraft.format.paths import for_rust, stamp
 from redraft.jsonfile import read_object
 
 # In transformers' order of preference. Any other weight file in the folder is left alone.
@@ -56,7 +56,7 @@ class TensorFiles:
         self._origin = source.name
         self.stored: dict[str, StoredTensor] = {}
         # Not mapped, or a tensor would change if the file were saved again.
-        self._open = lru_cache(2)(partial(safe_open, framework="pt", backend="pread"))
+        self._open = lru_cache(2)(lambda path: safe_open(for_rust(path), "pt", backend="pread"))
         self._read_to_cut = lru_cache(2)(self.read_whole)  # codes and their scales
         files = _weight_files(source, entry_points)
         self._stamps = {path: stamp(path) for path in files}
@@ -183,7 +183,7 @@ def _list_tensors(path: Path) -> dict[str, StoredTensor]:
                 name: StoredTensor(path, name, tuple(tensor.shape), str(tensor.dtype))
                 for name, tensor in _unpickle(path).items()
             }
-        with safe_open(path, "pt") as file:
+        with safe_open(for_rust(path), "pt") as file:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             return {
                 name: StoredTensor(path, name, tuple(view.get_shape()), view.get_dtype())

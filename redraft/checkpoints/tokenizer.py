@@ -48,10 +48,10 @@ class Tokenizer:
 
     def use_template(self, template: Any) -> None:
         self._inner.chat_template, self.has_chat_template = template, bool(template)
-        self._template, ids = ChatTemplate(self._inner), self.added_ids
+        self._template = ChatTemplate(self._inner)
         # Models that never think may have these tokens too, so the template must know of them.
-        pairs = (p for p in _THOUGHT_MARKERS if {*p} <= ids.keys() and p[1] in str(template))
-        self.thought_markers = next(((ids[first], ids[last]) for first, last in pairs), None)
+        pairs = (pair for pair in _THOUGHT_MARKERS if pair[1] in str(template))
+        self.thought_markers = next(pairs, None)
 
     @classmethod
     def of_checkpoint(cls, folder: Path, adapter: Path | None = None) -> "Tokenizer | None":
@@ -126,6 +126,9 @@ class Tokenizer:
                 "This model has no chat template. Pass the prompt as a string (--raw)."
             )
         return self._template.render(messages, options)
+
+    def check_calls_are_shown(self, messages: Sequence[Message], options: ChatOptions) -> None:
+        self._template.check_calls_are_shown(messages, options)
 
     def encode_chat(
         self, messages: Sequence[Message], text: str, options: ChatOptions = PLAIN_CHAT

@@ -5,12 +5,12 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from redraft.errors import OptionError, PromptError
-from redraft.format.prompt_files import COLUMNS, messages_of
+from redraft.format.prompt_files import COLUMNS, messages_of, system_of
 from redraft.format.records import Record, read_records
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
@@ -23,6 +23,18 @@ from redraft.runtime.request import Request
 
 _MOST_UNWRITTEN = 4096  # answers that wait for an earlier one. The file is read no further ahead
 _SETTINGS = {field.name for field in fields(SamplingParams)}
+# The other fields of an API's request that would change the answer.
+_NOT_READ = {
+    **dict.fromkeys(("response_format", "structured_outputs"), "Use json_schema, regex or choice."),
+    **dict.fromkeys(
+        ("max_completion_tokens", "max_output_tokens", "max_new_tokens"), "Use max_tokens."
+    ),
+    **dict.fromkeys(("reasoning_effort", "enable_thinking"), "Use chat_template_kwargs."),
+    **dict.fromkeys(("tool_choice", "functions", "function_call", "n"), "Use `redraft serve`."),
+    **dict.fromkeys(("chat_template", "documents", "top_logprobs"), "Drop it."),
+    "instructions": "Use system.",
+}
+_NEUTRAL: tuple[object, ...] = ("auto", 1, {"type": "text"}, [])
 
 
 class _Entry(NamedTuple):
@@ -41,7 +53,7 @@ def answer_file(folder: Path, path: Path, params: SamplingParams, *, raw: bool) 
             reporter.say("This model has no chat template, so it will continue the prompts.")
             raw = True
         with Reporter(quiet=out.isatty()).task("Answering", total) as advance:
-            for entry in _in_order(core, _entries(core, path, params, raw, reporter)):
+            for entry in _in_order(core, _entries(core, path, params, raw)):
                 line = {"index": written, **_result(entry)}
                 print(json.dumps(line), file=out, flush=True)
                 written, failed = written + 1, failed + ("error" in line)
@@ -63,37 +75,53 @@ def _count(path: Path) -> int | None:
     return None if path.exists() and not path.is_file() else sum(1 for _ in _records(path))
 
 
-def _entries(
-    core: EngineCore, path: Path, params: SamplingParams, raw: bool, reporter: Reporter
-) -> Iterator[_Entry]:
-    unmentioned = set(_SETTINGS)
+def _entries(core: EngineCore, path: Path, params: SamplingParams, raw: bool) -> Iterator[_Entry]:
     for record, place in _records(path):
-        if unread := sorted(unmentioned.intersection(record) if isinstance(record, dict) else ()):
-            unmentioned.difference_update(unread)
-            reporter.say(f"Warning: {place} has {', '.join(unread)}. Only flags give settings.")
         try:
             prompt = _prompt(record, place, raw)
         except PromptError as mistake:
             yield _Entry(place, mistake)
             continue
         try:
-            yield _Entry(place, make_request(prompt, params, core.manifest, core.tokenizer))
+            settings = _settings(record, params)
+            yield _Entry(place, make_request(prompt, settings, core.manifest, core.tokenizer))
         except (OptionError, PromptError) as mistake:
             yield _Entry(place, PromptError(f"{place}: {mistake}"))
+
+
+def _settings(record: dict[str, Any], flags: SamplingParams) -> SamplingParams:
+    """A record's own settings take the place of the flags'."""
+    present = {key: value for key, value in record.items() if value not in (None, "")}
+    for key, remedy in _NOT_READ.items():
+        if key in present and present[key] not in _NEUTRAL:
+            raise OptionError(f"it has {key}, which `redraft run` does not read. {remedy}")
+    settings = {key: value for key, value in present.items() if key in _SETTINGS}
+    if isinstance(biases := settings.get("logit_bias"), dict):  # whose keys are strings in JSON
+        settings["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
+    return replace(flags, **settings) if settings else flags
 
 
 def _prompt(record: Any, place: str, raw: bool) -> Prompt:
     given = record if isinstance(record, dict) else {}
     options = {key: given[key] for key in OPTION_KEYS if given.get(key)}
+    try:
+        system = [{"role": "system", "content": text} for text in filter(None, [system_of(given)])]
+    except ValueError as cause:
+        raise PromptError(f"{place}: {cause}.") from None
     if isinstance(given.get("prompt"), list):
+        if system:
+            raise PromptError(f"{place}: a system message needs a chat, not token ids. Drop it.")
         return {"prompt": given["prompt"], **options}
     turns = given["messages"] if isinstance(given.get("messages"), list) else []
     has_calls = any(isinstance(turn, dict) and turn.get("tool_calls") for turn in turns)
     if turns and not raw and (has_calls or options.keys() & {"tools", "continue_final_message"}):
-        return {"messages": turns, **options}  # whose last turn need not be a user's
+        return {"messages": system + turns, **options}  # whose last turn need not be a user's
     messages = messages_of(record, place)
     if not raw:
-        return {"messages": messages, **options}
+        # With their other fields, such as an earlier answer's reasoning.
+        originals = system + turns if turns else messages
+        whole = [turn | message for turn, message in zip(originals, messages, strict=False)]
+        return {"messages": whole, **options}
     if len(messages) > 1:
         raise PromptError(f"{place}: it is a chat, which needs a chat template. Give one text.")
     return {"prompt": messages[0]["content"], **options}

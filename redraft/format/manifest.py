@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from redraft.errors import EngineError
+from redraft.format.checksums import size_and_crc32
 from redraft.format.recipe import Recipe
 from redraft.format.tensors import Signature, lookahead
 from redraft.format.upgrades import upgrade
@@ -35,11 +36,7 @@ class FileRecord(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> "FileRecord":
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-            return cls(file.tell(), checksum)
+        return cls(*size_and_crc32(path))
 
 
 @dataclass(frozen=True)

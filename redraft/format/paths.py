@@ -3,9 +3,11 @@
 import errno
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from redraft.errors import BuildError, OptionError, RedraftError
@@ -37,6 +39,20 @@ def user_path(value: str | os.PathLike[str]) -> Path:
     except (OSError, ValueError) as cause:
         raise _unusable(value, getattr(cause, "strerror", cause)) from cause
     return path
+
+
+def for_rust(path: Path) -> Path:
+    """The same file, by a name that is UTF-8, as safetensors and tokenizers demand."""
+    if not re.search("[\ud800-\udfff]", str(path)):  # which stand for the bytes that are not
+        return path
+    link = Path(_links().name, uuid.uuid4().hex)
+    link.symlink_to(path.absolute())
+    return link
+
+
+@cache
+def _links() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
 
 
 def system_error(error: BaseException | None) -> OSError | None:

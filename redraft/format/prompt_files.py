@@ -41,6 +41,13 @@ def messages_of(record: Any, place: str) -> list[dict[str, str]]:
         raise mistake(place, cause) from cause
 
 
+def system_of(record: dict[str, Any]) -> str:
+    text = record.get("system") or record.get("system_prompt") or ""
+    if not isinstance(text, str):
+        raise ValueError('"system" must be a string')
+    return text.strip() and text
+
+
 def _category(record: dict[str, Any]) -> str:
     category = record.get("category")
     return "all" if category is None else str(category).strip() or "all"
@@ -58,6 +65,7 @@ def _messages(record: Any) -> list[dict[str, str]]:
             pairs = [("user", text)]
         case _:
             raise ValueError(f"expected {_SHAPES}")
+    pairs = [("system", text) for text in filter(None, [system_of(record)])] + pairs
     messages = [{"role": _ROLES.get(role, role), "content": text} for role, text in pairs]
     while messages and messages[-1]["role"] != "user":
         messages.pop()

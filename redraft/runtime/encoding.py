@@ -12,8 +12,9 @@ from redraft.checkpoints.tokenizer import Tokenizer
 from redraft.errors import ContextError, PromptError
 from redraft.format.manifest import Manifest
 from redraft.runtime.blocks import salt_of
+from redraft.runtime.messages import read_message
 from redraft.runtime.prompt_fields import is_chat, read_fields
-from redraft.runtime.thinking import Thinking, thinking_after
+from redraft.runtime.thinking import Phase, Thinking, thinking_after
 from redraft.runtime.virtual_tokens import NO_VIRTUAL_TOKENS, VirtualTokens, virtual_tokens
 
 Prompt = str | Sequence[int] | Sequence[Message] | Mapping[str, Any]
@@ -33,6 +34,7 @@ class Encoded(NamedTuple):
     thinking: Thinking
     salt: bytes
     virtual: VirtualTokens = NO_VIRTUAL_TOKENS  # which come before `tokens`
+    answer_so_far: str = ""  # of a message that the model continues, less its thought
 
     @property
     def length(self) -> int:
@@ -56,10 +58,19 @@ def encode(
         raise PromptError("The prompt is empty. Give at least one token.")
     if (length := virtual.length + len(tokens)) > encoder.most:
         raise encoder.too_long(f"{length:,} tokens with its prefix")
-    is_reply, thinking = is_chat(content) and not options.continues, Thinking()
+    is_reply, thinking, answer = is_chat(content) and not options.continues, Thinking(), ""
     if tokenizer is not None:
-        thinking = thinking_after(tokens, tokenizer, is_reply=is_reply, continues=options.continues)
-    return Encoded(tokens, is_reply, thinking, virtual.salted(salt_of(salt)), virtual)
+        continued = read_message(content[-1])["content"] if options.continues else None
+        thinking = thinking_after(tokens, tokenizer, is_reply=is_reply, continued=continued)
+        if continued and thinking.phase is Phase.ANSWERING:
+            answer = _answer_in(continued, thinking.closer, tokenizer.decode(tokens[-2:]))
+    return Encoded(tokens, is_reply, thinking, virtual.salted(salt_of(salt)), virtual, answer)
+
+
+def _answer_in(message: str, closer: str, prompt_end: str) -> str:
+    if closer and closer in message:
+        message = message.rpartition(closer)[2].lstrip("\n")
+    return message if prompt_end[-1:].isspace() else message.rstrip()  # a template may trim it
 
 
 def outside(token: int, manifest: Manifest) -> str:
@@ -109,10 +120,11 @@ class _Encoder(NamedTuple):
             return tokenizer.encode(prompt, add_special_tokens=self.add_special_tokens)
         if len(prompt) > self.most:
             raise self.too_long(f"{len(prompt):,} messages")
-        messages = [*map(_checked, prompt)]
+        messages = [*map(read_message, prompt)]
         _check_size([*messages, options.tools, options.variables], characters)
         text = tokenizer.render_chat(messages, options)
         self._check_length(text, characters, tokenizer)
+        tokenizer.check_calls_are_shown(messages, options)
         return tokenizer.encode_chat(messages, text, options)
 
     def _check_length(self, text: str, characters: int, tokenizer: Tokenizer) -> None:
@@ -143,17 +155,6 @@ class _Encoder(NamedTuple):
             f"{self.manifest.max_seq_len:,} tokens. Shorten it, or rebuild with a larger "
             "--max-seq-len."
         )
-
-
-def _checked(message: Any) -> Message:
-    is_mapping = isinstance(message, Mapping)
-    if is_mapping and message.get("tool_calls") and message.get("content") is None:
-        message = {**message, "content": ""}
-    if not (is_mapping and all(isinstance(message.get(key), str) for key in ("role", "content"))):
-        raise PromptError(
-            f"A chat message needs a role and a content, both strings: {reprlib.repr(message)}"
-        )
-    return message
 
 
 def _check_size(waiting: list[Any], most: int) -> None:

@@ -11,6 +11,7 @@ from redraft import checks
 from redraft.checkpoints.chat import PLAIN_CHAT, ChatOptions
 from redraft.checks import Flag, Rule
 from redraft.errors import OptionError, PromptError
+from redraft.runtime.messages import read_tool
 
 MAX_TOOLS = 512
 _Tool = Annotated[Any, Rule(dict[str, Any], "a dict that describes a function")]
@@ -73,5 +74,6 @@ def read_fields(prompt: Any) -> PromptFields:
     if not is_chat(given["messages"]):
         shown = reprlib.repr(given["messages"])
         raise PromptError(f"messages must be a list of one or more chat messages, not {shown}.")
-    options = ChatOptions(fields.tools, fields.chat_template_kwargs, fields.continue_final_message)
+    tools = [*map(read_tool, fields.tools)]
+    options = ChatOptions(tools, fields.chat_template_kwargs, fields.continue_final_message)
     return PromptFields(given["messages"], options, *own)

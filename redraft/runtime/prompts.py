@@ -7,10 +7,11 @@ from redraft import checks
 from redraft.checkpoints.tokenizer import Tokenizer
 from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
-from redraft.runtime.constraints.constraint import Constraint
+from redraft.runtime.constraints.constraint import Answer, Constraint
+from redraft.runtime.constraints.json_rules import JsonCursor, JsonRules
 from redraft.runtime.encoding import NO_TOKENIZER, Encoded, Prompt, encode, outside
 from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name
-from redraft.runtime.request import Request
+from redraft.runtime.request import Request, stop_tokens
 
 _DEFAULTS = SamplingParams()
 # The settings that need each optional input. An engine that an earlier release built may lack one.
@@ -60,21 +61,14 @@ def request_for(
     manifest: Manifest,
     tokenizer: Tokenizer | None,
     spelt: Collection[int] = (),
+    json_rules: JsonRules | None = None,  # for the JSON within a grammar
 ) -> Request:
     """For a prompt and settings that have been checked."""
     constraint = None
     if name := constraint_name(params):
         if tokenizer is None:
             raise OptionError(f"{NO_TOKENIZER}, so it cannot honour {name}. Leave that out.")
-        from redraft.runtime.constraints.grammars import compile_constraint
-
-        compiled = compile_constraint(name, getattr(params, name), tokenizer, manifest)
-        endings = {*manifest.end_tokens, *(params.stop_token_ids or ())}
-        gap = tokenizer.encode("\n\n", add_special_tokens=False)
-        blank_line = gap[0] if len(gap) == 1 else -1
-        constraint = Constraint(
-            *compiled, manifest.vocab_size, endings, prompt.thinking, blank_line
-        )
+        constraint = _constraint(name, prompt, params, manifest, tokenizer, json_rules)
     return Request(
         prompt.tokens,
         params,
@@ -85,6 +79,36 @@ def request_for(
         salt=prompt.salt,
         spelt=spelt,
         virtual=prompt.virtual,
+    )
+
+
+def _constraint(
+    name: str,
+    prompt: Encoded,
+    params: SamplingParams,
+    manifest: Manifest,
+    tokenizer: Tokenizer,
+    json_rules: JsonRules | None,
+) -> Constraint:
+    from redraft.runtime.constraints.grammars import compile_constraint
+
+    matcher, vocabulary, rules = compile_constraint(
+        name, getattr(params, name), tokenizer, manifest
+    )
+    rules = rules or json_rules
+    start = Answer(matcher, vocabulary, JsonCursor.start(rules) if rules else None)
+    # What a continued message has so far is the start of the text, or else a preamble to it.
+    begun = start.after_text(prompt.answer_so_far.encode())
+    if begun is None and name == "json_schema" and prompt.answer_so_far.lstrip()[:1] in ("{", "["):
+        raise OptionError(
+            "The message to continue does not begin a text that fits json_schema. Write it on one "
+            "line, with the properties in order and a space after each comma and colon."
+        )
+    endings = stop_tokens(tuple(manifest.end_tokens), params.stop_token_ids)
+    gap = tokenizer.encode("\n\n", add_special_tokens=False)
+    blank_line = gap[0] if len(gap) == 1 else -1
+    return Constraint(
+        start, begun or start, manifest.vocab_size, endings, prompt.thinking, blank_line
     )
 
 

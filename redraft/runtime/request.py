@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 from redraft.checkpoints.tokenizer import Tokenizer
 from redraft.errors import GenerationError
@@ -13,6 +14,12 @@ from redraft.runtime.results import Chunk, Completion, FinishReason, Stats, Toke
 from redraft.runtime.text import Detokenizer, StopStrings
 from redraft.runtime.virtual_tokens import NO_VIRTUAL_TOKENS, PLACEHOLDER, VirtualTokens
 from redraft.runtime.worker.batch import Admit, Output, Scores
+
+
+@lru_cache(maxsize=8)
+def stop_tokens(end_tokens: tuple[int, ...], others: tuple[int, ...] | None) -> frozenset[int]:
+    """Cached, so that the requests that share their settings share one set."""
+    return frozenset((*end_tokens, *(others or ())))
 
 
 class Request:
@@ -56,8 +63,8 @@ class Request:
         self.error: Exception | None = None
         self.chunks: list[Chunk] = []
 
-        end_tokens = () if params.ignore_eos else manifest.end_tokens
-        self._stop_tokens = {*end_tokens, *(params.stop_token_ids or ())}
+        end_tokens = () if params.ignore_eos else tuple(manifest.end_tokens)
+        self._stop_tokens = stop_tokens(end_tokens, params.stop_token_ids)
         self.is_reply = is_reply  # to a chat: a text of its own, so no space joins it to the prompt
         before = () if is_reply and not constraint else prompt  # a constraint counts that space
         self._detokenizer = Detokenizer(tokenizer, before) if tokenizer else None

@@ -1,4 +1,7 @@
-"""Whether a reasoning model is thinking as its reply begins, or may yet begin to."""
+"""Whether a reasoning model is thinking as its reply begins, or may yet begin to.
+
+A thought is known by its markers' text, whichever tokens spell them.
+"""
 
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 from redraft.checkpoints.tokenizer import Tokenizer
 
-_TAIL = 4  # tokens at a prompt's end, among which a template leaves its marker
+_TAIL = 16  # tokens at a prompt's end, among which a template leaves its marker
 
 
 class Phase(Enum):
@@ -18,21 +21,28 @@ class Phase(Enum):
 
 class Thinking(NamedTuple):
     phase: Phase = Phase.ANSWERING
-    opener: int = -1  # the tokens around a thought
-    closer: int = -1
+    opener: str = ""  # the markers around a thought
+    closer: str = ""
+    call_opener: str = ""  # of a tool's call, which ends a thought too and begins the answer
 
 
 def thinking_after(
-    prompt: Sequence[int], tokenizer: Tokenizer, *, is_reply: bool, continues: bool = False
+    prompt: Sequence[int], tokenizer: Tokenizer, *, is_reply: bool, continued: str | None = None
 ) -> Thinking:
     """A template opens the thought itself, or closes an empty one, or leaves it to the model.
-    A message that the model `continues` may have opened one any way back."""
+    A message that is `continued` may have opened one any way back."""
     if tokenizer.thought_markers is None:
         return Thinking()
     opener, closer = tokenizer.thought_markers
-    for token in reversed(prompt if continues else prompt[-_TAIL:]):
-        if token in (opener, closer):
-            return Thinking(Phase.THINKING if token == opener else Phase.ANSWERING, opener, closer)
-        if token in tokenizer.special_tokens or not (continues or tokenizer.spell(token).isspace()):
-            break
-    return Thinking(Phase.UNDECIDED if is_reply else Phase.ANSWERING, opener, closer)
+    tail = tokenizer.decode(prompt[-_TAIL:], with_special=True).rstrip()
+    if continued is not None and continued.strip():
+        is_open = continued.rfind(opener) > continued.rfind(closer)
+        if opener not in continued and closer not in continued:  # but the template may open it
+            whole = tokenizer.decode(prompt, with_special=True).rstrip()
+            is_open = whole.removesuffix(continued.strip()).rstrip().endswith(opener)
+        phase = Phase.THINKING if is_open else Phase.ANSWERING
+    elif tail.endswith(opener):
+        phase = Phase.THINKING
+    else:
+        phase = Phase.UNDECIDED if is_reply and not tail.endswith(closer) else Phase.ANSWERING
+    return Thinking(phase, opener, closer)

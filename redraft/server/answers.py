@@ -25,20 +25,16 @@ class Expected(NamedTuple):
 
     def markers(self, tokenizer: Tokenizer) -> set[int]:
         """The tokens that the parsers must see, even if they are special."""
-        tags = self.tool_format.tags if self.tool_format else ()
-        ids = {tokenizer.added_ids[tag] for tag in tags if tag in tokenizer.added_ids}
-        phase, *around_thought = self.thinking
-        return ids if phase is Phase.ANSWERING else {*ids, *around_thought}
+        tags = [*self.tool_format.tags] if self.tool_format else []
+        if self.thinking.phase is not Phase.ANSWERING:
+            tags += [self.thinking.opener, self.thinking.closer]
+        return {tokenizer.added_ids[tag] for tag in tags if tag in tokenizer.added_ids}
 
 
 class Answer:
-    def __init__(self, expected: Expected, tokenizer: Tokenizer) -> None:
-        phase, *markers = expected.thinking
-        spelt = [tokenizer.spell(token) if token >= 0 else "" for token in markers]
-        self._thoughts, self._shows_reasoning = (
-            ThoughtParser(phase, *spelt),
-            expected.shows_reasoning,
-        )
+    def __init__(self, expected: Expected) -> None:
+        self._thoughts = ThoughtParser(*expected.thinking)
+        self._shows_reasoning = expected.shows_reasoning
         self._tools = expected.tool_format and ToolParser(
             expected.tool_format, expected.tool_names, after_text=expected.is_free_text
         )

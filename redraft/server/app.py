@@ -18,7 +18,7 @@ from redraft.server import openapi
 from redraft.server.errors import CLIENT_LEFT, ApiError
 from redraft.server.intake import Intake
 from redraft.server.options import ServeOptions
-from redraft.server.reading import read_chat, read_completion
+from redraft.server.reading import Call, PendingCall, read_chat, read_completion
 from redraft.server.replies import Reply
 from redraft.server.responses.reading import read_response
 from redraft.server.responses.reply import ResponsesReply
@@ -42,12 +42,18 @@ def make_app(served: Served, api_key: str | None, options: ServeOptions) -> Fast
     async def authorise(key: Annotated[Any, Depends(HTTPBearer(auto_error=False))]) -> None:
         check_key(api_key, key)
 
-    async def answer(http: Request, read: Callable[[bytes], Reply | ResponsesReply]) -> Response:
-        def parse(body: bytes) -> Reply | ResponsesReply:
+    async def answer(
+        http: Request,
+        read: Callable[[bytes, Served], tuple[PendingCall, Any]],
+        make_reply: Callable[[Call, Any, Served], Reply | ResponsesReply],
+    ) -> Response:
+        def parse(body: bytes) -> tuple[PendingCall, Any]:
             stepper.check_room(1)  # before the work of reading it, and again after
-            return read(body)
+            return read(body, served)
 
-        return await _respond(http, await intake.read(http, parse), stepper)
+        call, shown = await intake.read(http, parse)
+        reply = await run_in_threadpool(lambda: make_reply(call(), shown, served))
+        return await _respond(http, reply, stepper)
 
     about = {"title": "redraft", "version": __version__, "redoc_url": None}
     app = app_without_routes(options, lifespan=lifespan, **about)
@@ -56,15 +62,15 @@ def make_app(served: Served, api_key: str | None, options: ServeOptions) -> Fast
 
     @api.post("/v1/chat/completions", **openapi.CHAT)
     async def chat(http: Request) -> Response:
-        return await answer(http, lambda body: Reply(*read_chat(body, served), served))
+        return await answer(http, read_chat, Reply)
 
     @api.post("/v1/completions", **openapi.COMPLETION)
     async def complete(http: Request) -> Response:
-        return await answer(http, lambda body: Reply(*read_completion(body, served), served))
+        return await answer(http, read_completion, Reply)
 
     @api.post("/v1/responses", **openapi.RESPONSES)
     async def respond(http: Request) -> Response:
-        return await answer(http, lambda body: ResponsesReply(*read_response(body, served), served))
+        return await answer(http, read_response, ResponsesReply)
 
     @api.post("/tokenize", **openapi.TOKENIZE)
     async def to_tokens(http: Request) -> Response:

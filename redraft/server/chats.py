@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from redraft.errors import OptionError
+from redraft.runtime.constraints.schemas import enforce
 from redraft.runtime.encoding import Encoded, encode
 from redraft.server.answers import Expected
 from redraft.server.bodies import Templated
 from redraft.server.formats import Format
 from redraft.server.objects import Json
 from redraft.server.served import Served
-from redraft.server.tool_formats import ToolFormat, check_calls_are_shown, tool_format_of
-from redraft.server.tool_grammar import tool_grammar
-from redraft.server.tools import Choice, Function, check_schema, read_choice
+from redraft.server.tool_formats import ToolFormat, tool_format_of
+from redraft.server.tool_grammar import json_rules, tool_grammar
+from redraft.server.tools import Choice, Function, read_choice
 
 
 class Chat(NamedTuple):
@@ -44,6 +45,8 @@ def prepare(
     form = tool_format_of(served.tokenizer) if choice.tools else None
     prompt = prompt_of(chat, body, served) | {"cache_salt": salt}
     encoded = encode(prompt, served.manifest, served.tokenizer)
+    if form:
+        encoded = encoded._replace(thinking=encoded.thinking._replace(call_opener=form.opener))
     names = {tool.name for tool in choice.tools}
     expected = Expected(encoded.thinking, chat.shows_reasoning, form, names, wanted is None)
     constraint = _constraint(chat, choice, form, wanted, served) if form else wanted
@@ -55,8 +58,6 @@ def prompt_of(chat: Chat, body: Templated, served: Served) -> Json:
         raise OptionError(
             "add_generation_prompt must be the opposite of continue_final_message. Drop it."
         )
-    if any("tool_calls" in turn for turn in chat.turns):
-        check_calls_are_shown(served.tokenizer, with_tools=bool(chat.tools))
     return {
         "messages": chat.turns,
         "tools": [tool.shown for tool in chat.tools],
@@ -103,19 +104,23 @@ def _constraint(
                 f"{wanted.source} cannot be used with this model's tools. Drop one of the two, or "
                 "set tool_choice to none."
             )
-        check_schema(answer := wanted.value, wanted.source)
+        answer = enforce(wanted.value, wanted.source)
     schemas = {
-        tool.name: tool.enforced() if tool.strict or choice.required else {"type": "object"}
+        tool.name: tool.enforced()
+        if tool.strict or choice.required
+        else enforce({"type": "object"})
         for tool in choice.tools
     }
     is_named = isinstance(chat.tool_choice, dict) and chat.tool_choice["type"] == "function"
     grammar = tool_grammar(
         form,
         served.tokenizer,
-        schemas,
+        {name: enforced.schema for name, enforced in schemas.items()},
         required=choice.required,
         parallel=chat.parallel_tool_calls and not is_named,
-        answer=answer,
+        answer=answer.schema if answer else None,
     )
     source = "tools" if answer is None or wanted is None else f"tools with {wanted.source}"
-    return Format(source, "grammar", grammar)
+    every = [enforced.rules for enforced in (*schemas.values(), answer) if enforced]
+    has_prose = not choice.required and answer is None
+    return Format(source, "grammar", grammar, json_rules(every, form.opener if has_prose else None))

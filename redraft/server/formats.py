@@ -8,6 +8,7 @@ from pydantic_core import from_json
 
 from redraft.checks import Flag, Rule, one_of
 from redraft.errors import OptionError
+from redraft.runtime.constraints.json_rules import JsonRules
 from redraft.server.objects import Json, Object, OptionalText, Schema
 
 _ANY_OBJECT = {"type": "object"}
@@ -19,6 +20,7 @@ class Format(NamedTuple):
     source: str  # the request's field, for a refusal to name
     name: str  # the field of SamplingParams
     value: Any
+    json_rules: JsonRules | None = None  # for the JSON within a grammar
 
 
 class NamedSchema(Object):

@@ -1,15 +1,41 @@
 """Log-probabilities, in the three shapes that replies give them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 
 from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.errors import OptionError
+from redraft.runtime.encoding import Encoded
+from redraft.runtime.params import SamplingParams
 from redraft.runtime.request import Request
 from redraft.runtime.results import TokenLogprobs
 from redraft.server.objects import Json
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
+MAX_LOGPROBS_IN_A_REPLY = 500_000  # each takes about 100 bytes, and 800 while the reply is made
+
+
+def within_reply_limit(
+    params: SamplingParams, prompts: Sequence[Encoded], n: int, max_seq_len: int
+) -> SamplingParams:
+    """Refuse a reply that could be too large. With no max_tokens, set the most that fit."""
+    room = MAX_LOGPROBS_IN_A_REPLY
+    if params.prompt_logprobs is not None:
+        room -= n * sum(prompt.length for prompt in prompts) * (params.prompt_logprobs + 1)
+    longest = max_seq_len - min(prompt.length for prompt in prompts)
+    fitting = longest if room >= 0 else -1
+    if params.logprobs is not None:
+        fitting = min(fitting, room // (n * len(prompts) * (params.logprobs + 1)))
+    if params.max_tokens is None and max(params.min_tokens, 1) <= fitting < longest:
+        return replace(params, max_tokens=fitting)
+    if fitting < (longest if params.max_tokens is None else min(params.max_tokens, longest)):
+        raise OptionError(
+            f"The reply could hold over {MAX_LOGPROBS_IN_A_REPLY:,} log-probabilities. Lower "
+            "logprobs, prompt_logprobs, n or max_tokens, or send fewer prompts at once."
+        )
+    return params
 
 
 class Logprobs:

@@ -1,10 +1,9 @@
 """A chat's messages in a request, and what a chat template makes of each."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, create_model, model_validator
-from pydantic_core import PydanticCustomError, from_json
+from pydantic_core import PydanticCustomError
 
 from redraft.checks import Rule, one_of
 from redraft.runtime.prompt_fields import MAX_TOOLS
@@ -29,12 +28,7 @@ class CalledFunction(Object):
     arguments: Text = ""
 
     def call(self, id_: str) -> Json:
-        """Templates take the arguments as an object. Any that a model spoilt stay as its text."""
-        arguments = self.arguments.strip() or "{}"
-        with suppress(ValueError):
-            if isinstance(parsed := from_json(arguments, allow_inf_nan=False), dict):
-                arguments = parsed  # type: ignore[assignment]
-        function = {"name": self.name, "arguments": arguments}
+        function = {"name": self.name, "arguments": self.arguments}
         return {"id": id_, "type": "function", "function": function}
 
 
@@ -81,8 +75,8 @@ class Message(Object):
 
 
 def turn(role: str, content: str, reasoning: str | None = None, **more: Any) -> Json:
-    """A message as a chat template reads it. Templates spell reasoning in either way."""
-    more |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    """A message as the engine takes it."""
+    more |= {"reasoning": reasoning}
     return {"role": role, "content": content} | {key: item for key, item in more.items() if item}
 
 

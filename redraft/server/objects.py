@@ -1,10 +1,12 @@
 """What every object in a request's body does: a field that it does not know is refused."""
 
+import json
 import reprlib
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     Discriminator,
     Field,
@@ -23,7 +25,15 @@ Json = dict[str, Any]
 SOME = Field(min_length=1, fail_fast=True)
 Text = Annotated[str, Rule(StrictStr, "a string")]
 OptionalText = Annotated[str | None, Rule(StrictStr, "a string")]
-Schema = Annotated[Json, Rule(Json, "a JSON schema, as an object")]
+
+
+def _finite(schema: Json) -> Json:
+    json.dumps(schema, allow_nan=False)  # a number such as 1e999 has been read as infinity
+    return schema
+
+
+_FiniteJson = Annotated[Json, AfterValidator(_finite)]
+Schema = Annotated[Json, Rule(_FiniteJson, "a JSON schema, as an object with finite numbers")]
 
 
 class Object(BaseModel):

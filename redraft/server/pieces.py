@@ -23,16 +23,19 @@ def joined(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 class UpTo:
-    """Passes text on up to a marker, holding back what may begin it and the space before that."""
+    """Passes text on up to a marker, holding back what may begin one and the space before that."""
 
-    def __init__(self, marker: str) -> None:
-        self._marker, self._held = marker, ""
+    def __init__(self, *markers: str) -> None:
+        self._markers = markers
+        self._held = ""
 
     def read(self, text: str) -> tuple[str, str | None]:
-        """The text that is now certain, and once the marker has come, the text after it."""
-        before, found, after = (self._held + text).partition(self._marker)
-        sizes = range(0 if found else len(self._marker) - 1, -1, -1)
-        begun = next(size for size in sizes if before.endswith(self._marker[:size]))
+        """The text that is now certain, and once a marker has come, the text after it."""
+        text = self._held + text
+        parts = (text.partition(marker) for marker in self._markers)
+        before, found, after = min(parts, key=lambda part: len(part[0]))
+        starts = (marker[:size] for marker in self._markers for size in range(len(marker)))
+        begun = 0 if found else max(len(start) for start in starts if before.endswith(start))
         end = len(before) - begun
         certain = before[: max(len(before[:end].rstrip()), end - LONGEST_WAIT)]
         self._held = before[len(certain) :] + found

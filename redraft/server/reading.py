@@ -1,14 +1,14 @@
 """From the body of an OpenAI request to the engine's requests."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
 from redraft import checks
-from redraft.errors import ContextError, OptionError, PromptError
+from redraft.errors import BusyError, ContextError, OptionError, PromptError
 from redraft.runtime.encoding import Encoded, encode
 from redraft.runtime.params import SamplingParams
 from redraft.runtime.prompts import check_settings, request_for
@@ -26,6 +26,7 @@ from redraft.server.bodies import (
 from redraft.server.chats import Chat, Prepared, prepare
 from redraft.server.errors import ApiError
 from redraft.server.formats import Format, only_format
+from redraft.server.logprobs import within_reply_limit
 from redraft.server.objects import Object
 from redraft.server.served import Served
 
@@ -39,6 +40,10 @@ class Call(NamedTuple):
     requests: list[Request]  # one for each choice: n for the first prompt, then the next's
     stream: bool
     expected: Expected
+
+
+# Compiling a constraint may take seconds, so it is left until the body has been let go.
+PendingCall = Callable[[], Call]
 
 
 class Shown(NamedTuple):
@@ -62,8 +67,16 @@ def reading(data: bytes, kind: type[BodyT], served: Served, prompt_field: str) -
         given = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as cause:
         raise ApiError(400, f"The body is not valid JSON: {cause}.") from None
-    try:
+    with _as_api_errors(kind, prompt_field):
         yield checks.validate(kind, given, "The body", served.name)
+
+
+@contextmanager
+def _as_api_errors(kind: type[Object], prompt_field: str) -> Iterator[None]:
+    try:
+        yield
+    except BusyError as cause:
+        raise ApiError(429, str(cause), code="too_many_constraints") from None
     except PromptError as cause:
         code = "context_length_exceeded" if isinstance(cause, ContextError) else None
         first = str(cause).split()[0]
@@ -74,7 +87,7 @@ def reading(data: bytes, kind: type[BodyT], served: Served, prompt_field: str) -
         raise ApiError(400, str(cause), next(named, None)) from None
 
 
-def read_chat(data: bytes, served: Served) -> tuple[Call, Shown]:
+def read_chat(data: bytes, served: Served) -> tuple[PendingCall, Shown]:
     with reading(data, ChatBody, served, "messages") as body:
         shown, most = _shown(body, [], echo=False), body.max_completion_tokens or body.max_tokens
         if body.max_tokens not in (None, most):
@@ -102,14 +115,13 @@ def read_chat(data: bytes, served: Served) -> tuple[Call, Shown]:
 
 def chat_call(
     body: Body, chat: Prepared, served: Served, most: int | None, own: dict[str, Any], n: int
-) -> Call:
+) -> PendingCall:
     """`own` has the settings that a route spells in its own way."""
     own = own | {"max_tokens": most or _usual_length(body, served, None)}
-    requests = _requests(body, [chat.prompt], own, chat.constraint, chat.expected, n, served)
-    return Call(requests, body.stream, chat.expected)
+    return _call(body, [chat.prompt], own, chat.constraint, chat.expected, n, served)
 
 
-def read_completion(data: bytes, served: Served) -> tuple[Call, Shown]:
+def read_completion(data: bytes, served: Served) -> tuple[PendingCall, Shown]:
     with reading(data, CompletionBody, served, "prompt") as body:
         is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         given = [body.prompt] if is_one else body.prompt
@@ -125,8 +137,7 @@ def read_completion(data: bytes, served: Served) -> tuple[Call, Shown]:
         ]
         texts = [p if isinstance(p, str) else served.tokenizer.decode(p) for p in given]
         shown = _shown(body, texts, body.echo)
-        requests = _requests(body, prompts, own, wanted, Expected(), body.n, served)
-        return Call(requests, body.stream, Expected()), shown
+        return _call(body, prompts, own, wanted, Expected(), body.n, served), shown
 
 
 def _completion(body: CompletionBody, served: Served) -> dict[str, Any]:
@@ -170,7 +181,7 @@ def _shown(body: ChoicesBody, prompts: list[str], echo: bool) -> Shown:
     )
 
 
-def _requests(
+def _call(
     body: Body,
     prompts: Sequence[Encoded],
     own: dict[str, Any],
@@ -178,7 +189,7 @@ def _requests(
     expected: Expected,
     n: int,
     served: Served,
-) -> list[Request]:
+) -> PendingCall:
     settings = {name: getattr(body, name) for name in SAMPLING}
     settings |= {k: v for k, v in served.defaults.items() if k not in body.model_fields_set}
     settings["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
@@ -186,16 +197,29 @@ def _requests(
         settings |= {"top_p": 1, "temperature": 0}
     if constraint:
         settings[constraint.name] = constraint.value
-    manifest, tokenizer, requests = served.manifest, served.tokenizer, []
+    manifest, tokenizer = served.manifest, served.tokenizer
     with _called_by_its_field(constraint):
-        params, markers = SamplingParams(**settings | own), expected.markers(tokenizer)
+        params = SamplingParams(**settings | own)
         for prompt in prompts:
             check_settings(prompt, params, manifest, tokenizer)
-            samples = [request_for(prompt, params, manifest, tokenizer, markers) for _ in range(n)]
-            for sample, request in enumerate(samples[1:], start=1):
-                request.seed = (samples[0].seed + sample * _SEED_STRIDE) % 2**64
-            requests += samples
-    return requests
+    params = within_reply_limit(params, prompts, n, manifest.max_seq_len)
+    kind, stream, markers = type(body), body.stream, expected.markers(tokenizer)
+    rules = constraint.json_rules if constraint else None
+
+    def call() -> Call:
+        requests = []
+        with _as_api_errors(kind, ""), _called_by_its_field(constraint):
+            for prompt in prompts:
+                samples = [
+                    request_for(prompt, params, manifest, tokenizer, markers, rules)
+                    for _ in range(n)
+                ]
+                for sample, request in enumerate(samples[1:], start=1):
+                    request.seed = (samples[0].seed + sample * _SEED_STRIDE) % 2**64
+                requests += samples
+        return Call(requests, stream, expected)
+
+    return call
 
 
 @contextmanager

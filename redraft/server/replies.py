@@ -29,7 +29,7 @@ class Reply:
         self._offsets = [len(text) for text in shown.prompts for _ in range(shown.n)]  # characters
         self._opened = False
         self._logprobs = Logprobs(served.tokenizer, shown.spell_as_ids)
-        self._answers = [Answer(call.expected, served.tokenizer) for _ in call.requests]
+        self._answers = [Answer(call.expected) for _ in call.requests]
         self._tool_calls = [0] * len(call.requests)
 
     def whole(self) -> Json:

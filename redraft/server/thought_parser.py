@@ -5,10 +5,16 @@ from redraft.server.pieces import LONGEST_WAIT, Piece, UpTo
 
 
 class ThoughtParser:
-    """Only a thought at the very start counts. The line breaks around its markers are dropped."""
+    """Only a thought at the very start counts. The line breaks around its markers are dropped.
 
-    def __init__(self, phase: Phase, opener: str, closer: str) -> None:
-        self.phase, self._opener, self._thought = phase, opener, UpTo(closer)
+    A model may leave a thought for a call without closing it, so `call_opener` ends one too.
+    """
+
+    def __init__(self, phase: Phase, opener: str, closer: str, call_opener: str = "") -> None:
+        self.phase = phase
+        self._opener = opener
+        self._call_opener = call_opener
+        self._thought = UpTo(*filter(None, (closer, call_opener)))
         self._held = ""
         self._after_marker = False
 
@@ -22,6 +28,8 @@ class ThoughtParser:
             text = rest or ""
             if rest is not None:
                 self.phase, self._after_marker = Phase.ANSWERING, True
+                if self._call_opener and self._thought.release().endswith(self._call_opener):
+                    text = self._call_opener + text
         return Piece("reasoning", thought), self._trimmed(text) if text else ""
 
     def finish(self) -> tuple[Piece, str]:

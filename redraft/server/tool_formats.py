@@ -1,7 +1,6 @@
 """The ways in which models write a call of a tool, and which of them a chat template uses."""
 
 import json
-from contextlib import suppress
 from typing import NamedTuple
 
 from redraft.checkpoints.chat import ChatOptions
@@ -54,7 +53,7 @@ _SAMPLE_NAME, _SAMPLE_ID, _SAMPLE_WORD = "look_up", "a" * ID_LENGTH, "xylophone"
 
 def tool_format_of(tokenizer: Tokenizer) -> ToolFormat:
     """Have the template write a call, since a model writes its own in the same way."""
-    text, arguments = _sample(tokenizer, with_tools=True), json.dumps({"word": _SAMPLE_WORD})
+    text, arguments = _sample(tokenizer), json.dumps({"word": _SAMPLE_WORD})
     for tidied in (str, _without_spaces):
         for form in FORMATS.values():
             head = form.call.partition(ARGUMENTS)[0]
@@ -67,17 +66,7 @@ def tool_format_of(tokenizer: Tokenizer) -> ToolFormat:
     )
 
 
-def check_calls_are_shown(tokenizer: Tokenizer, *, with_tools: bool) -> None:
-    with suppress(PromptError):
-        if _SAMPLE_WORD in _sample(tokenizer, with_tools=with_tools):
-            return
-    raise PromptError(
-        "The model's chat template would leave out the earlier calls of tools. Move them into the "
-        "messages' text, or use a template that shows them (redraft serve --chat-template FILE)."
-    )
-
-
-def _sample(tokenizer: Tokenizer, *, with_tools: bool) -> str:
+def _sample(tokenizer: Tokenizer) -> str:
     word = {"word": {"type": "string", "description": "A word."}}
     parameters = {"type": "object", "properties": word, "required": ["word"]}
     tool = {"name": _SAMPLE_NAME, "description": "Look a word up.", "parameters": parameters}
@@ -88,7 +77,7 @@ def _sample(tokenizer: Tokenizer, *, with_tools: bool) -> str:
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": "b", "tool_call_id": _SAMPLE_ID, "name": _SAMPLE_NAME},
     ]
-    tools = [{"type": "function", "function": tool}] if with_tools else []
+    tools = [{"type": "function", "function": tool}]
     return tokenizer.render_chat(messages, ChatOptions(tools))
 
 

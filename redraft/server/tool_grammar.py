@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from redraft.checkpoints.tokenizer import Tokenizer
-from redraft.runtime.constraints.grammars import JSON_STYLE
+from redraft.runtime.constraints.json_rules import JsonRules
+from redraft.runtime.constraints.large_numbers import joined
 from redraft.server.tool_formats import ARGUMENTS, ID, ID_LENGTH, NAME, ToolFormat
 
 Schema = dict[str, Any]
@@ -64,5 +65,14 @@ def tool_grammar(
     return "\n".join([f"start: {start}", *rules])
 
 
+def json_rules(each: Sequence[JsonRules], opener: str | None) -> JsonRules:
+    """The rules of all the schemas in one grammar. `opener` is None if it allows no prose."""
+    numbers: dict[bytes, frozenset[bytes]] = {}
+    for rules in each:
+        numbers = joined(numbers, rules.numbers, "tools")
+    escaped_keys = frozenset().union(*(rules.escaped_keys for rules in each))
+    return JsonRules(escaped_keys, numbers, None if opener is None else opener.encode())
+
+
 def _json(schema: Schema) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE}, ensure_ascii=False)}"
+    return f"%json {json.dumps(schema, ensure_ascii=False)}"

@@ -20,7 +20,7 @@ _BETWEEN_CALLS = ",;]"
 
 
 class ToolParser:
-    """What only looked like a call is given back as content."""
+    """What only looks like a call, or calls a tool that was not offered, stays content."""
 
     def __init__(self, form: ToolFormat, names: Collection[str], *, after_text: bool) -> None:
         """`after_text` is whether a call may follow text, and not only begin the answer."""
@@ -80,14 +80,18 @@ class ToolParser:
         self._held.append(letter)
         if letter == "{" and head.strip() in ("", "["):
             self._open_object()
-        elif letter == "{" and (bare := _BARE_HEAD.fullmatch(head)) and self._form.markers:
+        elif letter == "{" and (name := self._bare_name(head)):
             self._json = _Nesting(1)
-            self._open_arguments(bare[1])
+            self._open_arguments(name)
         elif (head + letter).endswith(self._form.opener):  # so the first one opened nothing
             self._add("content", "".join(self._held).removesuffix(self._form.opener))
             self._held, self._start = [self._form.opener], 1
         elif letter == "{" or len(head) > LONGEST_WAIT:
             self._give_back()
+
+    def _bare_name(self, head: str) -> str | None:
+        bare = _BARE_HEAD.fullmatch(head) if self._form.markers else None
+        return bare[1] if bare and bare[1] in self._names else None
 
     def _open_object(self) -> None:
         self._state, self._start, self._json = self._object, len(self._held) - 1, _Nesting(1)
@@ -99,11 +103,11 @@ class ToolParser:
             self._give_back()
         elif letter == "{" and len(self._held) - self._start < LONGEST_WAIT:
             head = _JSON_HEAD.fullmatch("".join(self._held[self._start :]))
-            if head and self._is_tool(head[1]):
+            if head and head[1] in self._names:
                 self._open_arguments(head[1])
         elif not self._json.depth:
             name, arguments = _whole_call("".join(self._held[self._start :]))
-            if not (name and self._is_tool(name)):
+            if name not in self._names:
                 return self._give_back()
             self._pieces += [Piece("call", name), Piece("arguments", arguments)]
             self._held, self._state, self._has_called = [], self._between, True
@@ -123,10 +127,6 @@ class ToolParser:
             self._is_open = self._json.depth > self._outside
         if not self._json.depth:
             self._state = self._between
-
-    def _is_tool(self, name: str) -> bool:
-        """With no opener, only its name tells a call from an answer in JSON."""
-        return bool(self._form.opener) or name in self._names
 
     def _give_back(self) -> None:
         self._add("content", "".join(self._held))

@@ -7,7 +7,7 @@ from pydantic import Field, StrictStr
 
 from redraft.checks import Flag, Rule, one_of
 from redraft.errors import OptionError
-from redraft.runtime.constraints.schemas import check_keywords
+from redraft.runtime.constraints.schemas import Enforced, enforce
 from redraft.runtime.prompt_fields import MAX_TOOLS
 from redraft.server.objects import Json, Object, OptionalText, Schema
 
@@ -30,21 +30,20 @@ class Function(Object):
 
     @property
     def shown(self) -> Json:
-        """As a chat template reads it. Some templates fail on a field that is missing."""
-        parameters = self.parameters or {"type": "object", "properties": {}}
-        function = {"name": self.name, "description": self.description or ""}
-        return {"type": "function", "function": function | {"parameters": parameters}}
+        return {
+            "type": "function",
+            "function": self.model_dump(include={"name", "description", "parameters"}),
+        }
 
-    def enforced(self) -> Json:
+    def enforced(self) -> Enforced:
         """The schema of its arguments, for a grammar."""
         schema: Json = {"type": "object"} | (self.parameters or {"properties": {}})
         if schema["type"] != "object":
             raise OptionError(f"tools has {self.name}, whose parameters must have the type object.")
-        check_schema(schema, f"tools.{self.name}.parameters")
         # Schemas made from a signature seldom forbid other keys, and a small model invents some.
         if _lists_every_key(schema):
-            return {"additionalProperties": False} | schema
-        return schema
+            schema = {"additionalProperties": False} | schema
+        return enforce(schema, f"tools.{self.name}.parameters")
 
 
 class ChatTool(Object):
@@ -86,13 +85,6 @@ def read_choice(choice: Any, offered: Sequence[Function]) -> Choice:
     if mode == "required" and not names:
         raise OptionError("tool_choice requires a call, but there is no tool to call. Give tools.")
     return Choice([by_name[name] for name in dict.fromkeys(names)], mode == "required")
-
-
-def check_schema(schema: Json, place: str) -> None:
-    try:
-        check_keywords(schema)
-    except OptionError as mistake:
-        raise OptionError(str(mistake).replace("json_schema", place, 1)) from None
 
 
 def _lists_every_key(schema: Json) -> bool:

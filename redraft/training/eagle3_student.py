@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.config import ModelConfig
+from redraft.plugins.attention import soft_capped
 from redraft.step.drafters.eagle3 import Eagle3, Eagle3Config
 from redraft.step.drafters.head import Rotary
 from redraft.step.drafters.head_files import save_eagle3
@@ -78,6 +79,7 @@ class Eagle3Student(Student):
     """Its data holds whole conversations, prompts too, with the taps: see redraft.training.taps."""
 
     model_head: Tensor
+    mean_row: Tensor  # of the model's head, which `model_head` is without
 
     def __init__(
         self, design: Eagle3Design, checkpoint: Checkpoint, token_counts: Tensor, sample: Shard
@@ -94,6 +96,8 @@ class Eagle3Student(Student):
         drafter.vocabulary = commonest(token_counts, drafter.config.draft_vocab_size)
         head = checkpoint.head_weight()[drafter.vocabulary].float()
         self.register_buffer("model_head", head - head.mean(0))  # small logits round less in bf16
+        self.register_buffer("mean_row", head.mean(0, keepdim=True), persistent=False)
+        self._soft_cap = checkpoint.config.decoder.soft_cap
         *taps, hidden = sample.hidden.float().split(drafter.config.tap_size, dim=1)
         layer = drafter.layers[0]
         tokens = layer.norm.requires_grad_(False)(self._embedding[sample.tokens].float())
@@ -167,11 +171,18 @@ class Eagle3Student(Student):
         )
         labelled, label_rows = at.unique(return_inverse=True)
         hidden = data.hidden.to(device)[labelled, -size:].float()
-        labels = F.linear(hidden, self.model_head).softmax(-1).index_select(0, label_rows)
+        labels = self.labels(hidden).index_select(0, label_rows)
         assert self.drafter.head is not None
         # Not cross_entropy, for which a CPU's autocast would copy these wide rows to fp32.
         guesses = self.drafter.head(torch.cat(states)).log_softmax(-1)
         return -((labels * guesses).sum(-1) * weights).sum()
+
+    def labels(self, hidden: Tensor) -> Tensor:
+        """The model's own distribution over the draft vocabulary."""
+        logits = F.linear(hidden, self.model_head)
+        if self._soft_cap:  # which depends on the logits' level, and not only on their differences
+            logits = soft_capped(logits + F.linear(hidden, self.mean_row), self._soft_cap)
+        return logits.softmax(-1)
 
     @torch.no_grad()
     def graduate(self) -> Eagle3:

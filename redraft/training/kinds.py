@@ -33,7 +33,12 @@ def _redrafter(
     sample = Shard(*(part[:_WHITENING_SAMPLE] for part in corpus.load(first)))
     weights = checkpoint.embedding_weight(), checkpoint.head_weight()
     student = ReDrafterStudent(
-        ReDrafterDesign(), *weights, corpus.token_counts, sample, compact=not options.apple_format
+        ReDrafterDesign(),
+        *weights,
+        corpus.token_counts,
+        sample,
+        compact=not options.apple_format,
+        soft_cap=checkpoint.config.decoder.soft_cap,
     )
     return Training(student, corpus, lambda: as_conversations(corpus.held_out), scored_depth=4)
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from redraft.plugins.attention import soft_capped
 from redraft.step.drafters.provenance import Provenance
 from redraft.step.drafters.redrafter import ReDrafter, ReDrafterConfig
 from redraft.step.drafters.redrafter_files import save_drafter
@@ -38,8 +39,10 @@ class ReDrafterStudent(Student):
         sample: Shard,
         *,
         compact: bool = True,  # or else it is saved in Apple's format
+        soft_cap: float | None = None,  # of the model's logits
     ) -> None:
         super().__init__()
+        self._soft_cap = soft_cap
         self.design, self.depth = design, design.depth
         self._embedding, self._compact = embedding, compact
         vocab_size, size = embedding.shape
@@ -68,7 +71,7 @@ class ReDrafterStudent(Student):
     def labels(self, data: Shard, at: Tensor) -> Tensor:
         """The model's own distribution over the draft vocabulary, which its hidden states give."""
         hidden = data.hidden[at].to(self.drafter.vocabulary.device)
-        return self.drafter.head(hidden.float()).softmax(-1)
+        return soft_capped(self.drafter.head(hidden.float()), self._soft_cap).softmax(-1)
 
     def loss(self, data: Shard, starts: Tensor) -> Tensor:
         positions, inside = following(data, starts, self.depth)

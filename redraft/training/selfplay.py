@@ -14,6 +14,7 @@ from redraft.errors import CheckpointError
 from redraft.models.decoder import Decoded, Decoder, DecoderInputs
 from redraft.models.spec import CacheSpec
 from redraft.models.states import StateSpec
+from redraft.plugins.attention import soft_capped
 from redraft.training.openings import draw_opening
 from redraft.training.shards import Prompts, Shard, laid_end_to_end
 
@@ -209,6 +210,7 @@ class SelfPlay:
         # In bf16 the leading logits often tie, so they are worked out again in fp32.
         head = (self._decoder.head or self._decoder.embedding).get_parameter("weight")
         top = (head[tokens].float() @ hidden.float()[:, :, None])[:, :, 0]
+        top = soft_capped(top, self._decoder.soft_cap)
         gumbel = -torch.empty_like(top).exponential_(generator=rng).log()
         choice = (top + top.new_tensor(temperatures)[:, None] * gumbel).argmax(-1, keepdim=True)
         return tokens.gather(1, choice)[:, 0].tolist()

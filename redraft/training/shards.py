@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from redraft.errors import BuildError
-from redraft.format.paths import describe, writing
+from redraft.format.paths import describe, for_rust, writing
 
 FORMAT_VERSION = 1
 # A hidden state is normalized, and must fit fp16, in which an engine may compute it.
@@ -72,7 +72,7 @@ def read_with_prompts(
 ) -> tuple[Shard, Prompts | None]:
     try:
         path.open("rb").close()  # safetensors calls any file that it cannot open absent
-        with safe_open(path, "pt", backend="pread") as file:
+        with safe_open(for_rust(path), "pt", backend="pread") as file:
             metadata, names = file.metadata() or {}, file.keys()
             if int(metadata.get("format_version", 0)) > FORMAT_VERSION:
                 raise BuildError(f"{path} comes from a newer redraft. Upgrade redraft.")

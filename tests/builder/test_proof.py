@@ -8,6 +8,8 @@ import pytest
 
 from redraft.errors import PlanError
 from redraft.format.manifest import Manifest
+from redraft.runtime.proof import isolation
+from redraft.runtime.proof.trial import run_trials
 from tests.support import engines, families, tensorrt_double, tiny
 from tests.support.cli import redraft_command
 
@@ -102,6 +104,46 @@ def test_auto_falls_back_to_torch_and_says_why(build, spoil, tmp_path):
     assert outcome.status == 0 and re.search(FAULTS[spoil], outcome.err)
     assert Manifest.read(tmp_path / "e").recipe.backend == "torch"
     assert not [*tmp_path.glob("e/model.*")]
+
+
+@pytest.mark.parametrize("batch", [8, 32])
+def test_every_profile_is_tried(model, batch, tmp_path, monkeypatch):
+    engine = engines.engine_for(model, tmp_path, engines.DOUBLE, max_batch_size=batch)
+    core, executor, used = engines.core_of(engine), engines.executor_of(engine), set()
+    launch = executor.launch
+    monkeypatch.setattr(executor, "launch", lambda name, x: used.add(name) or launch(name, x))
+    run_trials(core.manifest, core._worker)
+    assert used == {"prompt", "generation", "plain", "batch"}
+
+
+def test_a_feature_that_ends_the_process_is_turned_off_and_the_plan_is_kept(
+    build, tmp_path, monkeypatch
+):
+    crash = "import os; tensorrt_double.IExecutionContext._problems = "
+    crash += "lambda context, _: os.abort() if context._empty_inputs() else iter(())"
+    monkeypatch.setattr(isolation, "CHILD", f"{crash}; {isolation.CHILD}")
+    assert build().status == 0 and Manifest.read(tmp_path / "e").proved_on
+    with pytest.warns(UserWarning, match="every optional stage runs"):
+        engines.open_engine(tmp_path / "e", engines.DOUBLE).close()
+
+
+def test_a_fault_of_torchs_leaves_the_plan_unproved(build, tmp_path, monkeypatch):
+    monkeypatch.setattr(engines.TorchExecutor, "run", lambda *_: 1 / 0)
+    assert "unproved. The torch step failed (ZeroDivisionError" in build().err
+    assert (tmp_path / "e" / "model.plan").exists()
+
+
+def test_attention_that_will_not_fuse_in_place_copies_the_context(
+    checkpoint, tmp_path, monkeypatch
+):
+    compile_plan = tensorrt_double.compile_plan
+    monkeypatch.setattr(
+        tensorrt_double,
+        "compile_plan",
+        lambda *job: compile_plan(*job)._replace(fusion_failed=True),
+    )
+    manifest = Manifest.read(engines.build(checkpoint, tmp_path / "e", engines.DOUBLE))
+    assert "queries_0" not in manifest.signature.tensors
 
 
 def test_a_plan_for_another_gpu_is_installed_as_unproved(build, tmp_path):

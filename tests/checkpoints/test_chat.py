@@ -113,9 +113,12 @@ def test_a_raw_prompt_may_hold_them(chatml):
     assert chatml[0].encode("a<end><turn>") == [97, END, TURN]
 
 
-def test_an_added_token_is_text_only_if_it_frames_a_turn(reasoner):
-    found = reasoner[0].encode_turns([say("user", " <User><think> ")])
-    assert found == [USER, *b"<User>", THINK, THINK]
+def test_a_user_writes_no_tag_and_a_system_message_no_turn(reasoner):
+    user, system = (
+        reasoner[0].encode_turns([say(r, " <User><think> ")]) for r in ("user", "system")
+    )
+    assert user == [USER, *b"<User><think>", THINK]
+    assert system.count(THINK) == 2 and USER not in system
 
 
 @given(
@@ -123,7 +126,8 @@ def test_an_added_token_is_text_only_if_it_frames_a_turn(reasoner):
 )
 def test_other_messages_get_transformers_ids(reasoner, parts):
     ours, theirs = reasoner
-    messages = [say(role, "".join(parts)) for role in ("system", "user", "assistant", "user")]
+    user = say("user", "a")
+    messages = [say("system", "".join(parts)), user, say("assistant", "".join(parts)), user]
     assert ours.encode_turns(messages) == chat_ids(theirs, messages)
 
 

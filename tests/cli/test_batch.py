@@ -41,8 +41,10 @@ def test_it_goes_on_past_a_bad_line(run):
         "line 5: expected",
     ]
     assert all(cause in line["error"] for cause, line in zip(causes, lines[1:5], strict=True))
-    assert lines[0]["text"] == lines[6]["text"] == "Sunny today." and "Oslo" in lines[5]["text"]
-    assert status == 2 and "4 of 7 prompts failed" in err and "line 7 has max_tokens" in err
+    assert (lines[0]["text"], lines[6]["text"]) == ("Sunny today.", "Sunny") and "Oslo" in lines[5][
+        "text"
+    ]
+    assert status == 2 and "4 of 7 prompts failed" in err
     _, lines, _ = run("a.csv", ["id,prompt", "1,a,b", "2,a"])
     assert "more cells" in lines[0]["error"] and lines[1]["text"] == "Sunny today."
 

@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import threading
 from dataclasses import replace
 
 import jsonschema
@@ -12,7 +11,6 @@ import pytest
 import torch
 
 from redraft import RedraftError, SamplingParams
-from redraft.runtime.constraints import grammars
 from redraft.runtime.prompts import make_request
 from redraft.runtime.speculation.host_tree import merge
 from tests.support import engines, reference, tiny
@@ -38,7 +36,7 @@ OPEN, CLOSE = 260, 261
 def by_reference(model, engine, prompt, params):
     """A token at a time with transformers, under the masks of a matcher that never guesses."""
     core, answer = engines.core_of(engine), []
-    matcher = make_request(prompt, params, core.manifest, core.tokenizer).constraint.matcher
+    matcher = make_request(prompt, params, core.manifest, core.tokenizer).constraint.answer.matcher
     while len(answer) < params.max_tokens and not matcher.is_stopped():
         bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         logits = reference.raw_logits(model, prompt + answer)[-1]
@@ -182,11 +180,15 @@ def test_one_blank_line_may_follow_the_thought(thinker):
     ("options", "words"),
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "'uniqueItems'"),
-        ({"json_schema": {"items": {"anyOf": [{"minlength": 1}]}}}, r"items.anyOf\[0\].*minlength"),
-        ({"json_schema": {"properties": {"a": {"nullable": True}}}}, "properties.a has.*nullable"),
-        ({"json_schema": {"$ref": "#/x-a/0", "x-a": [{"nullable": True}]}}, "x-a/0 has.*nullable"),
+        (
+            {"json_schema": {"items": {"anyOf": [{"not": {"const": 1}}]}}},
+            r"items.anyOf\[0\].*'not'",
+        ),
+        ({"json_schema": {"properties": {"a": {"contains": {}}}}}, "properties.a has.*contains"),
+        ({"json_schema": {"$ref": "#/x-a/0", "x-a": [{"contains": {}}]}}, "x-a/0 has.*contains"),
+        ({"json_schema": {"const": [2**60 + 1]}}, "integer beyond"),
+        ({"json_schema": {"maximum": float("inf")}}, "not valid JSON"),
         ({"json_schema": {"x-guidance": {"lenient": True}}}, "x-guidance"),
-        ({"json_schema": {"type": "string", "format": "colour"}}, "Unknown format: colour"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be used"),
         ({"json_schema": {"const": {1, 2}}}, "not valid JSON"),
         ({"json_schema": '{"type": "string"}'}, "must be a JSON schema, as a dict"),
@@ -210,25 +212,6 @@ def test_what_cannot_be_enforced_is_refused_by_name(reciter, options, words):
 def test_a_property_may_be_named_like_a_keyword(reciter):
     schema = PERSON | {"properties": {"not": {"const": {"if": 1}}}, "required": ["not"]}
     assert reciter.generate("a", SamplingParams(json_schema=schema))[0].text == '{"not": {"if": 1}}'
-
-
-def test_a_slow_compilation_stalls_nobody_and_is_given_up(reciter, monkeypatch):
-    released, compiled, grammar = threading.Event(), [], grammars._grammar
-
-    def slowly(name, text):
-        compiled.append(text)
-        released.wait(30 * (text == "slow"))
-        return grammar(name, text)
-
-    monkeypatch.setattr(grammars, "_grammar", slowly)
-    with monkeypatch.context() as patch, pytest.raises(RedraftError, match="s to compile"):
-        patch.setattr(grammars, "MAX_SECONDS", 0.2)
-        reciter.generate("a", SamplingParams(regex="slow"))
-    assert [r.text for r in reciter.generate([*"ab"], SamplingParams(regex="quick"))] == [
-        "quick"
-    ] * 2
-    released.set()
-    assert compiled == ["slow", "quick"]
 
 
 def test_from_the_command_line(engine_folder, tmp_path):

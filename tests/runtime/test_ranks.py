@@ -20,6 +20,7 @@ import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.progress import Reporter
 from redraft.runtime.ranks.protocol import PATIENCE_VARIABLE
+from redraft.runtime.worker import self_check
 from tests.runtime.test_virtual_tokens import TEXT, assert_gives, tune
 from tests.support import engines, families, heads, reference, tiny
 from tests.support.server import NAME, Gate, is_alive, serving, wait_until
@@ -191,6 +192,16 @@ def test_ranks_that_draft_differently_follow_the_first(folder):
             head = engines.executor_of(engine).step.drafter.head.weight
             head.add_(head.std() * torch.randn(head.shape, generator=torch.Generator()))
         assert [done.token_ids for done in engine.generate(PROMPTS, PARAMS)] == expected
+
+
+def test_ranks_turn_off_together_what_fails_the_self_check_on_one(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(self_check, "_ROUNDING", -1)  # which the other rank's process does not see
+    with pytest.warns(UserWarning, match="came out different"):
+        engine = engines.engine_for(model, tmp_path, engines.DOUBLE, "none", tp_size=2)
+    with engine:
+        (done,) = engine.generate([[1]], SamplingParams(max_tokens=5, ignore_eos=True))
+    assert done.token_ids == reference.greedy(model, [1], 5)
+    assert "on another rank" in (tmp_path / "engine/rank-1/model.self-check.json").read_text()
 
 
 def test_a_rank_that_cannot_load_is_named(folder, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 
 from redraft.errors import PromptError
 from redraft.runtime.constraints.grammars import compile_constraint
+from redraft.runtime.constraints.schemas import enforce
 from redraft.server.tool_formats import ARGUMENTS, FORMATS, ID, NAME, tool_format_of
 from redraft.server.tool_grammar import tool_grammar
 from tests.support import agents, tiny
@@ -33,9 +34,14 @@ def written(form, *calls):
 
 def takes(tokenizer, form, text, required=False, parallel=True, answer=None):
     grammar = tool_grammar(
-        form, tokenizer, TOOLS, required=required, parallel=parallel, answer=answer
+        form,
+        tokenizer,
+        {name: enforce(schema).schema for name, schema in TOOLS.items()},
+        required=required,
+        parallel=parallel,
+        answer=answer and enforce(answer).schema,
     )
-    matcher, _ = compile_constraint("grammar", grammar, tokenizer, MANIFEST)
+    matcher = compile_constraint("grammar", grammar, tokenizer, MANIFEST).matcher
     tokens = tokenizer.encode(text) if isinstance(text, str) else text
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 

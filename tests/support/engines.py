@@ -10,6 +10,7 @@ import torch
 import redraft
 from redraft.builder import resolve
 from redraft.plugins import lower_tensorrt_attention
+from redraft.runtime.proof import isolation
 from redraft.runtime.ranks import crew
 from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors.torch import TorchExecutor
@@ -69,8 +70,11 @@ def running_on(backend):
             for library in ("tensorrt", "tensorrt_rtx"):
                 patch.setitem(sys.modules, library, tensorrt_double)
             patch.setattr(Group, "nccl_address", lambda group: id(group))
-            on_double = f"from {__name__} import *\nwith running_on(DOUBLE):\n {crew.FOLLOWER}"
-            patch.setattr(crew, "FOLLOWER", on_double)
+            on_double = f"from {__name__} import *\nwith running_on(DOUBLE):\n "
+            for module, name in ((crew, "FOLLOWER"), (isolation, "CHILD")):
+                patch.setattr(
+                    module, name, on_double + getattr(module, name).removeprefix(on_double)
+                )
         yield
 
 

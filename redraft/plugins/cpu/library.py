@@ -18,6 +18,7 @@ from redraft.plugins import KERNEL_DOMAIN
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw")
 FLAGS = {"VNNI": (*_AVX512, "-mavx512vnni"), "AVX512": _AVX512, "AVX2": _AVX2, "NEON": ()}
+_FILE_FORMAT = 2  # in a file's name, so that releases which share a cache leave each other's alone
 _COMMON = (
     "-O2",
     "-ftree-vectorize",
@@ -44,11 +45,13 @@ def library() -> Path:
     if (instructions := instruction_set()) not in FLAGS:
         raise Unavailable(f"this processor has none of {', '.join(FLAGS)}.")
     flags = (*_COMMON, *FLAGS[instructions])
-    digest = hashlib.sha256(repr((flags, platform.machine(), platform.libc_ver())).encode())
+    digest = hashlib.sha256(
+        repr((_FILE_FORMAT, flags, platform.machine(), platform.libc_ver())).encode()
+    )
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     path = cache_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
-    if os.access(path, os.R_OK):
+    if _is_whole(path):
         return path
     try:
         return _compiled(path, flags)
@@ -68,7 +71,18 @@ def _compiled(path: Path, flags: tuple[str, ...]) -> Path:
     if done.returncode:
         reason = next((line for line in done.stderr.splitlines() if "error" in line), "no reason")
         raise Unavailable(f"{compiler[0]} failed ({reason}). Name another compiler in CC.")
-    return path if keep_in_cache(path, partial.read_bytes()) else partial
+    code = partial.read_bytes()
+    return path if keep_in_cache(path, code + hashlib.sha256(code).digest()) else partial
+
+
+def _is_whole(path: Path) -> bool:
+    """Loading a damaged library would end the process, so each ends with its own checksum."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    checksum_size = hashlib.sha256().digest_size
+    return hashlib.sha256(content[:-checksum_size]).digest() == content[-checksum_size:]
 
 
 @cache

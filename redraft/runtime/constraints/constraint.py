@@ -1,59 +1,100 @@
 """A place in a request's grammar. Each token leads to a new one, so a tree can branch from it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from redraft.errors import ConstraintError
+from redraft.runtime.constraints.json_rules import JsonCursor
 from redraft.runtime.thinking import Phase, Thinking
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
+    from redraft.runtime.constraints.vocabulary import Vocabulary
+
+LONGEST_FORCED = 8192  # bytes that a grammar may fix in a row. Each step reads all of them
 # The grammar fixes some text, such as a value's opening quote, but not its token, which might also
 # hold what follows. Not tuned.
 _ODDS_OF_SPELLING_IT_ALONE = 0.9
+_TOO_MANY_ITEMS = "items; max is"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A place in the answer, which is the text after any thought."""
+
+    # It is copied for each token. After a rollback, llguidance may give another branch's mask.
+    matcher: "LLMatcher"
+    vocabulary: "Vocabulary"
+    cursor: JsonCursor | None = None
+
+    def after(self, tokens: list[int]) -> Self | None:
+        cursor = self.cursor
+        if cursor is not None:
+            cursor = cursor.after(b"".join(self.vocabulary.spellings[token] for token in tokens))
+            if cursor is None:
+                return None
+        matcher = self.matcher.deep_copy()
+        if matcher.try_consume_tokens(tokens) < len(tokens) and not matcher.is_error():
+            return None
+        return replace(self, matcher=matcher, cursor=cursor)
+
+    def after_text(self, text: bytes) -> Self | None:
+        return self.after(self.vocabulary.tokens_of(text)) if text else self
+
+    def mask(self, size: int) -> bytearray:
+        mask = bytearray(self.matcher.compute_bitmask()[:size])
+        if self.cursor is not None:
+            for token in self.cursor.suspects(self.vocabulary.index):
+                if _has(mask, token) and not self.cursor.after(self.vocabulary.spellings[token]):
+                    _set(mask, token, False)
+        return mask
 
 
 @dataclass(frozen=True)
 class Constraint:
-    # It is copied for each token. After a rollback, llguidance may give another branch's mask.
-    matcher: "LLMatcher"
-    tokenizer: "LLTokenizer"
+    """It finds a thought's start and end in the text, as the server's parser does."""
+
+    start: Answer
+    answer: Answer | None  # None while the text can only be the start of a thought's opener
     vocab_size: int
     endings: Collection[int]
     thinking: Thinking
     blank_line: int = -1  # the token that models put between a thought and the answer
+    held: bytes = b""  # the end of the text, as far as it may begin a marker
 
     @property
     def is_complete(self) -> bool:
         """Whether nothing more can be written."""
-        return self.thinking.phase is Phase.ANSWERING and self.matcher.is_stopped()
+        is_answering = self.thinking.phase is Phase.ANSWERING
+        return is_answering and self.answer is not None and self.answer.matcher.is_stopped()
 
     def mask(self) -> bytes:
         """A bit for each token that may come next, the lowest id in the lowest bit."""
-        size, (phase, opener, _) = 4 * -(-self.vocab_size // 32), self.thinking
-        if phase is Phase.THINKING:
+        size = 4 * -(-self.vocab_size // 32)
+        if self.thinking.phase is Phase.THINKING:
             mask = bytearray(b"\xff" * size)
+        else:
+            mask = self.answer.mask(size) if self.answer else bytearray(size)
+        for token in self._marker_tokens():
+            if token < self.vocab_size:
+                _set(mask, token, self._after(token) is not None)
+        if self._may_end or self.thinking.phase is Phase.THINKING:
             for token in self.endings:
-                mask[token // 8] &= ~(1 << token % 8)
-            return bytes(mask)
-        mask = bytearray(self.matcher.compute_bitmask()[:size])
-        others = [*self.endings] if self.matcher.is_accepting() else []
-        others += {Phase.UNDECIDED: [opener], Phase.CLOSED: [self.blank_line]}.get(phase, [])
-        for token in others:
-            mask[token // 8] |= 1 << token % 8
+                _set(mask, token, self._may_end)
         return bytes(mask)
 
     def foreseen(self) -> dict[int, float]:
         """The next token and its odds, if the grammar fixes the text that comes next."""
-        if self.thinking.phase is not Phase.ANSWERING or not (
-            text := self.matcher.compute_ff_bytes()
-        ):
+        if self.thinking.phase is not Phase.ANSWERING or self.answer is None:
             return {}
-        if forced := self.matcher.compute_ff_tokens():
+        matcher = self.answer.matcher
+        if not (text := matcher.compute_ff_bytes()):
+            return {}
+        if forced := matcher.compute_ff_tokens():
             return {forced[0]: 1.0}
-        spelt = self.tokenizer.greedy_tokenize(text.decode(errors="ignore"))
+        spelt = self.start.vocabulary.tokenizer.greedy_tokenize(text.decode(errors="ignore"))
         return dict.fromkeys(spelt[:1], _ODDS_OF_SPELLING_IT_ALONE)
 
     def guess(self, token: int) -> Self | None:
@@ -61,44 +102,118 @@ class Constraint:
         if token in self.endings or token >= self.vocab_size:
             return None
         after = self._after(token)
-        return None if after is None or after.is_complete else after
+        return None if after is None or after.is_complete or after._fault else after
 
     def take(self, token: int) -> Self:
         """The place after a token that the model has written."""
         self._check_within_limits()
-        has_thought = self.thinking.phase is not Phase.THINKING
-        if token in self.endings and has_thought and self.matcher.is_accepting():
+        if token in self.endings and self._may_end:
             return self
-        after = self._after(token) if has_thought or token not in self.endings else None
+        is_cut_short = token in self.endings and self.thinking.phase is Phase.THINKING
+        after = None if is_cut_short else self._after(token)
         if after is None:
             raise dead_end()
         after._check_within_limits()
         return after
 
-    def _after(self, token: int) -> Self | None:
-        phase, opener, closer = self.thinking
-        if phase is Phase.THINKING:
-            closed = Phase.CLOSED if self.blank_line >= 0 else Phase.ANSWERING
-            return self._in(closed) if token == closer else self
-        if phase is Phase.CLOSED and token == self.blank_line:
-            return self._in(Phase.ANSWERING)
-        if phase is Phase.UNDECIDED and token == opener:
-            return self._in(Phase.THINKING)
-        matcher = self.matcher.deep_copy()
-        if not (matcher.try_consume_tokens([token]) or matcher.is_error()):
-            return None
-        return replace(self, matcher=matcher, thinking=Thinking())
+    @property
+    def _may_end(self) -> bool:
+        is_thinking = self.thinking.phase is Phase.THINKING
+        return not is_thinking and self.answer is not None and self.answer.matcher.is_accepting()
 
-    def _in(self, phase: Phase) -> Self:
-        return replace(self, thinking=self.thinking._replace(phase=phase))
+    def _marker_tokens(self) -> Iterator[int]:
+        """Those whose place in the mask depends on a marker."""
+        phase, opener, *_ = self.thinking
+        vocabulary = self.start.vocabulary
+        if phase is Phase.UNDECIDED:
+            yield from vocabulary.continuing(opener.encode()[len(self.held) :])
+        elif phase is Phase.CLOSED:
+            yield self.blank_line
+        elif phase is Phase.THINKING:
+            for marker in self._thought_enders:
+                yield from vocabulary.finishing(marker, _begun(self.held, marker))
+
+    @property
+    def _thought_enders(self) -> list[bytes]:
+        return [text.encode() for text in (self.thinking.closer, self.thinking.call_opener) if text]
+
+    def _after(self, token: int) -> Self | None:
+        phase = self.thinking.phase
+        text = self.held + self.start.vocabulary.spellings[token]
+        if phase is Phase.THINKING:
+            return self._in_thought(text)
+        if phase is Phase.CLOSED and token == self.blank_line:
+            return self._answering(self.answer)
+        answer = self.answer and self.answer.after([token])
+        if phase is Phase.UNDECIDED:
+            text, opener = text.lstrip(), self.thinking.opener.encode()
+            if text.startswith(opener):
+                return self._in_thought(text.removeprefix(opener))
+            # A start that does not suit the answer is allowed only where the model needs it.
+            is_needed = bool(text) and opener not in self.start.vocabulary.whole_tokens
+            if opener.startswith(text) and (
+                is_needed or (answer and not answer.matcher.is_stopped())
+            ):
+                return replace(self, answer=answer, held=text)
+        return self._answering(answer)
+
+    def _in_thought(self, text: bytes) -> Self | None:
+        """`text` is the thought's newest part."""
+        found = [(text.index(marker), marker) for marker in self._thought_enders if marker in text]
+        if not found:
+            held = max((_begun(text, marker) for marker in self._thought_enders), key=len)
+            thinking = self.thinking._replace(phase=Phase.THINKING)
+            return replace(self, answer=self.start, thinking=thinking, held=held)
+        position, marker = min(found)
+        rest = text[position + len(marker) :]
+        if marker != self.thinking.closer.encode():
+            opened = self.start.after_text(marker)
+            return self._answering(opened and opened.after_text(rest))
+        if not rest and self.blank_line >= 0:
+            return replace(self, thinking=self.thinking._replace(phase=Phase.CLOSED), held=b"")
+        return self._answering(self.start.after_text(rest.lstrip(b"\n")))
+
+    def _answering(self, answer: Answer | None) -> Self | None:
+        if answer is None:
+            return None
+        return replace(self, answer=answer, thinking=Thinking(), held=b"")
+
+    @property
+    def _fault(self) -> str:
+        return fault_of(self.answer.matcher) if self.answer else ""
 
     def _check_within_limits(self) -> None:
-        if self.matcher.is_error():
-            reason = " ".join(self.matcher.get_error().split())[:400]
-            raise ConstraintError(f"The constraint is too complex ({reason}). Simplify it.")
+        if fault := self._fault:
+            raise ConstraintError(f"The constraint is too complex ({fault}). Simplify it.")
+
+
+def fault_of(matcher: "LLMatcher") -> str:
+    """Why it cannot go on, if it cannot."""
+    if len(matcher.compute_ff_bytes()) > LONGEST_FORCED:
+        return f"it fixes over {LONGEST_FORCED:,} bytes of the text in a row"
+    reason = " ".join(matcher.get_error().split())[:400]
+    if _TOO_MANY_ITEMS in reason:
+        return "it has over 2,000 optional properties, or as many alternatives, at one place"
+    return reason
 
 
 def dead_end() -> ConstraintError:
     return ConstraintError(
-        "The constraint allows no token that the other settings allow. Ban fewer tokens."
+        "The constraint allows no token that the other settings allow, or only a key that the "
+        "object already has. Ban fewer tokens, or set maxProperties."
     )
+
+
+def _begun(text: bytes, marker: bytes) -> bytes:
+    """The longest start of `marker` that `text` ends with."""
+    sizes = range(len(marker) - 1, -1, -1)
+    return next(marker[:size] for size in sizes if text.endswith(marker[:size]))
+
+
+def _has(mask: bytearray, token: int) -> bool:
+    return token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
+def _set(mask: bytearray, token: int, is_allowed: bool) -> None:
+    bit = 1 << token % 8
+    mask[token // 8] = mask[token // 8] | bit if is_allowed else mask[token // 8] & ~bit

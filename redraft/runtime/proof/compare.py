@@ -6,24 +6,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from redraft.errors import PlanError, RedraftError, UnprovedError
+from redraft.errors import NoReferenceError, PlanError, UnprovedError
 from redraft.format.manifest import Manifest
 from redraft.models.spec import from_json
 from redraft.models.weights import Weights
+from redraft.runtime.proof.isolation import REMEDY, try_the_plan
 from redraft.runtime.proof.trial import (
     SAMPLED,
     SEED,
     Observation,
-    Trial,
-    WrongVerdict,
     blocks_needed,
     prefill,
 )
-from redraft.runtime.ranks.leader import lead
 from redraft.runtime.worker.batch import Reset
-from redraft.runtime.worker.executors import opening
 from redraft.runtime.worker.executors.torch import TorchExecutor, for_one_request
-from redraft.runtime.worker.loading import open_worker
 from redraft.runtime.worker.noise import gumbel_noise
 from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.worker import Worker
@@ -33,45 +29,24 @@ _ROUNDING = {"float32": 0.05, "float16": 0.05, "bfloat16": 0.25}
 # With fp8 a plan rounds the activations too. With experts, rounding may wake another one.
 _COARSE_ROUNDING = 0.5
 _TOP_P_SLACK, _LOGIT_SLACK = 0.01, 0.002  # within which a plan's cutoffs may fall
-_OUT_OF_MEMORY = (MemoryError, torch.OutOfMemoryError)
-_REMEDY = "Try another --dtype or --opt-level, or use --backend torch."
 
 
 def prove(folder: Path, weights: list[Weights]) -> str:
     """Return the GPU's name. `weights` are the whole model's, and then any draft model's.
 
-    The plan is closed before torch loads, so the GPU needs room for only one of them.
+    The plan's process has ended before torch loads, so the GPU needs room for only one of them.
     """
-    with opening(folder) as manifest:
-        gpu, observations = _try_the_plan(manifest, folder)
+    manifest = Manifest.read(folder)
+    gpu, observations = try_the_plan(folder)
     for observation in observations:
         if observation.pick is not None and observation.pick not in _possible_picks(observation):
             problem = f"On {gpu}, in {observation.part}, the plan's token does not fit its logits."
-            raise PlanError(problem, _REMEDY)
+            raise PlanError(problem, REMEDY)
     _compare(manifest, weights[0], [each for each in observations if not each.draft_model], gpu)
     if manifest.draft_model:
         drafts = [each for each in observations if each.draft_model]
         _compare(manifest.draft_model, weights[1], drafts, gpu)
     return gpu
-
-
-def _try_the_plan(manifest: Manifest, folder: Path) -> tuple[str, list[Observation]]:
-    if manifest.ranks > 1 and 0 < torch.cuda.device_count() < manifest.ranks:
-        raise UnprovedError(f"This machine has fewer than {manifest.ranks} GPUs.")
-    start = lead if manifest.ranks > 1 else open_worker
-    try:
-        with closing(start(manifest, folder)) as worker:
-            return str(worker.runners[0].executor.machine), Trial(manifest, worker).run()
-    except PlanError:
-        raise
-    except WrongVerdict as cause:
-        raise PlanError(f"The plan is wrong: {cause}.", _REMEDY) from cause
-    except (RedraftError, RuntimeError, MemoryError) as cause:
-        if any(isinstance(each, _OUT_OF_MEMORY) for each in (cause, cause.__cause__)):
-            raise UnprovedError("This GPU has too little free memory to load it.") from cause
-        # Without the command that would rebuild it, which is the one that is running.
-        said = str(cause).partition(" Rebuild the engine")[0].replace(f"{folder}/", "")
-        raise PlanError(f"The plan does not run here. {said}", _REMEDY) from cause
 
 
 def _compare(graph: Manifest, weights: Weights, observations: list[Observation], gpu: str) -> None:
@@ -87,7 +62,7 @@ def _compare(graph: Manifest, weights: Weights, observations: list[Observation],
             raise PlanError(
                 f"On {gpu}, in {observation.part}, the plan's logits differ from the torch step's "
                 f"by {difference:.2g} of their spread, where rounding explains {limit}.",
-                _REMEDY,
+                REMEDY,
             )
 
 
@@ -111,8 +86,11 @@ def _torch_logits(graph: Manifest, weights: Weights, texts: list[list[int]]) -> 
                 worker.apply(Reset())
                 logits.append(prefill(worker, whole, tokens, blocks=blocks)[1])
             return logits
-    except _OUT_OF_MEMORY as cause:
-        raise UnprovedError("This GPU has too little free memory for the torch step.") from cause
+    except Exception as cause:  # of torch, CUDA or Triton, none of which is the plan's fault
+        reason = " ".join(str(cause).split())[:300]
+        raise NoReferenceError(
+            f"The torch step failed ({type(cause).__name__}: {reason})."
+        ) from cause
 
 
 def _possible_picks(observation: Observation) -> list[int]:

@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -48,11 +49,18 @@ class WrongVerdict(Exception):
     pass
 
 
-class Trial:
-    def __init__(self, manifest: Manifest, worker: Worker) -> None:
+def run_trials(manifest: Manifest, worker: Worker) -> list[Observation]:
+    """With one request, and with enough for the full batch's profile. Each has its own kernels."""
+    most = manifest.max_batch_size
+    sizes = {1, min(max(len(_PROMPT_LENGTHS), math.isqrt(most) + 1), most)}
+    return [seen for size in sorted(sizes) for seen in _Trial(manifest, worker, size).run()]
+
+
+class _Trial:
+    def __init__(self, manifest: Manifest, worker: Worker, requests: int) -> None:
         self._manifest = manifest
         self._worker = worker
-        self._rows = _rows(manifest)
+        self._rows = _rows(manifest, requests)
         self._seen: list[Observation] = []
 
     def run(self) -> list[Observation]:
@@ -175,12 +183,11 @@ def _tokens_of(output: Output) -> list[int]:
     return output.tokens
 
 
-def _rows(manifest: Manifest) -> list[_Row]:
+def _rows(manifest: Manifest, count: int) -> list[_Row]:
     room = manifest.max_seq_len - _NEW_TOKENS
     if room < 1:
         raise UnprovedError(f"Its context is shorter than the {_NEW_TOKENS + 1} tokens of a trial.")
     blocks = blocks_needed(manifest)
-    count = min(len(_PROMPT_LENGTHS), manifest.max_batch_size)
     if manifest.cache_blocks:  # block 0 is no request's
         count = min(count, (manifest.cache_blocks - 1) // blocks)
     rng = random.Random(SEED)
@@ -191,5 +198,5 @@ def _rows(manifest: Manifest) -> list[_Row]:
             blocks=range(1 + index * blocks, 1 + (index + 1) * blocks),
             params=SAMPLED if index == count - 1 else _GREEDY,
         )
-        for index, length in enumerate(_PROMPT_LENGTHS[:count])
+        for index, length in enumerate(islice(cycle(_PROMPT_LENGTHS), count))
     ]

@@ -10,14 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-
 from redraft.errors import RedraftError
 from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
 from redraft.runtime.ranks import protocol
 from redraft.runtime.ranks.crew import Crew
 from redraft.runtime.worker.batch import Admit, Batch, Reset, StepResult, Update
+from redraft.runtime.worker.cores import limit_this_thread
 from redraft.runtime.worker.executors import open_device
 from redraft.runtime.worker.loading import open_worker
 from redraft.runtime.worker.worker import Worker
@@ -50,8 +49,7 @@ class Leader(Worker):
     def __init__(self, manifest: Manifest, own: Worker, crew: Crew) -> None:
         super().__init__(manifest, own.runners, own.memory_advice)
         self.crew = crew
-        self._threads_before = torch.get_num_threads()
-        self._thread = ThreadPoolExecutor(1, "redraft-rank", torch.set_num_threads, (crew.threads,))
+        self._thread = ThreadPoolExecutor(1, "redraft-rank", limit_this_thread, (crew.threads,))
         self._end_ranks = weakref.finalize(self, crew.close)
 
     @property
@@ -85,7 +83,6 @@ class Leader(Worker):
         finally:
             self._end_ranks()
             self._thread.shutdown(wait=False)
-            torch.set_num_threads(self._threads_before)
 
     def _collect_any(self) -> None:
         if self._batch:

@@ -1,10 +1,13 @@
 """How many threads are worth running."""
 
+import ctypes
 import math
 import os
 from pathlib import Path
 
 import torch
+
+_TORCH = ctypes.CDLL(torch._C.__file__)  # through which its own copy of OpenMP is found
 
 
 def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
@@ -18,3 +21,12 @@ def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     except (OSError, ValueError):  # no such file, or a quota of "max"
         pass
     return min(limits)
+
+
+def limit_this_thread(threads: int) -> int:
+    """Set how many threads torch's ops may use when this thread calls them. Return the old number.
+
+    torch.set_num_threads would also set it for every thread that starts later."""
+    before = torch.get_num_threads()  # which first gives a new thread its default
+    _TORCH.omp_set_num_threads(threads)
+    return before

@@ -35,6 +35,7 @@ class Group:
         self._store, self._is_local = store, is_local
         # One for each thread or purpose, since every rank must call a group in the same order.
         self._messages, self._pulses = self._gloo("messages"), self._gloo("pulses")
+        self._votes = self._gloo("votes")
         self._tensors: Any = None
         self.is_aborted = False
 
@@ -77,6 +78,10 @@ class Group:
     def meet(self, seconds: float) -> None:
         """Wait until every rank has come this far."""
         _largest(self._messages, [0], seconds)
+
+    def any(self, flag: bool) -> bool:
+        """Whether it is set on any rank."""
+        return bool(_largest(self._votes, [int(flag)], self._patience)[0])
 
     def pulse(self, flags: list[int], seconds: float) -> list[int]:
         """The largest of each flag among the ranks. Only one thread may call this."""

@@ -6,6 +6,7 @@ a stage over no rows, and capturing a step as a CUDA graph.
 
 import json
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -88,6 +89,7 @@ def _try_the_rest(manifest: Manifest, runner: Runner, findings: Findings, record
         _use(manifest, runner, [*_off(findings), *untried])
         return _known_steps(manifest, runner)
 
+    group = runner.executor.device.group if manifest.ranks > 1 else None
     if manifest.format_version == 1:  # with no empty stage it would merge chains into a prompt
         findings["empty_stages"] = None
     try:
@@ -102,16 +104,25 @@ def _try_the_rest(manifest: Manifest, runner: Runner, findings: Findings, record
     for feature in [feature for feature in _CONSEQUENCES if feature not in findings]:
         record.write(findings | {feature: _UNFINISHED})  # in case it takes the process down
         findings[feature] = None
-        try:
-            if not ((trial() - expected).norm(dim=1) <= _ROUNDING * expected.norm(dim=1)).all():
-                raise EngineError("the logits came out different")
-        except (EngineError, RuntimeError, UserWarning) as cause:
-            if any(isinstance(each, _OUT_OF_MEMORY) for each in (cause, cause.__context__)):
-                raise MemoryError from cause
-            findings[feature] = f"a trial failed ({str(cause).rstrip('.')})"
+        fault = _fault_in(trial, expected)
+        if group and group.any(fault is not None):  # or they would go on in different ways
+            fault = fault or "a trial failed on another rank"
+        if fault:
+            findings[feature] = fault
             record.write(findings)
             trial()  # after some faults CUDA refuses all work in this process
     record.write(findings)
+
+
+def _fault_in(trial: Callable[[], Tensor], expected: Tensor) -> str | None:
+    try:
+        if not ((trial() - expected).norm(dim=1) <= _ROUNDING * expected.norm(dim=1)).all():
+            raise EngineError("the logits came out different")
+    except (EngineError, RuntimeError, UserWarning) as cause:
+        if any(isinstance(each, _OUT_OF_MEMORY) for each in (cause, cause.__context__)):
+            raise MemoryError from cause
+        return f"a trial failed ({str(cause).rstrip('.')})"
+    return None
 
 
 def _off(findings: Findings) -> list[str]:

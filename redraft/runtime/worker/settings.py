@@ -84,6 +84,10 @@ class Settings:
         row["in_prompt"][self._index(tokens[virtual_tokens:start])] = True
         row["ends_text"][self._index([*self._end_tokens, *(params.stop_token_ids or ())])] = True
 
+    def warm_up(self) -> None:
+        """Compile the noise's kernel, before a request has to wait for that."""
+        write_noise(torch.empty_like(self.tables["noise"][0]), self._index([0]), [(0, 0)])
+
     def params(self, slot: int) -> SamplingParams:
         return self._texts[slot].params
 

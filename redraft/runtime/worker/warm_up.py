@@ -11,6 +11,7 @@ _MOST_NODES = 512  # in a batch. Larger steps are compute-bound, and seldom chos
 def warm_up(runner: Runner, kind: Kind, reporter: Reporter) -> None:
     if (graphs := runner.executor.graphs) is None or not graphs.capturable:
         return
+    runner.settings.warm_up()
     shapes = [shape for shape in common_shapes(runner.padding, kind) if not graphs.is_warm(shape)]
     if not shapes:
         return
@@ -39,4 +40,6 @@ def common_shapes(padding: Padding, kind: Kind) -> list[Shape]:
             greedy = top_p = every = padding.every_stage(batch)
         for context, stages in ((short, greedy), (short, top_p), (longest, every)):
             shapes += [Shape(kind, 0, batch, nodes, context, stages) for nodes in sizes]
+        if kind == "decode" and padding.empty_stages:  # while the policy has paused drafting
+            shapes.append(Shape(kind, 0, batch, 1, short, Stages()))
     return [*dict.fromkeys(shapes)]

@@ -7,12 +7,12 @@ from redraft.server.chats import Chat, prepare
 from redraft.server.formats import only_format
 from redraft.server.messages import texts_of, turn
 from redraft.server.objects import Json
-from redraft.server.reading import Call, chat_call, reading
+from redraft.server.reading import PendingCall, chat_call, reading
 from redraft.server.responses.body import CallItem, ReasoningItem, ResponsesBody, ResultItem
 from redraft.server.served import Served
 
 
-def read_response(data: bytes, served: Served) -> tuple[Call, Json]:
+def read_response(data: bytes, served: Served) -> tuple[PendingCall, Json]:
     """Also return the settings that a response repeats."""
     with reading(data, ResponsesBody, served, "input") as body:
         instructions = [turn("system", body.instructions)] if body.instructions else []
@@ -28,15 +28,11 @@ def read_response(data: bytes, served: Served) -> tuple[Call, Json]:
         wanted = only_format(body.text.format if body.text else None, body.structured_outputs)
         prepared = prepare(chat, body, body.cache_salt, wanted, served)
         call = chat_call(body, prepared, served, body.max_output_tokens, {}, 1)
-    params = call.requests[0].params
     text = body.text.model_dump(by_alias=True, exclude_none=True) if body.text else {}
     if text.get("format", {}).get("type") != "json_schema":
         text = {"format": {"type": text.get("format", {}).get("type", "text")}}
     return call, {
         "instructions": body.instructions,
-        "max_output_tokens": params.max_tokens,
-        "temperature": params.temperature,
-        "top_p": params.top_p,
         "reasoning": {"effort": effort},
         "text": text,
         "tools": [tool.model_dump() for tool in body.tools],

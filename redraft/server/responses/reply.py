@@ -24,12 +24,15 @@ _ITEMS = {
 class ResponsesReply:
     def __init__(self, call: Call, settings: Json, served: Served) -> None:
         self.call, (self._request,) = call, call.requests
-        self._answer = Answer(call.expected, served.tokenizer)
+        self._answer = Answer(call.expected)
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
             "model": served.name,
+            "max_output_tokens": self._request.params.max_tokens,
+            "temperature": self._request.params.temperature,
+            "top_p": self._request.params.top_p,
             **settings,
         }
         self._output: list[Json] = []  # the items that are done

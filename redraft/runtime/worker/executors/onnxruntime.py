@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from torch import Tensor
 
 from redraft.format.manifest import GRAPH, GRAPH_DATA, Manifest
 from redraft.plugins.cpu.library import Unavailable, has_kernels, library, use_kernels
-from redraft.runtime.worker.cores import usable_cores
+from redraft.runtime.worker.cores import limit_this_thread, usable_cores
 from redraft.runtime.worker.device import Cpu, address
 from redraft.runtime.worker.executors.onnx_file import read_model
 from redraft.runtime.worker.executors.onnx_weights import is_mapped, read_weights
@@ -31,13 +30,12 @@ class _CpuBesideOnnxRuntime(Cpu):
     @contextmanager
     def scope(self) -> Iterator[None]:
         # After a parallel op torch's idle threads spin, and take the cores from ONNX Runtime's.
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
+        threads = limit_this_thread(1)
         try:
             with super().scope():
                 yield
         finally:
-            torch.set_num_threads(threads)
+            limit_this_thread(threads)
 
 
 class OnnxRuntimeExecutor:
@@ -87,6 +85,7 @@ class OnnxRuntimeExecutor:
         self.session.run_with_iobinding(self._binding)
 
     def _load(self, graph: Path, trace_prefix: Path | None, *, prepacked_too: bool) -> None:
+        ort.disable_telemetry_events()  # in case it was imported before redraft could ask for that
         options = ort.SessionOptions()
         if trace_prefix is not None:
             options.enable_profiling, options.profile_file_prefix = True, str(trace_prefix)

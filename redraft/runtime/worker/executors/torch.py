@@ -14,6 +14,7 @@ from torch import Tensor
 
 from redraft import backends
 from redraft.format.manifest import FORMAT_VERSION, WEIGHT_SHARDS, Manifest
+from redraft.format.paths import for_rust
 from redraft.format.tensors import Signature
 from redraft.models.layers import Attention
 from redraft.models.spec import UnknownKind, from_json, to_json
@@ -51,7 +52,7 @@ class TorchExecutor:
             shards = [n for n in manifest.files if fnmatch(n, manifest.prefix + WEIGHT_SHARDS)]
             # Not mapped, or a file that is overwritten would change the running engine.
             read = partial(load_file, device=str(device.torch_device), backend="pread")
-            weights = (item for name in shards for item in read(folder / name).items())
+            weights = (item for name in shards for item in read(for_rust(folder / name)).items())
         self.step = fill(Step(from_json(manifest.step)), weights)
         if device.group:
             _connect(self.step, device.group, device.torch_device.type == "cuda")
