@@ -34,7 +34,7 @@ _NOT_READ = {
     **dict.fromkeys(("chat_template", "documents", "top_logprobs"), "Drop it."),
     "instructions": "Use system.",
 }
-_NEUTRAL: tuple[object, ...] = ("auto", 1, {"type": "text"}, [])
+_NEUTRAL = {"tool_choice": "auto", "n": 1, "response_format": {"type": "text"}}
 
 
 class _Entry(NamedTuple):
@@ -93,8 +93,10 @@ def _settings(record: dict[str, Any], flags: SamplingParams) -> SamplingParams:
     """A record's own settings take the place of the flags'."""
     present = {key: value for key, value in record.items() if value not in (None, "")}
     for key, remedy in _NOT_READ.items():
-        if key in present and present[key] not in _NEUTRAL:
+        if key in present and present[key] != _NEUTRAL.get(key, []):
             raise OptionError(f"it has {key}, which `redraft run` does not read. {remedy}")
+    if isinstance(present.get("reasoning"), dict):  # as text, it is a data set's worked answer
+        raise OptionError("it has reasoning, which `redraft run` does not read. Drop it.")
     settings = {key: value for key, value in present.items() if key in _SETTINGS}
     if isinstance(biases := settings.get("logit_bias"), dict):  # whose keys are strings in JSON
         settings["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}

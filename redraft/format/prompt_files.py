@@ -45,6 +45,9 @@ def system_of(record: dict[str, Any]) -> str:
     text = record.get("system") or record.get("system_prompt") or ""
     if not isinstance(text, str):
         raise ValueError('"system" must be a string')
+    match record:
+        case {"messages": [{"content": first}, *_]} | {"conversations": [{"value": first}, *_]}:
+            text = "" if first == text else text  # some data sets give it in both places
     return text.strip() and text
 
 

@@ -1,5 +1,6 @@
 """Checking a prompt and its settings against one engine, before any work is done."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from redraft import checks
 from redraft.checkpoints.tokenizer import Tokenizer
 from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
-from redraft.runtime.constraints.constraint import Answer, Constraint
+from redraft.runtime.constraints.answer import Answer
+from redraft.runtime.constraints.constraint import Constraint
 from redraft.runtime.constraints.json_rules import JsonCursor, JsonRules
 from redraft.runtime.encoding import NO_TOKENIZER, Encoded, Prompt, encode, outside
 from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name
@@ -99,7 +101,10 @@ def _constraint(
     start = Answer(matcher, vocabulary, JsonCursor.start(rules) if rules else None)
     # What a continued message has so far is the start of the text, or else a preamble to it.
     begun = start.after_text(prompt.answer_so_far.encode())
-    if begun is None and name == "json_schema" and prompt.answer_so_far.lstrip()[:1] in ("{", "["):
+    unfinished = _unfinished_json(prompt.answer_so_far) if name == "json_schema" else ""
+    if begun is None and unfinished:
+        begun = start.after_text(unfinished.encode())
+    if begun is None and unfinished:
         raise OptionError(
             "The message to continue does not begin a text that fits json_schema. Write it on one "
             "line, with the properties in order and a space after each comma and colon."
@@ -110,6 +115,17 @@ def _constraint(
     return Constraint(
         start, begun or start, manifest.vocab_size, endings, prompt.thinking, blank_line
     )
+
+
+def _unfinished_json(text: str) -> str:
+    """From the first bracket that is never closed."""
+    opened = []
+    for bracket in re.finditer(r"[][{}]", text):
+        if bracket[0] in "[{":
+            opened.append(bracket.start())
+        elif opened:
+            opened.pop()
+    return text[opened[0] :] if opened else ""
 
 
 def encode_prompt(prompt: Prompt, manifest: Manifest, tokenizer: Tokenizer | None) -> list[int]:

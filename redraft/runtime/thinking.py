@@ -25,6 +25,13 @@ class Thinking(NamedTuple):
     closer: str = ""
     call_opener: str = ""  # of a tool's call, which ends a thought too and begins the answer
 
+    @property
+    def call_starts(self) -> list[str]:
+        """A thought may mention a tag such as <tool_call>, so only one with a brace ends it."""
+        if self.call_opener.startswith("<"):
+            return [self.call_opener + gap + "{" for gap in ("", "\n", " ")]
+        return [self.call_opener] if self.call_opener else []
+
 
 def thinking_after(
     prompt: Sequence[int], tokenizer: Tokenizer, *, is_reply: bool, continued: str | None = None

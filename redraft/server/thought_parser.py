@@ -1,6 +1,6 @@
 """Splitting a model's thinking from its answer, as the text comes."""
 
-from redraft.runtime.thinking import Phase
+from redraft.runtime.thinking import Phase, Thinking
 from redraft.server.pieces import LONGEST_WAIT, Piece, UpTo
 
 
@@ -13,8 +13,8 @@ class ThoughtParser:
     def __init__(self, phase: Phase, opener: str, closer: str, call_opener: str = "") -> None:
         self.phase = phase
         self._opener = opener
-        self._call_opener = call_opener
-        self._thought = UpTo(*filter(None, (closer, call_opener)))
+        self._closer = closer
+        self._thought = UpTo(closer, *Thinking(call_opener=call_opener).call_starts)
         self._held = ""
         self._after_marker = False
 
@@ -28,8 +28,8 @@ class ThoughtParser:
             text = rest or ""
             if rest is not None:
                 self.phase, self._after_marker = Phase.ANSWERING, True
-                if self._call_opener and self._thought.release().endswith(self._call_opener):
-                    text = self._call_opener + text
+                if not (marker := self._thought.release()).endswith(self._closer):
+                    text = marker.lstrip() + text
         return Piece("reasoning", thought), self._trimmed(text) if text else ""
 
     def finish(self) -> tuple[Piece, str]:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from redraft.checkpoints.tokenizer import Tokenizer
-from redraft.runtime.constraints.json_rules import JsonRules
-from redraft.runtime.constraints.large_numbers import joined
+from redraft.runtime.constraints.json_rules import Constants, JsonRules
+from redraft.runtime.constraints.large_numbers import add_constants
 from redraft.server.tool_formats import ARGUMENTS, ID, ID_LENGTH, NAME, ToolFormat
 
 Schema = dict[str, Any]
@@ -67,11 +67,14 @@ def tool_grammar(
 
 def json_rules(each: Sequence[JsonRules], opener: str | None) -> JsonRules:
     """The rules of all the schemas in one grammar. `opener` is None if it allows no prose."""
-    numbers: dict[bytes, frozenset[bytes]] = {}
+    numbers: Constants = {}
     for rules in each:
-        numbers = joined(numbers, rules.numbers, "tools")
+        add_constants(numbers, rules.numbers, "tools")
+    has_key_patterns = any(rules.has_key_patterns for rules in each)
     escaped_keys = frozenset().union(*(rules.escaped_keys for rules in each))
-    return JsonRules(escaped_keys, numbers, None if opener is None else opener.encode())
+    return JsonRules(
+        escaped_keys, has_key_patterns, numbers, None if opener is None else opener.encode()
+    )
 
 
 def _json(schema: Schema) -> str:

@@ -13,6 +13,7 @@ import pydantic
 import pytest
 
 from redraft import RedraftError
+from redraft.runtime.constraints.schemas import enforce
 from tests.support.walks import check_valid, start, steered
 
 BIG, INTEGER, STRING = 1234567890123456789, {"type": "integer"}, {"type": "string"}
@@ -69,6 +70,28 @@ EDGES = [
         ["-1.01"],
         ["-1"],
     ),
+    ({"type": "number", "minimum": 0, "exclusiveMaximum": 1}, ["0.9", "0.99", "0"], ["1", "1.0"]),
+    (
+        {"type": "number", "exclusiveMinimum": -0.125, "maximum": 0.75},
+        ["0.7", "-0.12", "0.75"],
+        ["0.76", "-0.125"],
+    ),
+    (
+        STRING | {"pattern": "^[^<]+$", "maxLength": 3},
+        [r'"Z\u00fcr"', r'"\ud83d\ude00\n"'],
+        [r'"\u003c"', r'"\ud83d"', r'"\u00fcabc"'],
+    ),
+    (
+        record(a={"const": BIG}, b={"const": BIG + 1}, c=INTEGER),
+        [json.dumps({"a": BIG, "b": BIG + 1, "c": BIG + 2})],
+        [json.dumps({"a": BIG + 1})],
+    ),
+    (
+        record(a={"$id": "http://x/b", "$ref": "#/n", "n": {"const": BIG}}),
+        [json.dumps({"a": BIG})],
+        ['{"a": 1234567890123456768}'],
+    ),
+    ({"type": "object", "propertyNames": {"format": "date"}}, ['{"2024-02-29": 1}'], []),
     ({"type": "number", "multipleOf": 0.01}, ["1.25"], ["1.255"]),
     (STRING | {"minLength": 2, "maxLength": 2}, [r'"\u00fca"'], [r'"\ud83d\ude00"', '"abc"']),
     (
@@ -103,7 +126,7 @@ EDGES = [
 def test_edges(schema, valid, invalid):
     root, rng = start(json_schema=schema), random.Random(0)
     for wanted in valid:
-        assert steered(root, wanted, rng).startswith(wanted)
+        assert steered(root, wanted, rng, stops=True) == wanted
     for wanted in [*valid, *invalid, ""] * 6:
         if (text := steered(root, wanted, rng)) is not None:
             check_valid(text, schema)
@@ -132,9 +155,9 @@ def test_random_bounds_hold_at_their_edges(seed):
         check_valid(text, schema)
 
 
-def test_two_fields_with_large_constants_that_begin_alike_are_refused():
+def test_large_constants_that_begin_alike_under_one_key_are_refused():
     with pytest.raises(RedraftError, match="properties.* has an integer beyond"):
-        start(json_schema=record(a={"const": BIG}, b={"const": BIG + 1}))
+        start(json_schema=record(a={"const": BIG}, b=record(a={"const": BIG + 1})))
 
 
 class Colour(enum.Enum):
@@ -169,3 +192,21 @@ def test_what_pydantic_writes_for_everyday_types():
     root = start(json_schema=Everyday.model_json_schema())
     assert steered(root, wanted, random.Random(0), most=500) == wanted
     Everyday.model_validate_json(wanted)
+
+
+def test_a_key_of_a_fixed_length_is_turned_aside_before_it_repeats():
+    root = start(json_schema={"type": "object", "propertyNames": {"pattern": "^[a-z]{2}$"}})
+    for seed in range(5):
+        text = steered(root, '{"ab": 1, "ab": 2}', random.Random(seed), most=400)
+        assert text.startswith('{"ab": 1, "a') and not text.startswith('{"ab": 1, "ab')
+
+
+def test_a_rewrite_does_not_multiply_a_schemas_size():
+    schema = INTEGER
+    for _ in range(20):
+        schema = {
+            "type": "object",
+            "propertyNames": {"enum": ["a", "b"]},
+            "additionalProperties": schema,
+        }
+    assert len(json.dumps(enforce(schema).schema)) < 3 * len(json.dumps(schema))

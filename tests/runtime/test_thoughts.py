@@ -9,23 +9,21 @@ from redraft.server.thought_parser import ThoughtParser
 from tests.support.walks import start, steered, tokenizer
 
 MARKERS = ("<think>", "</think>", "<call>")
-PARTS = [*MARKERS, "<", "</th", "ink>", "a", "\n", " ", "7", "<call>7"]
+PARTS = [*MARKERS, "<", "</th", "ink>", "a", "\n", " ", "7", "<call>{"]
 
 
 @pytest.mark.parametrize("phase", [Phase.UNDECIDED, Phase.THINKING])
 def test_what_the_parser_takes_for_the_answer_fits_the_constraint(phase):
     rng, answers = random.Random(0), []
-    root = start(Thinking(phase, *MARKERS), regex=" ?(<call>)?7")
+    root = start(Thinking(phase, *MARKERS), regex=r" ?7|<call>\{")
     for _ in range(150):
         wanted = "".join([rng.choice(["", " ", "<think>"]), *rng.choices(PARTS, k=4), "</think>7"])
         if (text := steered(root, wanted, rng, most=50)) is not None:
             parser = ThoughtParser(phase, *MARKERS)
             answers.append((parser.read(text)[1] + parser.finish()[1], text))
-    assert {answer for answer, _ in answers} == {"7", " 7", "<call>7"} | (
-        {" <call>7"} & dict(answers).keys()
-    )
+    assert {answer for answer, _ in answers} == {"7", " 7", "<call>{"}
     assert any("</think>" in text for _, text in answers)
-    assert any(answer == "<call>7" != text and "</think>" not in text for answer, text in answers)
+    assert any(answer == "<call>{" != text and "</think>" not in text for answer, text in answers)
 
 
 @pytest.mark.parametrize(

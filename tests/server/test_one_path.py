@@ -104,7 +104,12 @@ def test_nor_with_granites_own_tokenizer():
 
 @pytest.mark.parametrize(
     ("begun", "rest"),
-    [('{"a": ', "7}"), ('<think>x</think>\n\n{"a"', ": 7}"), ("Here:", '{"a": 7}')],
+    [
+        ('{"a": ', "7}"),
+        ('<think>x</think>\n\n{"a"', ": 7}"),
+        ('Sure [1]: {"a"', ": 7}"),
+        ("Here:", '{"a": 7}'),
+    ],
 )
 def test_a_continued_message_goes_on_under_its_schema(agent, begun, rest):
     params = SamplingParams(json_schema={"const": {"a": 7}})
@@ -126,6 +131,11 @@ def pieces_of(text):
 def test_a_call_ends_a_thought():
     found = pieces_of('<think>Clouds.<tool_call>{"name": "f", "arguments": {}}</tool_call>')
     assert found == [("reasoning", "Clouds."), ("call", "f"), ("arguments", "{}")]
+
+
+def test_a_thought_may_mention_a_call():
+    thought = "I could use <tool_call></tool_call> tags."
+    assert pieces_of(f"<think>{thought}</think>No.") == [("reasoning", thought), ("content", "No.")]
 
 
 def test_a_tool_that_was_not_offered_is_not_called():

@@ -54,14 +54,16 @@ def allowed(place):
     return np.flatnonzero(bits[: place.vocab_size]).tolist()
 
 
-def steered(place, wanted, rng, most=150):
+def steered(place, wanted, rng, most=150, stops=False):
     """A model that writes `wanted` as far as it may, and is otherwise random. None if it does not
-    come to an end."""
+    come to an end. One that `stops` ends its text as soon as it has written that."""
     spellings, text, rest = place.start.vocabulary.spellings, b"", wanted.encode()
     for _ in range(most):
         tokens = allowed(place)
         fitting = [t for t in tokens if t != tiny.END and rest.startswith(spellings[t])]
         closing = [t for t in tokens if t == tiny.END or spellings[t] in (b'"', b"}", b"]")]
+        if stops and not rest and tiny.END in tokens:
+            return text.decode()
         if not tokens:
             return None
         token = rng.choice(fitting or (closing if closing and rng.random() < 0.6 else tokens))

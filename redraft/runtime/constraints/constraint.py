@@ -5,51 +5,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from redraft.errors import ConstraintError
-from redraft.runtime.constraints.json_rules import JsonCursor
+from redraft.runtime.constraints.answer import Answer, set_bit
 from redraft.runtime.thinking import Phase, Thinking
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-    from redraft.runtime.constraints.vocabulary import Vocabulary
 
 LONGEST_FORCED = 8192  # bytes that a grammar may fix in a row. Each step reads all of them
 # The grammar fixes some text, such as a value's opening quote, but not its token, which might also
 # hold what follows. Not tuned.
 _ODDS_OF_SPELLING_IT_ALONE = 0.9
 _TOO_MANY_ITEMS = "items; max is"
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A place in the answer, which is the text after any thought."""
-
-    # It is copied for each token. After a rollback, llguidance may give another branch's mask.
-    matcher: "LLMatcher"
-    vocabulary: "Vocabulary"
-    cursor: JsonCursor | None = None
-
-    def after(self, tokens: list[int]) -> Self | None:
-        cursor = self.cursor
-        if cursor is not None:
-            cursor = cursor.after(b"".join(self.vocabulary.spellings[token] for token in tokens))
-            if cursor is None:
-                return None
-        matcher = self.matcher.deep_copy()
-        if matcher.try_consume_tokens(tokens) < len(tokens) and not matcher.is_error():
-            return None
-        return replace(self, matcher=matcher, cursor=cursor)
-
-    def after_text(self, text: bytes) -> Self | None:
-        return self.after(self.vocabulary.tokens_of(text)) if text else self
-
-    def mask(self, size: int) -> bytearray:
-        mask = bytearray(self.matcher.compute_bitmask()[:size])
-        if self.cursor is not None:
-            for token in self.cursor.suspects(self.vocabulary.index):
-                if _has(mask, token) and not self.cursor.after(self.vocabulary.spellings[token]):
-                    _set(mask, token, False)
-        return mask
 
 
 @dataclass(frozen=True)
@@ -79,15 +45,15 @@ class Constraint:
             mask = self.answer.mask(size) if self.answer else bytearray(size)
         for token in self._marker_tokens():
             if token < self.vocab_size:
-                _set(mask, token, self._after(token) is not None)
+                set_bit(mask, token, self._after(token) is not None)
         if self._may_end or self.thinking.phase is Phase.THINKING:
             for token in self.endings:
-                _set(mask, token, self._may_end)
+                set_bit(mask, token, self._may_end)
         return bytes(mask)
 
     def foreseen(self) -> dict[int, float]:
         """The next token and its odds, if the grammar fixes the text that comes next."""
-        if self.thinking.phase is not Phase.ANSWERING or self.answer is None:
+        if self.thinking.phase is not Phase.ANSWERING or self.answer is None or self.answer.escape:
             return {}
         matcher = self.answer.matcher
         if not (text := matcher.compute_ff_bytes()):
@@ -135,7 +101,7 @@ class Constraint:
 
     @property
     def _thought_enders(self) -> list[bytes]:
-        return [text.encode() for text in (self.thinking.closer, self.thinking.call_opener) if text]
+        return [text.encode() for text in (self.thinking.closer, *self.thinking.call_starts)]
 
     def _after(self, token: int) -> Self | None:
         phase = self.thinking.phase
@@ -167,8 +133,9 @@ class Constraint:
         position, marker = min(found)
         rest = text[position + len(marker) :]
         if marker != self.thinking.closer.encode():
-            opened = self.start.after_text(marker)
-            return self._answering(opened and opened.after_text(rest))
+            tag = self.thinking.call_opener.encode()
+            opened = self.start.after_text(tag)
+            return self._answering(opened and opened.after_text(marker.removeprefix(tag) + rest))
         if not rest and self.blank_line >= 0:
             return replace(self, thinking=self.thinking._replace(phase=Phase.CLOSED), held=b"")
         return self._answering(self.start.after_text(rest.lstrip(b"\n")))
@@ -200,7 +167,7 @@ def fault_of(matcher: "LLMatcher") -> str:
 def dead_end() -> ConstraintError:
     return ConstraintError(
         "The constraint allows no token that the other settings allow, or only a key that the "
-        "object already has. Ban fewer tokens, or set maxProperties."
+        "object already has. Ban fewer tokens, or limit such an object with maxProperties."
     )
 
 
@@ -208,12 +175,3 @@ def _begun(text: bytes, marker: bytes) -> bytes:
     """The longest start of `marker` that `text` ends with."""
     sizes = range(len(marker) - 1, -1, -1)
     return next(marker[:size] for size in sizes if text.endswith(marker[:size]))
-
-
-def _has(mask: bytearray, token: int) -> bool:
-    return token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
-
-
-def _set(mask: bytearray, token: int, is_allowed: bool) -> None:
-    bit = 1 << token % 8
-    mask[token // 8] = mask[token // 8] | bit if is_allowed else mask[token // 8] & ~bit

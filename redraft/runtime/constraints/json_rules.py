@@ -5,8 +5,9 @@ No key comes twice in an object. A key has no escape unless the schema spells it
 """
 
 import json
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -15,28 +16,31 @@ _IN_A_NUMBER = b"-+.0123456789eE"
 _SHORTEST_PREFIX = 4  # of a large integer, after which one token could leave it
 
 
+# By the digits that a large constant begins with, and by its key or None: the values allowed.
+Constants = dict[bytes, dict[bytes | None, frozenset[bytes]]]
+
+
 @dataclass(frozen=True)
 class JsonRules:
     escaped_keys: frozenset[bytes] = frozenset()
-    numbers: dict[bytes, frozenset[bytes]] = field(default_factory=dict)  # see large_numbers.py
+    has_key_patterns: bool = False  # so a key that has begun may have only one way to end
+    numbers: Constants = field(default_factory=dict)
     # In an answer that may have prose first: the text after which JSON begins. If that is empty,
     # an answer that begins with a brace is JSON, and no other.
     opener: bytes | None = None
 
 
-def needs_escapes(keys: Iterable[str]) -> Iterator[bytes]:
-    """The spellings of those that do."""
-    for key in keys:
-        spelt = json.dumps(key, ensure_ascii=False)[1:-1].replace("\x7f", "\\u007f")
-        if "\\" in spelt:
-            yield spelt.encode(errors="replace")
+def spelling_of(key: str) -> bytes:
+    spelt = json.dumps(key, ensure_ascii=False)[1:-1].replace("\x7f", "\\u007f")
+    return spelt.encode(errors="replace")
 
 
 class TokenIndex:
     """The few tokens that could break a rule, so that a mask need not try all the others."""
 
     def __init__(self, spellings: Sequence[bytes]) -> None:
-        self.size = len(spellings)
+        self.ending_in: defaultdict[bytes, list[int]] = defaultdict(list)  # after any last quote
+        self.in_an_escape: list[int] = []
         self.before_a_quote: defaultdict[bytes, list[int]] = defaultdict(list)
         self.with_backslash: list[int] = []
         self.quote_then_backslash: list[int] = []
@@ -48,6 +52,9 @@ class TokenIndex:
                 self.with_backslash.append(token)
             if b"\\" in text.partition(b'"')[2]:
                 self.quote_then_backslash.append(token)
+            self.ending_in[text.rpartition(b'"')[2]].append(token)
+            if re.fullmatch(rb"[0-9a-fA-F]{1,4}|\\u?|u", text):
+                self.in_an_escape.append(token)
             if text[:1].isdigit():
                 self.with_digit_first.append(token)
 
@@ -59,6 +66,7 @@ class JsonCursor:
     rules: JsonRules
     prose: bytes | None  # its last few bytes, until JSON begins
     open: tuple[frozenset[bytes] | None, ...] = ()  # each object's keys, or None for an array
+    last_keys: tuple[bytes, ...] = ()  # for each of those, the key that is or was last written
     expects_key: bool = False
     string: bytes | None = None  # the key that is being written, or empty within a value
     is_escaped: bool = False
@@ -86,14 +94,34 @@ class JsonCursor:
             found.update(index.before_a_quote.get(key, ()))
             if is_in_key and key.startswith(self.string or b""):
                 found.update(index.before_a_quote.get(key.removeprefix(self.string or b""), ()))
-        if is_in_key and b"\\" in (self.string or b""):
-            return {*range(index.size)}
+            if self.rules.has_key_patterns and self.expects_key:
+                found.update(self._towards(key, index))
         if len(self.number) >= _SHORTEST_PREFIX and any(
             prefix[: len(self.number)] == self.number[: len(prefix)]
             for prefix in self.rules.numbers
         ):
             found.update(index.with_digit_first)
         return found
+
+    def only_tokens(self, index: TokenIndex) -> set[int] | None:
+        """In a key that has an escape, the few tokens that might go on with it."""
+        if not (self.expects_key and self.string and b"\\" in self.string):
+            return None
+        keys = [key for key in self.rules.escaped_keys if key.startswith(self.string)]
+        found = {token for key in keys for token in self._towards(key, index)}
+        for key in keys:
+            found.update(index.before_a_quote.get(key[len(self.string) :].partition(b'"')[0], ()))
+        return found
+
+    @property
+    def is_in_a_value(self) -> bool:
+        """In a string that is no key."""
+        return self.string is not None and not self.expects_key
+
+    def _towards(self, key: bytes, index: TokenIndex) -> Iterator[int]:
+        begun = self.string or b""
+        for end in range(len(begun) + 1, len(key) + 1) if key.startswith(begun) else ():
+            yield from index.ending_in.get(key[len(begun) : end], ())
 
     def _after(self, byte: int) -> Self | None:
         if self.prose is not None:
@@ -107,11 +135,20 @@ class JsonCursor:
             case b'"':
                 return replace(cursor, string=b"")
             case b"{":
-                return replace(cursor, open=(*self.open, frozenset()), expects_key=True)
+                return replace(
+                    cursor,
+                    open=(*self.open, frozenset()),
+                    last_keys=(*self.last_keys, b""),
+                    expects_key=True,
+                )
             case b"[" if self.open:  # outside all objects, a bracket may be part of a tag
-                return replace(cursor, open=(*self.open, None))
+                return replace(
+                    cursor, open=(*self.open, None), last_keys=(*self.last_keys, self.last_keys[-1])
+                )
             case b"}" | b"]":
-                return replace(cursor, open=self.open[:-1], expects_key=False)
+                return replace(
+                    cursor, open=self.open[:-1], last_keys=self.last_keys[:-1], expects_key=False
+                )
             case b"," if self.open:
                 return replace(cursor, expects_key=self.open[-1] is not None)
         return cursor
@@ -136,7 +173,13 @@ class JsonCursor:
             if key in keys:
                 return None
             objects = (*self.open[:-1], keys | {key})
-            return replace(self, open=objects, string=None, expects_key=False)
+            return replace(
+                self,
+                open=objects,
+                last_keys=(*self.last_keys[:-1], key),
+                string=None,
+                expects_key=False,
+            )
         key += bytes([byte])
         if b"\\" in key and not any(known.startswith(key) for known in self.rules.escaped_keys):
             return None
@@ -145,8 +188,9 @@ class JsonCursor:
     def _in_number(self, number: bytes) -> Self | None:
         if not self.rules.numbers:
             return self
-        begun = [self.rules.numbers.get(number[:end]) for end in range(len(number) + 1)]
-        allowed = [value for values in begun for value in values or ()]
+        begun = [self.rules.numbers.get(number[:end], {}) for end in range(len(number) + 1)]
+        keys = (None, *self.last_keys[-1:])
+        allowed = [value for by_key in begun for key in keys for value in by_key.get(key, ())]
         if allowed and not any(value.startswith(number) for value in allowed):
             return None
         return replace(self, number=number)

@@ -9,23 +9,25 @@ import os
 from typing import Any
 
 from redraft.errors import OptionError
+from redraft.runtime.constraints.json_rules import Constants
 
 _EXACT = 2**53  # up to which a double holds every integer
 _LARGEST = 2**63 - 1024  # that llguidance can write a range to
 _LEAST_PREFIX = 12  # digits, so that no other number begins like a constant by chance
-_FEW = 4096  # integers between two bounds, which are then taken as constants
+_FEW = 64  # integers between two bounds, which are then taken as constants
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 
 
 class LargeNumbers:
     def __init__(self) -> None:
-        # By the digits that a range begins with, the only numbers that may begin so.
-        self.by_prefix: dict[bytes, frozenset[bytes]] = {}
+        self.constants: Constants = {}
+        self._key: bytes | None = None  # of the part that is being rewritten
         self._made: set[int] = set()  # the ids of the ranges, which need no second look
 
-    def rewrite(self, part: dict[str, Any], place: str) -> None:
+    def rewrite(self, part: dict[str, Any], place: str, key: bytes | None) -> None:
         if id(part) in self._made:
             return
+        self._key = key
         bounds = [part[key] for key in (*_LOWER, *_UPPER) if _is_number(part.get(key))]
         values = [part["const"]] if "const" in part else part.get("enum")
         if isinstance(values, list) and any(map(_holds_large, values)):
@@ -49,7 +51,11 @@ class LargeNumbers:
         low, high = _integer_bounds(part)
         if high - low < _FEW and low <= high:
             return self._as_constants(part, low, high, place)
-        if low > _LARGEST or high < -_LARGEST:
+        if (
+            low > _LARGEST
+            or high < -_LARGEST
+            or (low <= high < math.inf and _double_at_most(high) < low)
+        ):
             raise _too_large(place)
         is_far = low > _EXACT or high < -_EXACT  # where llguidance writes only integers rightly
         if is_far and part.get("type") == "number":
@@ -85,20 +91,20 @@ class LargeNumbers:
                 raise _too_large(place)
             ranges[low, high] = {"type": "integer", "minimum": low, "maximum": high}
             by_prefix.setdefault(prefix.encode(), set()).add(str(value).encode())
-        self.by_prefix = joined(
-            self.by_prefix, {k: frozenset(v) for k, v in by_prefix.items()}, place
-        )
+        new = {prefix: {self._key: frozenset(values)} for prefix, values in by_prefix.items()}
+        add_constants(self.constants, new, place)
         self._made.update(map(id, ranges.values()))
         return [*ranges.values()]
 
 
-def joined(
-    first: dict[bytes, frozenset[bytes]], second: dict[bytes, frozenset[bytes]], place: str
-) -> dict[bytes, frozenset[bytes]]:
-    """The host cannot tell which field a number is for, so two must not begin alike."""
-    if any(first[prefix] != second[prefix] for prefix in first.keys() & second.keys()):
-        raise _too_large(place)
-    return first | second
+def add_constants(known: Constants, new: Constants, place: str) -> None:
+    """The host tells fields apart by their keys alone, so others' numbers must not begin alike."""
+    for prefix, by_key in new.items():
+        for key, values in by_key.items():
+            for other_key, others in known.setdefault(prefix, {}).items():
+                if others != values and (key == other_key or None in (key, other_key)):
+                    raise _too_large(place)
+            known[prefix][key] = values
 
 
 def _integer_bounds(part: dict[str, Any]) -> tuple[Any, Any]:

@@ -4,14 +4,15 @@ A rewrite may allow fewer texts than the user's schema, but never one that it fo
 """
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from redraft.errors import OptionError
-from redraft.runtime.constraints.json_rules import JsonRules, needs_escapes
+from redraft.runtime.constraints.fractions import rewrite_fractional_bounds
+from redraft.runtime.constraints.json_rules import JsonRules, spelling_of
 from redraft.runtime.constraints.large_numbers import LargeNumbers
 
 Schema = dict[str, Any]
@@ -35,13 +36,24 @@ _UNENFORCED = {
 }
 # Those that mean nothing without one of the above, and notes that llguidance would stumble on.
 _DROPPED = {"then", "else", "minContains", "maxContains", "contentSchema"}
-_DIGITS = 14  # that a double holds with one to spare
 _DRAFTS = ("draft-04", "draft-06", "draft-07", "draft/2019-09", "draft/2020-12")
 
-_LEAP_YEAR = "([0-9]{2}([02468][48]|[2468]0|[13579][26])|([02468][048]|[13579][26])00)"
+_LEAP_ENDING = "([02468][48]|[2468]0|[13579][26])"
+_LEAP_YEAR = f"([0-9]{{2}}{_LEAP_ENDING}|([02468][048]|[13579][26])00)"
 _NOT_YEAR_ZERO = "^([1-9]|0[1-9]|00[1-9]|000[1-9])"
 _REAL_DAY = f"^({_LEAP_YEAR}-|.{{5}}(.[^2]|1.)-|.{{8}}([^2]|2[^9]))"
-_UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
+_UUID = (
+    "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-VERSION[0-9a-fA-F]{3}-VARIANT[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
+)
+_DAYS = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_KEY_FORMATS = {
+    "date": f"^([1-9][0-9]{{3}}-({_DAYS})|((19|20){_LEAP_ENDING}|2000)-02-29)$",
+    "uuid": re.sub("VERSION|VARIANT", "[0-9a-fA-F]", _UUID),
+    **{
+        f"uuid{n}": _UUID.replace("VERSION", str(n)).replace("VARIANT", "[89abAB]")
+        for n in range(1, 9)
+    },
+}
 # The formats that llguidance knows, with patterns for what it lets through, as 29 February 2023.
 _FORMATS: dict[str, tuple[str, ...]] = {
     "date": (_NOT_YEAR_ZERO, _REAL_DAY),
@@ -49,7 +61,6 @@ _FORMATS: dict[str, tuple[str, ...]] = {
     "time": ("^.{6}[0-5]",),
     **dict.fromkeys(("duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"), ()),
 }
-_UUID_VERSIONS = {f"uuid{version}": f"^.{{14}}{version}.{{4}}[89abAB]" for version in range(1, 9)}
 
 
 class Enforced(NamedTuple):
@@ -64,51 +75,70 @@ def enforce(schema: Schema, name: str = "json_schema") -> Enforced:
     except (TypeError, ValueError, RecursionError) as cause:
         raise OptionError(f"{name} is not valid JSON ({cause}). Correct it.") from None
     numbers, escaped_keys = LargeNumbers(), set[bytes]()
-    for place, part in _parts(root, name):
+    key_patterns = False
+    # Through such a reference, a property's schema may apply under any key.
+    shares_properties = re.search(r'"\$ref": "[^"]*/properties/', json.dumps(root)) is not None
+    for place, part, base, key in _parts(root, name):
         _drop_what_asserts_nothing(part)
-        _rewrite_property_names(part, root)
+        _rewrite_property_names(part, base)
         for keyword in sorted(part.keys() & _UNENFORCED):
             raise OptionError(
                 f"{place} has the keyword {reprlib.repr(keyword)}, which redraft cannot enforce. "
                 "Remove it."
             )
         _rewrite_format(part)
-        numbers.rewrite(part, place)
-        _rewrite_open_bounds(part)
-        escaped_keys.update(needs_escapes(_named_keys(part)))
-    rules = JsonRules(escaped_keys=frozenset(escaped_keys), numbers=numbers.by_prefix)
+        numbers.rewrite(part, place, None if shares_properties else key)
+        rewrite_fractional_bounds(part)
+        key_patterns |= "patternProperties" in part
+        escaped_keys.update(key for key in map(spelling_of, _named_keys(part)) if b"\\" in key)
+    rules = JsonRules(frozenset(escaped_keys), key_patterns, numbers.constants)
     return Enforced(root | {"x-guidance": _STYLE}, rules)
 
 
-def _parts(root: Schema, name: str) -> Iterator[tuple[str, Schema]]:
+class _Part(NamedTuple):
+    place: str
+    schema: Any
+    base: Schema  # that its pointers start from: the nearest schema with an id
+    key: bytes | None = None  # that its value lies under, in the nearest object, if only one can
+
+
+def _parts(root: Schema, name: str) -> Iterator[_Part]:
     """Each subschema that can apply, once. The caller may change one before its own are found."""
-    waiting: list[tuple[str, Any]] = [(name, root)]
-    definitions: list[tuple[str, Any]] = []
+    waiting = [_Part(name, root, root)]
+    definitions: list[_Part] = []  # which apply only if a reference names them
     seen: dict[int, Schema] = {}
     has_anchors = False
     while waiting or (has_anchors and definitions):
-        place, part = (waiting or definitions).pop()
-        if not isinstance(part, dict) or id(part) in seen:
+        part = (waiting or definitions).pop()
+        schema = part.schema
+        if not isinstance(schema, dict) or id(schema) in seen:
             continue
-        seen[id(part)] = part
-        yield (place := place[:200]), part
-        for keyword, value in part.items():
+        seen[id(schema)] = schema
+        bases = [part.base]
+        if isinstance(schema.get("$id", schema.get("id")), str):
+            part = part._replace(base=schema)
+            bases.append(schema)  # the drafts differ on which of these two keys makes a base
+        yield part
+        for keyword, value in schema.items():
             found = definitions if keyword in _DEFINITIONS else waiting
-            found += _subschemas(f"{place}.{keyword}", keyword, value)
-        if isinstance(reference := part.get("$ref"), str):
-            waiting.append((reference, _pointed_at(root, reference)))  # it may lie in any key
-            has_anchors |= not reference.startswith("#/") or waiting[-1][1] is None
-        # An id makes the pointers below it start from there.
-        has_anchors |= part is not root and bool(part.keys() & {"$id", "id"})
+            found += _subschemas(part, keyword, value)
+        if isinstance(reference := schema.get("$ref"), str):
+            waiting += [_Part(reference, _pointed_at(b, reference), b) for b in (root, *bases)]
+            has_anchors |= not (reference == "#" or reference.startswith("#/"))
 
 
-def _subschemas(place: str, keyword: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _subschemas(part: _Part, keyword: str, value: Any) -> Iterator[_Part]:
+    place = f"{part.place[:200]}.{keyword}"
     if keyword in _HOLD_NAMED | _DEFINITIONS and isinstance(value, dict):
-        yield from ((f"{place}.{name}", part) for name, part in value.items())
+        for name, schema in value.items():
+            key = spelling_of(name) if keyword == "properties" else None
+            yield _Part(f"{place}.{name[:100]}", schema, part.base, key)
     elif keyword in _HOLD_LISTS and isinstance(value, list):
-        yield from ((f"{place}[{index}]", part) for index, part in enumerate(value))
+        for index, schema in enumerate(value):
+            yield part._replace(place=f"{place}[{index}]", schema=schema)
     elif keyword in _HOLD_A_SCHEMA:
-        yield place, value
+        key = None if keyword == "additionalProperties" else part.key
+        yield _Part(place, value, part.base, key)
 
 
 def _pointed_at(schema: Any, reference: str) -> Any:
@@ -162,11 +192,16 @@ def _rewrite_property_names(part: Schema, root: Schema) -> None:
         case []:
             pass
         case [("enum", [*keys])] if all(isinstance(key, str) for key in keys):
-            part |= {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
+            _also(part, {"properties": dict.fromkeys(keys, True), "additionalProperties": False})
+        case [("const", str(key))]:
+            _also(part, {"properties": {key: True}, "additionalProperties": False})
         case [("pattern", str(pattern))]:
             part |= {"patternProperties": {pattern: values}, "additionalProperties": False}
-        case [("format", "uuid")]:
-            part |= {"patternProperties": {_UUID: values}, "additionalProperties": False}
+        case [("format", str(form))] if form in _KEY_FORMATS:
+            part |= {
+                "patternProperties": {_KEY_FORMATS[form]: values},
+                "additionalProperties": False,
+            }
         case _ if rules.keys() <= {"minLength", "maxLength"}:
             lengths = f"^.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
             part |= {"patternProperties": {lengths: values}, "additionalProperties": False}
@@ -181,32 +216,15 @@ def _rewrite_format(part: Schema) -> None:
     patterns = _FORMATS.get(name, ())
     if name in _FORMATS:
         part["format"] = name
-    elif name in _UUID_VERSIONS:
-        part["format"] = "uuid"
-        patterns = (_UUID_VERSIONS[name],)
-    if patterns and isinstance(others := part.setdefault("allOf", []), list):
-        others += [{"pattern": pattern} for pattern in patterns]
+    elif name in _KEY_FORMATS:  # pydantic's versions of a UUID
+        patterns = (_KEY_FORMATS[name],)
+    for pattern in patterns:
+        _also(part, {"pattern": pattern})
 
 
-def _rewrite_open_bounds(part: Schema) -> None:
-    """llguidance lets 0 through between an exclusive 0 and 0.5. So such a bound becomes an
-    inclusive one, moved in its 14th digit."""
-    for closed, open_, sign in (
-        ("minimum", "exclusiveMinimum", 1),
-        ("maximum", "exclusiveMaximum", -1),
-    ):
-        bound: Any = (
-            part.get(closed) if part.get(open_) is True else part.get(open_)
-        )  # as in draft 4
-        if part.get("type") == "integer" or type(bound) not in (int, float):
-            continue
-        digits = len(str(int(abs(bound))))
-        if bound != int(bound) or digits > _DIGITS - 1:
-            continue
-        moved = float(Decimal(int(bound)) + sign * Decimal(10) ** (digits - _DIGITS))
-        del part[open_]
-        if type(part.get(closed)) not in (int, float) or sign * part[closed] < sign * moved:
-            part[closed] = moved
+def _also(part: Schema, other: Schema) -> None:
+    if isinstance(others := part.setdefault("allOf", []), list):
+        others.append(other)
 
 
 def _named_keys(part: Schema) -> Iterator[str]:

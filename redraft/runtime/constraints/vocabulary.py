@@ -19,7 +19,7 @@ class Vocabulary:
             text.removeprefix(_SPECIAL) if len(text) > 1 else text for text in spelling_out.tokens
         ]
         self._special = {self.spellings[token]: token for token in spelling_out.special_token_ids}
-        self.whole_tokens = frozenset(self.spellings)
+        self.whole_tokens = {text: token for token, text in enumerate(self.spellings)}
         self.finishing = cache(self._finishing)
         self.continuing = cache(self._continuing)
 
@@ -32,6 +32,10 @@ class Vocabulary:
         if text in self._special:
             return [self._special[text]]
         return self.tokenizer.tokenize_bytes(text)
+
+    def byte_tokens(self, text: bytes) -> list[int]:
+        """A token for each byte. A byte that has none becomes an end token, which fits nowhere."""
+        return [self.whole_tokens.get(bytes([byte]), self.tokenizer.eos_token) for byte in text]
 
     def _finishing(self, marker: bytes, begun: bytes) -> list[int]:
         """The tokens that complete `marker` after its start `begun`, or hold all of it."""
