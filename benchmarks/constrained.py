@@ -11,7 +11,7 @@ from benchmarks.common import opened, parser_for
 from benchmarks.extractions import TASKS
 from redraft.cli.bench import print_results
 from redraft.progress import Reporter
-from redraft.runtime.prompts import make_request
+from redraft.runtime.inputs.prompts import make_request
 from redraft.tools.prompts import Case
 from redraft.tools.race import Timing, race
 

@@ -27,7 +27,7 @@ from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors.torch import compile_layers, compile_tree_logic
 from redraft.runtime.worker.shapes import Padding, Shape, Stages
 from redraft.step.step import Step, run_by_name
-from redraft.tools.estimate import least_bytes
+from redraft.tools.profiling.estimate import least_bytes
 
 LOADS = {
     "1 x 1,024 tokens, 1 node": Shape("decode", 0, 1, 1, 1024, Stages()),

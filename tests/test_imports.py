@@ -18,7 +18,7 @@ LINT = (
     ("module", "imported"),
     [
         ("models/layers.py", "redraft.step.tree"),
-        ("runtime/core.py", "redraft.builder.limits"),
+        ("runtime/core.py", "redraft.builder.tensorrt.limits"),
         ("runtime/scheduler.py", "redraft.step.tree"),
         ("plugins/triton/attention.py", "redraft.plugins.attention"),
         ("runtime/core.py", None),

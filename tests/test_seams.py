@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from redraft import SamplingParams
-from redraft.builder.drafters import DRAFTERS, DrafterKind
-from redraft.builder.speculative import SpeculativeConfig
+from redraft.builder.drafting.drafters import DRAFTERS, DrafterKind
+from redraft.builder.drafting.speculative import SpeculativeConfig
 from redraft.models.decoder import DecoderConfig, LayerSpec
 from redraft.models.families import FAMILIES, llama
 from redraft.models.family import Family

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from benchmarks.gpu_check.part import HAS_GPU, NO_TENSORRT, lacks_tensorrt
 from redraft import RedraftError, backends
-from redraft.builder.plan import compile_plan
+from redraft.builder.tensorrt.plan import compile_plan
 from redraft.format.recipe import Recipe
 from redraft.format.tensors import Signature, TensorSpec
 

@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks.gpu_check.plans import BACKEND, LONG, SHORT
 from benchmarks.gpu_check.steps import graphs_of, interleaved, time_steps
 from redraft.progress import Reporter
-from redraft.tools.profile import profile_engine
+from redraft.tools.profiling.profile import profile_engine
 from tests.support import engines
 
 EVERY_STAGE = {"temperature": 1, "top_k": 50, "top_p": 0.9, "presence_penalty": 0.1, "logprobs": 1}

@@ -18,10 +18,10 @@ from redraft.builder import fallback
 from redraft.builder.graph_files import GraphFiles, write_graph
 from redraft.builder.resolve import Graph, Resolved, resolve
 from redraft.builder.sharding import over_ranks, shard
-from redraft.builder.targets import choose_targets
+from redraft.builder.tensorrt.targets import choose_targets
 from redraft.checkpoints.checkpoint import Checkpoint, open_model
 from redraft.checkpoints.generation_config import sampling_keys
-from redraft.checkpoints.tokenizer import Tokenizer, end_tokens
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer, end_tokens
 from redraft.errors import (
     BuildError,
     FusionError,

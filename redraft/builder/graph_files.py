@@ -4,19 +4,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from redraft.backends import Choice
-from redraft.builder import tracing
-from redraft.builder.limits import pool_is_too_large
-from redraft.builder.onnx_writer import write_onnx
-from redraft.builder.plan import compile_plan
-from redraft.builder.targets import choose_targets, copying_targets
+from redraft.builder.onnx import tracing
+from redraft.builder.onnx.onnx_writer import write_onnx
+from redraft.builder.tensorrt.limits import pool_is_too_large
+from redraft.builder.tensorrt.plan import compile_plan
+from redraft.builder.tensorrt.targets import choose_targets, copying_targets
 from redraft.builder.torch_writer import write_safetensors
 from redraft.errors import FusionError
 from redraft.format.manifest import GRAPH, GRAPH_DATA
 from redraft.format.recipe import Recipe
 from redraft.format.tensors import Signature
 from redraft.models.weights import Weights
-from redraft.plugins import lower_onnxruntime, lower_tensorrt
-from redraft.plugins.lower_tensorrt_attention import attention_fuses
+from redraft.plugins.lowering import lower_onnxruntime, lower_tensorrt
+from redraft.plugins.lowering.lower_tensorrt_attention import attention_fuses
 from redraft.progress import Reporter, human_size
 from redraft.step.config import StepConfig
 from redraft.step.signature import with_separate_caches

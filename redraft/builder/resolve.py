@@ -7,15 +7,15 @@ from typing import NamedTuple
 import torch
 
 from redraft.backends import STANDARD, Choice, gpu_lacks_bf16
-from redraft.builder.bundled import choose_bundled
-from redraft.builder.drafters import DRAFTERS
-from redraft.builder.limits import check_sizes
-from redraft.builder.published import suggestion
-from redraft.builder.published_forms import Target, with_published_forms
-from redraft.builder.sensitive import with_sensitive_in_int8
+from redraft.builder.drafting.bundled import choose_bundled
+from redraft.builder.drafting.drafters import DRAFTERS
+from redraft.builder.drafting.published import suggestion
+from redraft.builder.drafting.speculative import BuildContext, SpeculativeConfig, TreeShape
+from redraft.builder.quantization.published_forms import Target, with_published_forms
+from redraft.builder.quantization.sensitive import with_sensitive_in_int8
 from redraft.builder.sharding import check_ranks, over_ranks
-from redraft.builder.speculative import BuildContext, SpeculativeConfig, TreeShape
-from redraft.builder.targets import choose_targets, copying_targets, have_fp8
+from redraft.builder.tensorrt.limits import check_sizes
+from redraft.builder.tensorrt.targets import choose_targets, copying_targets, have_fp8
 from redraft.checkpoints.checkpoint import Checkpoint, read_config
 from redraft.checkpoints.hub import Source, locate
 from redraft.errors import CheckpointError, OptionError
@@ -25,8 +25,8 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.delta_net import LONGEST_CHUNK
 from redraft.models.quantization import matrices_of, width_off_block
 from redraft.plugins.int8_cache import SCALES
-from redraft.plugins.lower_quantized import TENSORRT_BLOCKS
-from redraft.plugins.lower_tensorrt_attention import TILE, attention_fuses
+from redraft.plugins.lowering.lower_quantized import TENSORRT_BLOCKS
+from redraft.plugins.lowering.lower_tensorrt_attention import TILE, attention_fuses
 from redraft.plugins.quantized import BLOCK
 from redraft.progress import Reporter
 from redraft.step.config import StepConfig

@@ -17,7 +17,7 @@ from redraft.checkpoints.lora import Change, Lora
 from redraft.checkpoints.quantized_files import UNUSED, QuantizedMatrix
 from redraft.checkpoints.stacked_experts import unstacked
 from redraft.checkpoints.tensor_files import TensorFiles
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import CheckpointError, OptionError
 from redraft.jsonfile import read_object
 from redraft.models.decoder import Decoder, LayerSpec

@@ -14,11 +14,11 @@ from redraft.format.prompt_files import COLUMNS, messages_of, system_of
 from redraft.format.records import Record, read_records
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
-from redraft.runtime.encoding import Prompt
 from redraft.runtime.engine import explained
+from redraft.runtime.inputs.encoding import Prompt
+from redraft.runtime.inputs.prompt_fields import OPTION_KEYS
+from redraft.runtime.inputs.prompts import make_request
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.prompt_fields import OPTION_KEYS
-from redraft.runtime.prompts import make_request
 from redraft.runtime.request import Request
 
 _MOST_UNWRITTEN = 4096  # answers that wait for an earlier one. The file is read no further ahead

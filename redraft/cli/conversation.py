@@ -4,15 +4,15 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.cli.common import print_table
 from redraft.errors import GenerationError, OptionError, PromptError
 from redraft.format.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
 from redraft.progress import Reporter, printable
-from redraft.runtime.encoding import Prompt
 from redraft.runtime.engine import Engine
+from redraft.runtime.inputs.encoding import Prompt
+from redraft.runtime.outputs.results import TokenLogprobs
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.results import TokenLogprobs
 
 _GREEN, _RESET = "\x1b[32m", "\x1b[0m"
 

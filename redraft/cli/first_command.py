@@ -4,10 +4,10 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import PromptError
 from redraft.format.manifest import TOKENIZER, Manifest
-from redraft.runtime.prompts import encode_prompt
+from redraft.runtime.inputs.prompts import encode_prompt
 
 _QUESTION = "Why is the sky blue?"
 

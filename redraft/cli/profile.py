@@ -8,7 +8,7 @@ from redraft.cli.common import AsJson, EngineFolder, print_json, print_table
 from redraft.progress import Reporter, human_size, printable
 
 if TYPE_CHECKING:
-    from redraft.tools.profile import StepProfile
+    from redraft.tools.profiling.profile import StepProfile
 
 
 def profile(
@@ -27,7 +27,7 @@ def profile(
 ) -> None:
     """Time a prompt step and a decode step by stage. For a plan, estimate the bytes that
     each moves, and print the trtexec commands."""
-    from redraft.tools.profile import profile_engine
+    from redraft.tools.profiling.profile import profile_engine
 
     def show_command(command: str) -> None:
         if not as_json:

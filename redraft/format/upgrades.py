@@ -1,4 +1,4 @@
-"""Reading an earlier format's manifest as today's, and still showing the keys that it had."""
+"""Reading an earlier format's manifest as today's."""
 
 from typing import Any
 
@@ -28,15 +28,3 @@ def _step_of_format_1(step: Json) -> Json:
     decoder = {"kind": "decoder", "layers": layers, "norm": norm} | {k: flat[k] for k in _SHARED}
     drafter = step["drafter"] and {"kind": "redrafter", **step["drafter"]}
     return step | {"kind": "step", "decoder": decoder, "drafter": drafter, "block_size": 16}
-
-
-def keys_of_format_1(decoder: Json) -> Json:
-    """What `inspect --json` has always said of a decoder, taken from its first layer."""
-    attention, mlp = (decoder["layers"][0][part] for part in ("attention", "mlp"))
-    return {key: attention.get(key) for key in _HEADS} | {
-        "qk_norm": attention.get("head_norm") is not None,
-        "mlp_size": mlp.get("size"),
-        "mlp_bias": mlp.get("bias"),
-        "norm_eps": decoder["norm"].get("eps"),
-        "windows": [layer["attention"].get("window") for layer in decoder["layers"]],
-    }

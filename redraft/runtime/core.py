@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import GenerationError
 from redraft.format.manifest import TOKENIZER, Manifest
 from redraft.format.paths import user_path

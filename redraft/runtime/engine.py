@@ -14,11 +14,11 @@ from redraft.errors import EngineError, GenerationError, OptionError, PromptErro
 from redraft.format.paths import user_path
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
-from redraft.runtime.encoding import Prompt, encode
+from redraft.runtime.inputs.encoding import Prompt, encode
+from redraft.runtime.inputs.prompts import make_request
+from redraft.runtime.outputs.results import Chunk, Completion
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.prompts import make_request
 from redraft.runtime.request import Request
-from redraft.runtime.results import Chunk, Completion
 
 
 class Engine:

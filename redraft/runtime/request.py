@@ -5,13 +5,13 @@ import time
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import GenerationError
 from redraft.format.manifest import Manifest
 from redraft.runtime.constraints.constraint import Constraint, dead_end
+from redraft.runtime.outputs.results import Chunk, Completion, FinishReason, Stats, TokenLogprobs
+from redraft.runtime.outputs.text import Detokenizer, StopStrings
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.results import Chunk, Completion, FinishReason, Stats, TokenLogprobs
-from redraft.runtime.text import Detokenizer, StopStrings
 from redraft.runtime.virtual_tokens import NO_VIRTUAL_TOKENS, PLACEHOLDER, VirtualTokens
 from redraft.runtime.worker.batch import Admit, Output, Scores
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 
 _TAIL = 16  # tokens at a prompt's end, among which a template leaves its marker
 

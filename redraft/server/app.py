@@ -16,16 +16,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from redraft.errors import ConstraintError
 from redraft.server import openapi
 from redraft.server.errors import CLIENT_LEFT, ApiError
-from redraft.server.intake import Intake
+from redraft.server.http.intake import Intake
+from redraft.server.http.shell import app_without_routes, check_key, until_disconnect
 from redraft.server.options import ServeOptions
-from redraft.server.reading import Call, PendingCall, read_chat, read_completion
-from redraft.server.replies import Reply
 from redraft.server.responses.reading import read_response
 from redraft.server.responses.reply import ResponsesReply
+from redraft.server.routes.reading import Call, PendingCall, read_chat, read_completion
+from redraft.server.routes.replies import Reply
+from redraft.server.routes.tokenizing import detokenize, tokenize
 from redraft.server.served import Served
-from redraft.server.shell import app_without_routes, check_key, until_disconnect
 from redraft.server.stepper import Job, Stepper
-from redraft.server.tokenizing import detokenize, tokenize
 from redraft.version import __version__
 
 

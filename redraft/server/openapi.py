@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import create_model
 from pydantic.json_schema import models_json_schema
 
-from redraft.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from redraft.server.protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from redraft.server.responses.body import ResponsesBody
 
 # mypy cannot follow types that are made at run time.

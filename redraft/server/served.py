@@ -4,14 +4,14 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import EngineError, OptionError, PromptError
 from redraft.format.manifest import TOKENIZER, Manifest
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
 from redraft.runtime.sampling_defaults import sampling_defaults
-from redraft.server.bodies import ChatBody
 from redraft.server.options import ServeOptions
+from redraft.server.protocol.bodies import ChatBody
 
 
 class Served:

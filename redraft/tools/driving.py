@@ -3,10 +3,10 @@
 import torch
 
 from redraft.runtime.core import EngineCore
+from redraft.runtime.inputs.prompts import make_request
+from redraft.runtime.outputs.results import Completion
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.prompts import make_request
 from redraft.runtime.request import Request
-from redraft.runtime.results import Completion
 from redraft.runtime.worker.batch import Scores
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from redraft.format.manifest import Manifest
 from redraft.format.sizes import memory_needed
 from redraft.format.tensors import TensorSpec
-from redraft.format.upgrades import keys_of_format_1
 from redraft.progress import human_size
 
 _UNSET = ("", "None", "False")
@@ -47,10 +46,8 @@ def describe(folder: Path) -> dict[str, Rows]:
 
 
 def described_as_json(folder: Path) -> dict[str, Any]:
-    content = asdict(manifest := Manifest.read(folder))
-    for graph in filter(None, (content, content["draft_graph"])):
-        graph["step"]["decoder"] |= keys_of_format_1(graph["step"]["decoder"])
-    return content | {"memory": memory_needed(manifest)}
+    manifest = Manifest.read(folder)
+    return asdict(manifest) | {"memory": memory_needed(manifest)}
 
 
 def _memory_rows(manifest: Manifest) -> Rows:

@@ -4,11 +4,11 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import PromptError
 from redraft.format.manifest import Manifest
 from redraft.format.prompt_files import FilePrompt, read_prompts
-from redraft.runtime.prompts import encode_prompt
+from redraft.runtime.inputs.prompts import encode_prompt
 
 _OWN = {
     "questions": "Why do leaves change colour in autumn?",

@@ -14,7 +14,7 @@ from redraft.models.spec import from_json
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.worker.noise import gumbel_noise
+from redraft.runtime.worker.sampling.noise import gumbel_noise
 from redraft.tools.acceptance import Acceptance, measure_acceptance
 from redraft.tools.driving import complete, score
 from redraft.tools.prompts import load_cases

@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 
 from redraft.checkpoints.checkpoint import Checkpoint
-from redraft.checkpoints.tokenizer import Tokenizer, end_tokens
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer, end_tokens
 from redraft.errors import CheckpointError
 from redraft.progress import Reporter
 from redraft.training import hardware

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from redraft.training import hardware
 from redraft.training.shards import Shard
-from redraft.training.student import Student
+from redraft.training.students.student import Student
 
 _WEIGHT_DECAY = 0.05
 _WARM_UP_STEPS = 20

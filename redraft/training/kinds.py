@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from redraft.checkpoints.checkpoint import Checkpoint
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.training.corpus import Corpus
-from redraft.training.eagle3_student import Eagle3Design, Eagle3Student
 from redraft.training.evaluation import as_conversations
 from redraft.training.fitting import Examples
 from redraft.training.options import TrainingOptions
-from redraft.training.redrafter_student import ReDrafterDesign, ReDrafterStudent
 from redraft.training.selfplay import ChatFrame
 from redraft.training.shards import Shard
-from redraft.training.student import Student
+from redraft.training.students.eagle3_student import Eagle3Design, Eagle3Student
+from redraft.training.students.redrafter_student import ReDrafterDesign, ReDrafterStudent
+from redraft.training.students.student import Student
 from redraft.training.taps import Conversation, TappedCorpus
 
 _WHITENING_SAMPLE = 30_000

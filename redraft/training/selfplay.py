@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import CheckpointError
 from redraft.models.decoder import Decoded, Decoder, DecoderInputs
 from redraft.models.spec import CacheSpec

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import PromptError
 from redraft.format.prompt_files import FilePrompt, read_prompts
 from redraft.progress import Reporter

@@ -8,7 +8,7 @@ import torch
 from onnx import helper, inliner
 from torch.export import ExportedProgram
 
-from redraft.builder.export import trace
+from redraft.builder.onnx.export import trace
 from redraft.format.tensors import TensorSpec
 from redraft.plugins.stages import STAGES
 from tests.support import engines

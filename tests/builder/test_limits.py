@@ -8,7 +8,9 @@ import onnxruntime as ort
 import pytest
 
 from redraft import RedraftError
-from redraft.builder import limits, resolve, tracing
+from redraft.builder import resolve
+from redraft.builder.onnx import tracing
+from redraft.builder.tensorrt import limits
 from redraft.format.manifest import Manifest
 from redraft.models.spec import from_json
 from redraft.runtime.worker.shapes import Shape

@@ -10,14 +10,14 @@ import torch
 
 import redraft
 from redraft import RedraftError, backends
-from redraft.builder import plan
-from redraft.builder.export import OPSET
+from redraft.builder.onnx.export import OPSET
+from redraft.builder.tensorrt import plan
 from redraft.format.manifest import Manifest
 from redraft.format.recipe import PRECISIONS, Recipe
 from redraft.format.tensors import Bounds, Signature, TensorSpec
 from redraft.models.spec import from_json
 from redraft.plugins.emitter import Emitter
-from redraft.plugins.lower_quantized import for_tensorrt
+from redraft.plugins.lowering.lower_quantized import for_tensorrt
 from redraft.plugins.quantized import quantize
 from redraft.progress import Reporter
 from tests.checkpoints.test_published import CASES as PUBLISHED

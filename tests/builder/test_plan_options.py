@@ -3,10 +3,10 @@
 import pytest
 
 from redraft import RedraftError, backends
-from redraft.builder.targets import choose_targets
+from redraft.builder.tensorrt.targets import choose_targets
 from redraft.format.recipe import Recipe
 
-plan_compiler = pytest.importorskip("redraft.builder.plan_compiler")
+plan_compiler = pytest.importorskip("redraft.builder.tensorrt.plan_compiler")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from redraft.builder import export, trace_cache, tracing
+from redraft.builder.onnx import export, trace_cache, tracing
 from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
 from redraft.format.tensors import TensorSpec

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from redraft.checkpoints.chat import ChatOptions
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.chat import ChatOptions
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import CheckpointError, PromptError
 from redraft.training.selfplay import ChatFrame
 from tests.support import text, tiny

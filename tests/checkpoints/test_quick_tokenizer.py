@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from redraft.checkpoints.quick_tokenizer import SUMMARY, QuickTokenizer
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.quick_tokenizer import SUMMARY, QuickTokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import PromptError
 from tests.support import tiny
 

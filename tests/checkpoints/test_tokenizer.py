@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 import redraft
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import BuildError, CheckpointError, EngineError, PromptError
 from redraft.format.paths import writing
 from tests.support import engines, text, tiny

@@ -8,7 +8,7 @@ from redraft import SamplingParams
 from redraft.runtime.params import CONSTRAINTS
 from tests.support import engines, surface, tiny
 from tests.support.cli import redraft_command
-from tests.support.frozen import RELEASES
+from tests.support.frozen import RELEASES, surface_of
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +132,8 @@ def test_train_reports_what_to_expect(checkpoint, tmp_path):
 def test_a_new_engines_json_has_the_keys_that_a_released_one_had(engine_folder):
     shown = json.loads(redraft_command("inspect", engine_folder, "--json").out)
     found = {*surface.keys("redraft inspect --json", shown)}
-    lines = (RELEASES[0] / "surface.txt").read_text().splitlines()
+    lines = surface_of(RELEASES[0])
     assert {line for line in lines if line.startswith("redraft inspect --json: .")} <= found
     assert shown["format_version"] == 3
-    assert (shown["step"]["decoder"]["kv_heads"], shown["step"]["decoder"]["mlp_size"]) == (2, 96)
+    layer = shown["step"]["decoder"]["layers"][0]
+    assert (layer["attention"]["kv_heads"], layer["mlp"]["size"]) == (2, 96)

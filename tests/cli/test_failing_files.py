@@ -12,7 +12,7 @@ import pytest
 
 import redraft
 from redraft import backends
-from redraft.builder.plan import compile_plan
+from redraft.builder.tensorrt.plan import compile_plan
 from redraft.cli import main
 from redraft.format.manifest import Manifest
 from redraft.format.recipe import Recipe

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from redraft import RedraftError, SamplingParams
-from redraft.builder.skips import expected_speed, parse_skips
+from redraft.builder.drafting.skips import expected_speed, parse_skips
 from redraft.format.manifest import Manifest
-from redraft.runtime.results import TokenLogprobs
+from redraft.runtime.outputs.results import TokenLogprobs
 from redraft.runtime.speculation.host_drafter import Budget
 from redraft.runtime.speculation.stepwise import Feed, StepwiseDrafter
 from redraft.runtime.worker.batch import Output, StepResult

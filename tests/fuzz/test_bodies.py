@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from redraft.server.bodies import ChatBody, CompletionBody, TokenizeBody
+from redraft.server.protocol.bodies import ChatBody, CompletionBody, TokenizeBody
 from redraft.server.responses.body import ResponsesBody
 from tests.support import agents, engines, tiny
 from tests.support import request_fields as known

@@ -9,7 +9,7 @@ import torch
 
 from redraft import SamplingParams
 from redraft.plugins import triton as kernels
-from redraft.runtime.worker.noise import gumbel_noise, write_noise
+from redraft.runtime.worker.sampling.noise import gumbel_noise, write_noise
 from redraft.step.sampling import pick_tokens
 from tests.support import compile_triton, engines, families, tiny
 

@@ -3,14 +3,14 @@
 import pytest
 
 from tests.support import surface
-from tests.support.frozen import RELEASES
+from tests.support.frozen import RELEASES, surface_of
 
 ENGINE, CHECKPOINT = RELEASES[0] / "engines" / "onnxruntime-redrafter", RELEASES[0] / "checkpoint"
 
 
 def check_promises(today, of_the_server):
     for release in RELEASES:
-        lines = (release / "surface.txt").read_text().splitlines()
+        lines = surface_of(release)
         promised = [line for line in lines if line.startswith(("GET ", "POST ")) == of_the_server]
         assert len(promised) > 150
         assert [line for line in promised if line not in today] == []

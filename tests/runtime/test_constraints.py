@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from redraft import RedraftError, SamplingParams
-from redraft.runtime.prompts import make_request
+from redraft.runtime.inputs.prompts import make_request
 from redraft.runtime.speculation.host_tree import merge
 from tests.support import engines, reference, tiny
 from tests.support.cli import redraft_command

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from redraft import RedraftError, SamplingParams
+from redraft.runtime.outputs.text import Detokenizer
 from redraft.runtime.request import Request
-from redraft.runtime.text import Detokenizer
 from tests.support import engines, reference, tiny
 from tests.support.controls import CONTROLS, PROMPT, settings
 

@@ -11,10 +11,10 @@ from tokenizers import Regex, normalizers
 
 import redraft
 from redraft import SamplingParams
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import ContextError, PromptError
-from redraft.runtime.stop_automaton import StopAutomaton
-from redraft.runtime.text import StopStrings
+from redraft.runtime.outputs.stop_automaton import StopAutomaton
+from redraft.runtime.outputs.text import StopStrings
 from tests.support import engines, text, tiny
 from tests.support.text import say
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy import stats
 
-from redraft.runtime.worker.noise import gumbel_noise
+from redraft.runtime.worker.sampling.noise import gumbel_noise
 from tests.support import engines, reference, tiny
 from tests.support.controls import CONTROLS, PROMPT, settings
 from tests.support.engines import MAX_NODES

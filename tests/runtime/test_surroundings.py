@@ -14,7 +14,7 @@ import torch
 import redraft
 from redraft.format import checksums
 from redraft.plugins.cpu import library
-from redraft.runtime.prompts import make_request
+from redraft.runtime.inputs.prompts import make_request
 from tests.support import engines, reference
 
 

@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.progress import Reporter
-from redraft.runtime.text import Detokenizer
-from redraft.runtime.worker import settings
+from redraft.runtime.outputs.text import Detokenizer
 from redraft.runtime.worker.buffers import Arena
 from redraft.runtime.worker.executors import graphs
+from redraft.runtime.worker.sampling import settings
 from tests.support import engines, reference
 from tests.support import tensorrt_double as double
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models
 
-from redraft.checkpoints.tokenizer import Tokenizer
-from redraft.runtime.text import Detokenizer, StopStrings
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
+from redraft.runtime.outputs.text import Detokenizer, StopStrings
 from tests.support import tiny
 
 

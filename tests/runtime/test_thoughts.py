@@ -5,7 +5,7 @@ import random
 import pytest
 
 from redraft.runtime.thinking import Phase, Thinking, thinking_after
-from redraft.server.thought_parser import ThoughtParser
+from redraft.server.parsers.thought_parser import ThoughtParser
 from tests.support.walks import start, steered, tokenizer
 
 MARKERS = ("<think>", "</think>", "<call>")

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from redraft import RedraftError, SamplingParams
-from redraft.checkpoints import chat
 from redraft.checkpoints.hub import locate
-from redraft.checkpoints.tokenizer import Tokenizer
-from redraft.runtime.encoding import encode
+from redraft.checkpoints.tokenization import chat
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
+from redraft.runtime.inputs.encoding import encode
 from redraft.runtime.thinking import Phase, Thinking
-from redraft.server import logprobs
-from redraft.server.answers import Answer, Expected
-from redraft.server.tool_formats import FORMATS
+from redraft.server.parsers.answers import Answer, Expected
+from redraft.server.parsers.tool_formats import FORMATS
+from redraft.server.protocol import logprobs
 from tests.support import agents, engines
 from tests.support.cli import redraft_command
 from tests.support.server import serving

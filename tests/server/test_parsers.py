@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from redraft.runtime.thinking import Phase
-from redraft.server.pieces import LONGEST_WAIT, Piece, joined
-from redraft.server.thought_parser import ThoughtParser
-from redraft.server.tool_formats import FORMATS
-from redraft.server.tool_parser import ToolParser
+from redraft.server.parsers.pieces import LONGEST_WAIT, Piece, joined
+from redraft.server.parsers.thought_parser import ThoughtParser
+from redraft.server.parsers.tool_formats import FORMATS
+from redraft.server.parsers.tool_parser import ToolParser
 
 TRICKY = r'{"a": "}</tool_call>\"{\\", "b": [{"c": "é"}]}'
 F, G = [("call", "f"), ("arguments", TRICKY)], [("call", "g"), ("arguments", "{}")]

@@ -13,7 +13,8 @@ from http.client import HTTPResponse
 
 import pytest
 
-from redraft.server import app, connections, intake
+from redraft.server import app
+from redraft.server.http import connections, intake
 from tests.support import engines
 from tests.support.cli import redraft_command
 from tests.support.server import Gate, metrics, serving, wait_until

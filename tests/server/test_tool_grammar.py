@@ -8,8 +8,8 @@ import pytest
 from redraft.errors import PromptError
 from redraft.runtime.constraints.grammars import compile_constraint
 from redraft.runtime.constraints.schemas import enforce
-from redraft.server.tool_formats import ARGUMENTS, FORMATS, ID, NAME, tool_format_of
-from redraft.server.tool_grammar import tool_grammar
+from redraft.server.parsers.tool_formats import ARGUMENTS, FORMATS, ID, NAME, tool_format_of
+from redraft.server.parsers.tool_grammar import tool_grammar
 from tests.support import agents, tiny
 from tests.support.text import CHATML, with_template
 

@@ -202,7 +202,7 @@ def test_taps_in_doubt_are_tried(tmp_path, monkeypatch, capsys, listed, memory, 
     """The fixture's head has learnt one text, with the taps 2, 4 and 5."""
     learnt = json.loads((FIXTURES / "expected.json").read_text())["learnt"]
     text = torch.tensor(learnt["prompt"] + learnt["text"])
-    monkeypatch.setattr("redraft.builder.trial.sample_text", lambda _: text)
+    monkeypatch.setattr("redraft.builder.drafting.trial.sample_text", lambda _: text)
     monkeypatch.setattr("redraft.backends.host_memory", lambda: memory)
     config = json.loads((FIXTURES / "eagle3" / "config.json").read_text())
     head = config_alone(tmp_path / "h", config | {"eagle_config": {IDS: listed}})

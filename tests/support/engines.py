@@ -9,7 +9,7 @@ import torch
 
 import redraft
 from redraft.builder import resolve
-from redraft.plugins import lower_tensorrt_attention
+from redraft.plugins.lowering import lower_tensorrt_attention
 from redraft.runtime.proof import isolation
 from redraft.runtime.ranks import crew
 from redraft.runtime.worker.device import Cpu

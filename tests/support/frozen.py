@@ -9,6 +9,22 @@ from tests.support import engines
 RELEASES = [Path(__file__).parents[1] / "frozen" / commit for commit in ("5a870df", "86fea2c")]
 
 
+# No doc shows these keys of a decoder, which only format 1's manifest had.
+_UNDOCUMENTED = {
+    f"redraft inspect --json: {graph}.step.decoder.{key}"
+    for graph in ("", ".draft_graph")
+    for key in (
+        *("heads", "kv_heads", "head_size", "qkv_bias", "output_bias"),
+        *("qk_norm", "mlp_size", "mlp_bias", "norm_eps", "windows"),
+    )
+}
+
+
+def surface_of(release):
+    lines = (release / "surface.txt").read_text().splitlines()
+    return [line for line in lines if line not in _UNDOCUMENTED]
+
+
 def expected_of(release):
     return json.loads((release / "expected.json").read_text())
 

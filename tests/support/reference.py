@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 import transformers
 
-from redraft.runtime.worker.noise import gumbel_noise
+from redraft.runtime.worker.sampling.noise import gumbel_noise
 from tests.support.tiny import END
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from redraft.builder.plan import Compiled
+from redraft.builder.tensorrt.plan import Compiled
 from redraft.runtime.worker.executors.old_onnxruntime import mend
 from redraft.runtime.worker.executors.onnxruntime import NEEDS_MENDING
 from tests.support import stand_in_gpu

@@ -6,7 +6,7 @@ import transformers
 from tokenizers import AddedToken
 
 import redraft
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from tests.support import engines, tiny
 
 CHATML = (

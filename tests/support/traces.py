@@ -5,7 +5,7 @@ from functools import cache
 from filelock import FileLock
 from torch.onnx._internal.exporter import _registration
 
-from redraft.builder import trace_cache, tracing
+from redraft.builder.onnx import trace_cache, tracing
 
 _torchlib_ops = cache(_registration.onnxscript_apis.get_torchlib_ops)
 

@@ -11,9 +11,9 @@ import jsonschema
 import numpy as np
 
 from redraft import SamplingParams
-from redraft.checkpoints.tokenizer import Tokenizer
-from redraft.runtime.encoding import Encoded
-from redraft.runtime.prompts import _constraint
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
+from redraft.runtime.inputs.encoding import Encoded
+from redraft.runtime.inputs.prompts import _constraint
 from redraft.runtime.thinking import Thinking
 from tests.support import tiny
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from redraft.checkpoints.checkpoint import Checkpoint
-from redraft.runtime.worker.cache import LinearCache
+from redraft.runtime.worker.kv_cache.cache import LinearCache
 from redraft.tools import verify
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command

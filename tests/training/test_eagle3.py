@@ -17,12 +17,13 @@ from redraft.checkpoints.hub import locate
 from redraft.runtime.request import Request
 from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
-from redraft.training import data, eagle3_student, hardware, selfplay, taps, train
+from redraft.training import data, hardware, selfplay, taps, train
 from redraft.training.corpus import Corpus, following
-from redraft.training.eagle3_student import Eagle3Student
 from redraft.training.fitting import Fitting
 from redraft.training.options import TrainingOptions
 from redraft.training.piecewise import PiecewiseAttention
+from redraft.training.students import eagle3_student
+from redraft.training.students.eagle3_student import Eagle3Student
 from redraft.training.taps import Conversation, TappedCorpus, packed
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command

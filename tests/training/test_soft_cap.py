@@ -3,9 +3,9 @@
 import torch
 
 from redraft.checkpoints.checkpoint import open_model
-from redraft.training.eagle3_student import Eagle3Design, Eagle3Student
-from redraft.training.redrafter_student import ReDrafterDesign, ReDrafterStudent
 from redraft.training.shards import Shard
+from redraft.training.students.eagle3_student import Eagle3Design, Eagle3Student
+from redraft.training.students.redrafter_student import ReDrafterDesign, ReDrafterStudent
 from tests.support import families, tiny
 
 CAP = 0.5

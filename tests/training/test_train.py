@@ -14,9 +14,9 @@ from redraft.training import data, hardware
 from redraft.training.corpus import Corpus, answers_of
 from redraft.training.fitting import Fitting
 from redraft.training.journal import Journal
-from redraft.training.redrafter_student import ReDrafterDesign, ReDrafterStudent
 from redraft.training.selfplay import SelfPlay
 from redraft.training.shards import Shard, read_shard, write_shard
+from redraft.training.students.redrafter_student import ReDrafterDesign, ReDrafterStudent
 from tests.support import engines, reference, tiny
 from tests.support.training import check_resuming, run
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from redraft import RedraftError
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.hub import locate
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.progress import Reporter
 from redraft.training import train
 from redraft.training.fitting import Fitting

@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
-from redraft.checkpoints.tokenizer import Tokenizer
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import BusyError, OptionError
 from redraft.format.manifest import Manifest
 from redraft.runtime.constraints.constraint import LONGEST_FORCED, fault_of

@@ -20,8 +20,8 @@ from redraft.runtime.proof.trial import (
 )
 from redraft.runtime.worker.batch import Reset
 from redraft.runtime.worker.executors.torch import TorchExecutor, for_one_request
-from redraft.runtime.worker.noise import gumbel_noise
 from redraft.runtime.worker.runner import Runner
+from redraft.runtime.worker.sampling.noise import gumbel_noise
 from redraft.runtime.worker.worker import Worker
 
 # How far apart two logit vectors may lie, as a share of their spread. See docs/building.md.

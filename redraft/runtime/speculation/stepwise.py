@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from redraft.runtime.outputs.results import TokenLogprobs
 from redraft.runtime.request import Request
-from redraft.runtime.results import TokenLogprobs
 from redraft.runtime.speculation.host_drafter import Budget, Proposal
 from redraft.runtime.worker.batch import Batch, Chain, Place, StepResult
 from redraft.runtime.worker.worker import Worker

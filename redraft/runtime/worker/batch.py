@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from redraft.runtime.outputs.results import TokenLogprobs
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.results import TokenLogprobs
 from redraft.runtime.worker.shapes import Kind, Shape
 
 TokenPath = tuple[int, ...]  # the tokens on the way from the root to a node, less the root's

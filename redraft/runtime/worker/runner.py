@@ -13,13 +13,13 @@ from redraft.format.manifest import Manifest
 from redraft.runtime.params import LogitsProcessor
 from redraft.runtime.worker.batch import Batch, Output, Place, Scores, StepResult
 from redraft.runtime.worker.buffers import Arrays, StepBuffers
-from redraft.runtime.worker.cache import Cache, LinearCache, PagedCache
 from redraft.runtime.worker.executors import Executor
-from redraft.runtime.worker.format1_cache import Format1PagedCache
-from redraft.runtime.worker.logprobs import from_logits, reported
-from redraft.runtime.worker.masks import MaskTable
-from redraft.runtime.worker.processing import Walk, walk_down
-from redraft.runtime.worker.settings import Settings
+from redraft.runtime.worker.kv_cache.cache import Cache, LinearCache, PagedCache
+from redraft.runtime.worker.kv_cache.format1_cache import Format1PagedCache
+from redraft.runtime.worker.sampling.logprobs import from_logits, reported
+from redraft.runtime.worker.sampling.masks import MaskTable
+from redraft.runtime.worker.sampling.processing import Walk, walk_down
+from redraft.runtime.worker.sampling.settings import Settings
 from redraft.runtime.worker.shapes import Bindings, Padding, Shape, Stages
 from redraft.runtime.worker.uploader import StageRows, Uploader
 
@@ -44,7 +44,9 @@ class Runner:
         self.cache = _make_cache(manifest, executor)
         self._states = None
         if manifest.is_hybrid:
-            from redraft.runtime.worker.states import States  # which loads the model's code
+            from redraft.runtime.worker.kv_cache.states import (
+                States,  # which loads the model's code
+            )
 
             self._states = States(manifest, device)
         self.settings = settings or Settings(manifest, device)

@@ -18,7 +18,7 @@ from redraft.errors import EngineError
 from redraft.format.manifest import PLAN, SELF_CHECK, Manifest
 from redraft.runtime.params import SamplingParams
 from redraft.runtime.worker.batch import Admit, Batch, Output, Place
-from redraft.runtime.worker.cache import PagedCache
+from redraft.runtime.worker.kv_cache.cache import PagedCache
 from redraft.runtime.worker.runner import Runner
 
 # The share by which logits may differ. On SmolLM2-135M two bf16 attention kernels differ by 0.03,

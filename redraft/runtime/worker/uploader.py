@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from redraft.format.manifest import Manifest
 from redraft.runtime.worker.batch import Batch, Chain
 from redraft.runtime.worker.buffers import Uploads
-from redraft.runtime.worker.masks import MaskTable
+from redraft.runtime.worker.sampling.masks import MaskTable
 from redraft.runtime.worker.shapes import Shape, Stages
 
 StageRows = Mapping[str, Sequence[int]]  # by the names in Stages; the others are off

@@ -20,7 +20,7 @@ from redraft.runtime.worker.batch import (
     Update,
     WritePrefix,
 )
-from redraft.runtime.worker.cache import PagedCache
+from redraft.runtime.worker.kv_cache.cache import PagedCache
 from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.warm_up import warm_up
 

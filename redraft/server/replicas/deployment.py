@@ -13,7 +13,7 @@ from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
 from redraft.format.paths import user_path
 from redraft.progress import Reporter
-from redraft.server.connections import DRAIN_SECONDS, SPARE_CONNECTIONS
+from redraft.server.http.connections import DRAIN_SECONDS, SPARE_CONNECTIONS
 from redraft.server.options import ServeOptions, api_key_from_environment
 from redraft.server.replicas.front import make_front
 from redraft.server.replicas.replica import Replica, listen_on_the_node_alone

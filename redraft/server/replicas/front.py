@@ -17,12 +17,12 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ReplicaState
 
 from redraft.server.errors import CLIENT_LEFT, ApiError, queue_full
-from redraft.server.intake import Intake
+from redraft.server.http.intake import Intake
+from redraft.server.http.shell import app_without_routes, check_key, until_disconnect
 from redraft.server.options import ServeOptions
 from redraft.server.replicas.conversations import conversation_of
 from redraft.server.replicas.replica import Call, Piece
-from redraft.server.replies import event_text
-from redraft.server.shell import app_without_routes, check_key, until_disconnect
+from redraft.server.routes.replies import event_text
 
 _POLL_SECONDS = 9  # for the replicas to report their metrics. Prometheus waits for 10
 _OPEN_PATHS = ("docs", "openapi.json")  # which need no key

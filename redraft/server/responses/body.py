@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from redraft.checks import Flag, Rule, integers, one_of
-from redraft.runtime.prompt_fields import MAX_TOOLS
-from redraft.server.bodies import Body, Effort, Templated
-from redraft.server.fields import IGNORED, NEUTRAL
-from redraft.server.formats import TextFormat
-from redraft.server.messages import MAX_MESSAGES, ROLES, CalledFunction, Content
-from redraft.server.objects import Object, OptionalText, Text, list_of, one_kind_of
-from redraft.server.tools import ResponsesTool, ToolChoice
+from redraft.runtime.inputs.prompt_fields import MAX_TOOLS
+from redraft.server.protocol.bodies import Body, Effort, Templated
+from redraft.server.protocol.fields import IGNORED, NEUTRAL
+from redraft.server.protocol.formats import TextFormat
+from redraft.server.protocol.messages import MAX_MESSAGES, ROLES, CalledFunction, Content
+from redraft.server.protocol.objects import Object, OptionalText, Text, list_of, one_kind_of
+from redraft.server.protocol.tools import ResponsesTool, ToolChoice
 
 _LABELS = IGNORED | {"id", "status", "phase"}  # of an earlier response's items
 

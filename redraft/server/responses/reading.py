@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from redraft.server.chats import Chat, prepare
-from redraft.server.formats import only_format
-from redraft.server.messages import texts_of, turn
-from redraft.server.objects import Json
-from redraft.server.reading import PendingCall, chat_call, reading
+from redraft.server.protocol.formats import only_format
+from redraft.server.protocol.messages import texts_of, turn
+from redraft.server.protocol.objects import Json
 from redraft.server.responses.body import CallItem, ReasoningItem, ResponsesBody, ResultItem
+from redraft.server.routes.chats import Chat, prepare
+from redraft.server.routes.reading import PendingCall, chat_call, reading
 from redraft.server.served import Served
 
 

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
-from redraft.server.answers import Answer, new_call_id
 from redraft.server.errors import ApiError
-from redraft.server.objects import Json
-from redraft.server.pieces import Piece
-from redraft.server.reading import Call
-from redraft.server.replies import event_text
+from redraft.server.parsers.answers import Answer, new_call_id
+from redraft.server.parsers.pieces import Piece
+from redraft.server.protocol.objects import Json
+from redraft.server.routes.reading import Call
+from redraft.server.routes.replies import event_text
 from redraft.server.served import Served
 
 # For each kind of piece: its item's type and the start of its id, and its events' name.

@@ -1,0 +1,1 @@
+"""Choosing an engine's drafter, and loading or calibrating it."""

@@ -1,0 +1,79 @@
+"""Trying a graph drafter on a short text, on the CPU, before an engine is built with it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from redraft import backends
+from redraft.builder.drafting.sample_text import sample_text
+from redraft.checkpoints.checkpoint import Checkpoint
+from redraft.models.decoder import DecoderInputs
+from redraft.models.weights import fill
+from redraft.progress import Reporter, human_size
+from redraft.step.drafters.graph_drafter import GraphDrafterConfig
+from redraft.step.drafters.head import HeadConfig
+from redraft.step.drafters.over_text import drafts_over_text
+
+_MEMORY_SHARE = 0.7  # for the model; the rest is for the head, the activations and the system
+
+
+class Trial:
+    """The model runs once, however many drafters are tried."""
+
+    @torch.no_grad()
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokens, shape = sample_text(checkpoint), checkpoint.config.decoder
+        length = len(self._tokens)
+        self._decoder = checkpoint.load_decoder(length, torch.float32, torch.device("cpu"))
+        self._decoder.taps = range(len(shape.layers) + 1)
+        caches = [c.empty(torch.zeros(()), 1, length) for c in shape.caches]
+        self._decoded = self._decoder(DecoderInputs.of_text(self._tokens), caches)
+        self._picks = self._decoder.logits(self._decoded.hidden).argmax(-1)
+
+    @torch.no_grad()
+    def agreement(self, config: GraphDrafterConfig, weights: Mapping[str, Tensor]) -> float:
+        """How often the drafter's first token is the model's pick."""
+        with torch.device("meta"):
+            drafter = config.build()
+        drafter = fill(drafter, weights.items()).float()
+        paths, _ = drafts_over_text(
+            drafter,
+            self._tokens.roll(-1),
+            self._decoded.hidden,
+            [self._decoded.taps[tap] for tap in config.taps],
+            self._decoder.embedding,
+            starts=torch.arange(len(self._tokens) - 1),
+            shape=(1, 1),
+            head=self._decoder.logits,
+        )
+        return float((paths[:, -1, 1] == self._picks[1:]).float().mean())
+
+
+def choose_taps(
+    checkpoint: Checkpoint,
+    config: HeadConfig,
+    readings: Sequence[tuple[int, ...]],
+    read_weights: Callable[[], Mapping[str, Tensor]],
+    reporter: Reporter,
+) -> HeadConfig:
+    """Of two readings of a head's taps, the better. The first is documented, and wins a tie."""
+    needed = 4 * sum(math.prod(entry.shape) for entry in checkpoint.files.stored.values())
+    if needed > _MEMORY_SHARE * backends.host_memory():
+        reporter.say(
+            f"Taps: {list(readings[0])}, the documented reading of the head's config. Trying "
+            f"{list(readings[1])} too needs {human_size(needed)} of memory, which this machine "
+            "cannot spare. Check the engine's acceptance with `redraft verify`."
+        )
+        return replace(config, tapped=readings[0])
+    with reporter.task("Trying both readings of the head's taps"):
+        weights, trial = read_weights(), Trial(checkpoint)
+        shares = {taps: trial.agreement(replace(config, tapped=taps), weights) for taps in readings}
+    best, other = sorted(readings, key=lambda taps: -shares[taps])
+    reporter.say(
+        f"Taps: {list(best)}, with which the head predicts {shares[best]:.0%} of the model's "
+        f"tokens in a short trial, against {shares[other]:.0%} with {list(other)}."
+    )
+    return replace(config, tapped=best)

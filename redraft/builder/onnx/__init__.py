@@ -1,0 +1,1 @@
+"""From a step to an ONNX graph and its weights."""

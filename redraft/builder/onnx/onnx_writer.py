@@ -1,0 +1,115 @@
+"""Lowering a traced step for one back end, and streaming its weights to disk beside it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+import torch
+from torch import Tensor
+
+from redraft.builder.onnx.export import STAGE_KEY
+from redraft.builder.onnx.narrowing import Narrower
+from redraft.builder.onnx.separate_caches import separate_caches
+from redraft.builder.onnx.simplify import simplify
+from redraft.format.manifest import GRAPH, GRAPH_DATA
+from redraft.format.tensors import Profile, Signature, TensorSpec
+from redraft.models.weights import Weights
+from redraft.plugins.emitter import Emitter, Lowering, attributes_of, put_in_place
+from redraft.plugins.lowering.lower_tensorrt_attention import query_axes
+
+_ALIGNMENT = 4096  # so that a weight can be mapped rather than read
+
+Layouts = dict[str, Callable[[Tensor], Tensor]]
+
+
+class Written(NamedTuple):
+    signature: Signature  # with any outputs that the lowerings added
+    narrowed_bytes: int = 0  # that 16-bit matrices spare each step
+
+
+def write_onnx(
+    model: ir.Model,
+    signature: Signature,
+    lowerings: Mapping[str, Lowering],
+    weights: Weights,
+    folder: Path,
+    *,
+    narrow: bool = False,
+) -> Written:
+    """Write the graph and its external data. At most two weights are in memory at a time."""
+    separate_caches(model.graph, signature)
+    _declare(model.graph.inputs, signature.inputs)  # a lowering may ask for a cache's size
+    layouts, narrower = _lower(model, lowerings), Narrower(model)
+    signature = _with_query_outputs(signature, model.graph)
+    _tidy(model, signature)
+    with (folder / GRAPH_DATA).open("wb") as data:
+        for name, weight in weights:
+            own = (
+                model.graph.initializers[name],
+                layouts[name](weight) if name in layouts else weight,
+            )
+            for value, tensor in narrower.stored(*own) if narrow else [own]:
+                _append(data, value, tensor)
+    (folder / GRAPH).write_bytes(ir.to_proto(model).SerializeToString())
+    return Written(signature, narrower.saved_bytes)
+
+
+def _append(data: BinaryIO, value: ir.Value, tensor: Tensor) -> None:
+    assert value.dtype is not None and value.shape is not None
+    offset = data.seek(-data.tell() % _ALIGNMENT, 1)
+    length = data.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    value.const_value = ir.ExternalTensor(
+        GRAPH_DATA, offset, length, value.dtype, shape=value.shape, name=str(value.name)
+    )
+
+
+def _lower(model: ir.Model, lowerings: Mapping[str, Lowering]) -> Layouts:
+    layouts: Layouts = {}
+    for node in list(model.graph):
+        node.name = f"{node.metadata_props.pop(STAGE_KEY)}/{node.name}"
+        if node.domain == "redraft":
+            op = Emitter()
+            attributes = attributes_of(node)
+            outputs = lowerings[node.op_type](op, *node.inputs, **attributes)
+            put_in_place(model, node, op, outputs)
+            layouts |= op.layouts
+            model.graph.outputs.extend(op.outputs)
+    del model.opset_imports["redraft"]
+    return layouts
+
+
+def _with_query_outputs(signature: Signature, graph: ir.Graph) -> Signature:
+    dtype = signature.tensors["hidden_states"].dtype
+    added = []
+    for index, value in enumerate(graph.outputs[len(signature.outputs) :]):
+        axes = (size if isinstance(size, int) else str(size) for size in value.shape or ())
+        added.append(TensorSpec(f"queries_{index}", dtype, tuple(axes), "scratch"))
+    if not added:
+        return signature
+    profiles: dict[str, Profile] = {
+        name: {**axes, **query_axes(axes)} for name, axes in signature.profiles.items()
+    }
+    return replace(signature, outputs=(*signature.outputs, *added), profiles=profiles)
+
+
+def _tidy(model: ir.Model, signature: Signature) -> None:
+    """Keep the shapes that were declared, and nothing else that the trace left behind."""
+    graph = model.graph
+    simplify(model)
+    passes.NameFixPass()(model)
+    graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
+    for node in graph:
+        for value in node.outputs:
+            value.metadata_props.clear()
+            value.shape = None
+    _declare(graph.outputs, signature.outputs)
+
+
+def _declare(values: Sequence[ir.Value], specs: Sequence[TensorSpec]) -> None:
+    for value, spec in zip(values, specs, strict=True):
+        value.name, value.shape = spec.name, ir.Shape(spec.axes)

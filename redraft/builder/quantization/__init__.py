@@ -1,0 +1,1 @@
+"""Choosing the form in which each matrix is stored."""

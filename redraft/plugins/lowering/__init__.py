@@ -1,0 +1,1 @@
+"""The plugin ops as each back end's own ONNX nodes."""

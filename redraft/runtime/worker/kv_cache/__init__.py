@@ -1,0 +1,1 @@
+"""The key-value caches, and the states of recurrent layers."""

@@ -1,0 +1,1 @@
+"""Connections, request bodies, and what every route passes through."""

@@ -1,0 +1,1 @@
+"""Thoughts and calls of tools in an answer: their formats, grammars and parsers."""

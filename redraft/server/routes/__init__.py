@@ -1,0 +1,1 @@
+"""From a request's body to the engine's requests, and from their tokens to its reply."""

@@ -1,0 +1,1 @@
+"""`redraft profile`: its inputs, its profilers, and its estimate."""

@@ -1,0 +1,1 @@
+"""Each kind of drafter, in the form in which it is trained."""
