@@ -4,7 +4,7 @@ import json
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from redraft.runtime.request import Request
 
 _MOST_UNWRITTEN = 4096  # answers that wait for an earlier one. The file is read no further ahead
 _SETTINGS = {field.name for field in fields(SamplingParams)}
+_TEXT_SETTINGS = ("stop", "regex", "grammar")
 # The other fields of an API's request that would change the answer.
 _NOT_READ = {
     **dict.fromkeys(("response_format", "structured_outputs"), "Use json_schema, regex or choice."),
@@ -97,10 +98,18 @@ def _settings(record: dict[str, Any], flags: SamplingParams) -> SamplingParams:
             raise OptionError(f"it has {key}, which `redraft run` does not read. {remedy}")
     if isinstance(present.get("reasoning"), dict):  # as text, it is a data set's worked answer
         raise OptionError("it has reasoning, which `redraft run` does not read. Drop it.")
-    settings = {key: value for key, value in present.items() if key in _SETTINGS}
+    settings = {key: _parsed(key, value) for key, value in present.items() if key in _SETTINGS}
     if isinstance(biases := settings.get("logit_bias"), dict):  # whose keys are strings in JSON
         settings["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in biases.items()}
     return replace(flags, **settings) if settings else flags
+
+
+def _parsed(key: str, value: Any) -> Any:
+    """A table's cells are all text, so a number or a schema in one is read as JSON."""
+    if isinstance(value, str) and key not in _TEXT_SETTINGS:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
 
 
 def _prompt(record: Any, place: str, raw: bool) -> Prompt:

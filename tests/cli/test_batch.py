@@ -45,6 +45,7 @@ def test_it_goes_on_past_a_bad_line(run):
         "text"
     ]
     assert status == 2 and "4 of 7 prompts failed" in err
+    assert run("b.csv", ["prompt,max_tokens", "a,1"])[1][0]["text"] == "Sunny"
     _, lines, _ = run("a.csv", ["id,prompt", "1,a,b", "2,a"])
     assert "more cells" in lines[0]["error"] and lines[1]["text"] == "Sunny today."
 
