@@ -231,13 +231,14 @@ def test_quantized_weights_compile(tmp_path, precision):
     "shape",
     [
         {"head_dim": 20},
-        # The head size has a fused kernel, but TensorRT-RTX finds none for two heads and one node.
+        # The head size has a fused kernel, but Ampere has none for two heads and one node.
         pytest.param({"head_dim": 64, "num_attention_heads": 2}, marks=without_gpu),
     ],
     ids=["odd head size", "fusion fails"],
 )
 def test_attention_that_cannot_fuse_is_decomposed_and_the_build_says_so(tmp_path, shape):
-    assert compile_model(tiny.random_model(**shape), tmp_path, "none", dtype="bf16")[1]
+    ampere = {} if torch.cuda.is_available() else {"gpu_targets": "sm_86"}
+    assert compile_model(tiny.random_model(**shape), tmp_path, "none", dtype="bf16", **ampere)[1]
 
 
 def test_the_graph_is_kept_only_on_request(checkpoint, drafter, tmp_path):
