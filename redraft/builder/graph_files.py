@@ -47,14 +47,15 @@ def write_graph(
         return GraphFiles(*write_onnx(model, signature, lowerings, weights, folder, narrow=True))
 
     copying = copying_targets(choose_targets(recipe, choice))
-    in_place = choice.in_place and not copying and not pool_is_too_large(step, signature)
+    too_large = pool_is_too_large(step, signature)
+    in_place = choice.in_place and not copying and not too_large
     lowerings = lower_tensorrt.lowerings(step.dtype, in_place=in_place)
     written = write_onnx(model, with_separate_caches(signature), lowerings, weights, folder)
     with reporter.task("Compiling the plan"):
         compiled = compile_plan(folder, written.signature, choice.library, recipe)
     if compiled.fusion_failed and any(spec.role == "scratch" for spec in written.signature.outputs):
         raise FusionError("TensorRT has no kernel that reads this model's cache in place.")
-    if pool_is_too_large(step, signature):
+    if too_large:
         reporter.say(
             "The pool is too large to be read in place, so each step gathers the live context. A "
             "lower --cache-memory or --max-batch-size would avoid that."

@@ -5,7 +5,7 @@ import math
 from redraft.format.manifest import GRAPH_DATA, Manifest
 from redraft.format.tensors import Role, Signature, TensorSpec
 
-ITEM_BYTES = {
+_ITEM_BYTES = {
     "int64": 8,
     "int32": 4,
     "float32": 4,
@@ -21,7 +21,7 @@ def largest_size(spec: TensorSpec, signature: Signature) -> int:
 
 
 def largest_bytes(spec: TensorSpec, signature: Signature) -> int:
-    return largest_size(spec, signature) * ITEM_BYTES[spec.dtype]
+    return largest_size(spec, signature) * _ITEM_BYTES[spec.dtype]
 
 
 def memory_needed(manifest: Manifest) -> dict[str, int]:

@@ -92,8 +92,7 @@ def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recip
 
 def _timing_cache() -> Path:
     """Standard TensorRT's measurements of its kernels, which every build on this GPU shares."""
-    gpu = "".join(map(str, backends.gpu_capability() or ()))
-    return cache_folder() / f"timing-sm_{gpu}.cache"
+    return cache_folder() / f"timing-{backends.gpu_target() or 'sm_'}.cache"
 
 
 def check_network(found: dict[str, tuple[str, list[int]]], signature: Signature) -> None:
