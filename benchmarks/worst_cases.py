@@ -9,12 +9,12 @@ import torch
 
 import redraft
 from benchmarks.common import cases_for, opened, parser_for
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.checkpoints.drafters.redrafter_files import save_drafter
 from redraft.cli.bench import print_results
 from redraft.models.spec import from_json
 from redraft.progress import Reporter
 from redraft.runtime.request import Request
-from redraft.step.drafters.provenance import Provenance
-from redraft.step.drafters.redrafter_files import save_drafter
 from redraft.tools.bench import timed
 from redraft.tools.prompts import Case
 from redraft.tools.race import Timing, race

@@ -13,7 +13,7 @@ INSTALL = {STANDARD: "pip install 'redraft[tensorrt]'", RTX: "pip install 'redra
 RTX_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_120", "sm_121"]
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: str
     for_gpu: bool
     library: str | None  # the TensorRT module that compiles the plan
@@ -48,7 +48,7 @@ def installed(module: str) -> bool:
     return find_spec(module) is not None
 
 
-def choose_backend(wanted: str) -> Choice:
+def choose_backend(wanted: str) -> BackendChoice:
     """Resolve `auto` to what can run here. A back end that is named is taken or refused."""
     gpu = gpu_capability()
     if wanted == "tensorrt":
@@ -56,15 +56,17 @@ def choose_backend(wanted: str) -> Choice:
         reason = f"as asked, compiled by {library}"
         if library == RTX and gpu is not None and not rtx_runs_on(gpu):
             reason += f", whose plans are not made for this GPU. For it, run {INSTALL[STANDARD]}"
-        return Choice(wanted, True, library, reason)
+        return BackendChoice(wanted, True, library, reason)
     if wanted != "auto":
-        return Choice(wanted, wanted == "torch" and gpu is not None, None, "as asked")
+        return BackendChoice(wanted, wanted == "torch" and gpu is not None, None, "as asked")
     if gpu is None:
-        return Choice("onnxruntime", False, None, "since torch finds no NVIDIA GPU")
+        return BackendChoice("onnxruntime", False, None, "since torch finds no NVIDIA GPU")
     for library, runs in ((STANDARD, True), (RTX, rtx_runs_on(gpu))):
         if runs and installed(library):
-            return Choice("tensorrt", True, library, f"since there is a GPU, and {library} for it")
-    return Choice("torch", True, None, "since there is a GPU, but no TensorRT for it")
+            return BackendChoice(
+                "tensorrt", True, library, f"since there is a GPU, and {library} for it"
+            )
+    return BackendChoice("torch", True, None, "since there is a GPU, but no TensorRT for it")
 
 
 def _compiling_library(has_gpu: bool) -> str:

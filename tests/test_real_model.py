@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import redraft
+from redraft.checkpoints.drafters.redrafter_files import BUNDLED
 from redraft.checkpoints.hub import locate
 from redraft.format.manifest import Manifest
-from redraft.step.drafters.redrafter_files import BUNDLED
 
 MODEL, ROOT = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1]
 QUESTIONS = [

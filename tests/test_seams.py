@@ -15,14 +15,14 @@ from redraft import SamplingParams
 from redraft.builder.drafting.drafters import DRAFTERS, DrafterKind
 from redraft.builder.drafting.speculative import SpeculativeConfig
 from redraft.models.decoder import DecoderConfig, LayerSpec
+from redraft.models.drafters.beam_search import beam_search
+from redraft.models.drafters.graph_drafter import GraphDrafter, GraphDrafterConfig
 from redraft.models.families import FAMILIES, llama
 from redraft.models.family import Family
 from redraft.models.layers import AttentionSpec
 from redraft.models.spec import CacheSpec, ModuleSpec
 from redraft.plugins.attention import cached_attention
 from redraft.runtime.request import Request
-from redraft.step.drafters.beam_search import beam_search
-from redraft.step.drafters.graph_drafter import GraphDrafter, GraphDrafterConfig
 from tests.support import engines, reference, tiny
 
 

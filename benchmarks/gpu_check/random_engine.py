@@ -59,7 +59,7 @@ def write_plan(subject, folder, library, targets):
     manifest = manifest_of(subject, "tensorrt")
     weights = ((name, x.cpu()) for name, x in random_weights(subject, "cuda" if HAS_GPU else "cpu"))
     recipe = replace(manifest.recipe, gpu_targets=targets)
-    choice = backends.Choice("tensorrt", True, library, "")
+    choice = backends.BackendChoice("tensorrt", True, library, "")
     files = write_graph(
         subject.step, manifest.signature, weights, folder, recipe, choice, Reporter()
     )

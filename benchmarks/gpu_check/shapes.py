@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from benchmarks.gpu_check.part import HAS_GPU
 from redraft.checkpoints.config import ModelConfig
+from redraft.models.drafters.dflash import DFlashConfig
+from redraft.models.drafters.eagle3 import Eagle3Config
+from redraft.models.drafters.redrafter import ReDrafterConfig
 from redraft.step.config import StepConfig
-from redraft.step.drafters.dflash import DFlashConfig
-from redraft.step.drafters.eagle3 import Eagle3Config
-from redraft.step.drafters.redrafter import ReDrafterConfig
 from tests.support import tiny
 
 CONTEXT, DTYPE = (1024, "bfloat16") if HAS_GPU else (64, "float32")

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft import backends
-from redraft.backends import Choice, choose_backend
+from redraft.backends import BackendChoice, choose_backend
 from redraft.builder import fallback
 from redraft.builder.graph_files import GraphFiles, write_graph
 from redraft.builder.resolve import Graph, Resolved, resolve
@@ -99,7 +99,12 @@ def _read_model(recipe: Recipe, reporter: Reporter) -> _Model:
 
 
 def _build(
-    recipe: Recipe, model: _Model, choice: Choice, folder: Path, reporter: Reporter, prove: Prover
+    recipe: Recipe,
+    model: _Model,
+    choice: BackendChoice,
+    folder: Path,
+    reporter: Reporter,
+    prove: Prover,
 ) -> Manifest:
     resolved = resolve(recipe, model.checkpoint, choice, reporter)
     try:
@@ -124,7 +129,7 @@ def _build(
 
 
 def _write_engine(
-    resolved: Resolved, model: _Model, choice: Choice, folder: Path, reporter: Reporter
+    resolved: Resolved, model: _Model, choice: BackendChoice, folder: Path, reporter: Reporter
 ) -> Manifest:
     recipe = resolved.recipe
     main = resolved.main

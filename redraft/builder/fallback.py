@@ -1,6 +1,6 @@
 """When `--backend auto` takes torch on a GPU that has TensorRT."""
 
-from redraft.backends import Choice
+from redraft.backends import BackendChoice
 from redraft.format.recipe import PLAN_OPTIONS, Recipe
 from redraft.models.decoder import DecoderConfig
 
@@ -11,7 +11,9 @@ def may_use_torch(recipe: Recipe) -> bool:
     return recipe.backend == "auto" and not has_plan_option and not recipe.keep_onnx
 
 
-def best_for(recipe: Recipe, choice: Choice, model: DecoderConfig | None = None) -> Choice:
+def best_for(
+    recipe: Recipe, choice: BackendChoice, model: DecoderConfig | None = None
+) -> BackendChoice:
     """`choice`, unless it is for a plan that would be slow or might not load."""
     if choice.backend != "tensorrt" or not may_use_torch(recipe):
         return choice
@@ -24,5 +26,5 @@ def best_for(recipe: Recipe, choice: Choice, model: DecoderConfig | None = None)
     return choice
 
 
-def on_torch(reason: str) -> Choice:
-    return Choice("torch", for_gpu=True, library=None, reason=reason)
+def on_torch(reason: str) -> BackendChoice:
+    return BackendChoice("torch", for_gpu=True, library=None, reason=reason)

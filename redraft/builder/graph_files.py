@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from redraft.backends import Choice
+from redraft.backends import BackendChoice
 from redraft.builder.onnx import tracing
 from redraft.builder.onnx.onnx_writer import write_onnx
 from redraft.builder.tensorrt.limits import pool_is_too_large
@@ -34,7 +34,7 @@ def write_graph(
     weights: Weights,
     folder: Path,
     recipe: Recipe,
-    choice: Choice,
+    choice: BackendChoice,
     reporter: Reporter,
 ) -> GraphFiles:
     if choice.backend == "torch":

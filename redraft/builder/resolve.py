@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from redraft.backends import STANDARD, Choice, gpu_lacks_bf16
+from redraft.backends import STANDARD, BackendChoice, gpu_lacks_bf16
 from redraft.builder.drafting.bundled import choose_bundled
 from redraft.builder.drafting.drafters import DRAFTERS
 from redraft.builder.drafting.published import suggestion
@@ -17,6 +17,7 @@ from redraft.builder.sharding import check_ranks, over_ranks
 from redraft.builder.tensorrt.limits import check_sizes
 from redraft.builder.tensorrt.targets import choose_targets, copying_targets, have_fp8
 from redraft.checkpoints.checkpoint import Checkpoint, read_config
+from redraft.checkpoints.drafters.head_keys import relative_kind, relative_refusal
 from redraft.checkpoints.hub import Source, locate
 from redraft.errors import CheckpointError, OptionError
 from redraft.format.recipe import DTYPES, PLAN_OPTIONS, Recipe
@@ -30,7 +31,6 @@ from redraft.plugins.lowering.lower_tensorrt_attention import TILE, attention_fu
 from redraft.plugins.quantized import BLOCK
 from redraft.progress import Reporter
 from redraft.step.config import StepConfig
-from redraft.step.drafters.head_keys import relative_kind, relative_refusal
 from redraft.step.signature import declare
 from redraft.step.step import Step
 
@@ -70,7 +70,9 @@ class Resolved:
     draft_model: Graph | None
 
 
-def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Reporter) -> Resolved:
+def resolve(
+    recipe: Recipe, checkpoint: Checkpoint, choice: BackendChoice, reporter: Reporter
+) -> Resolved:
     defaults = _FOR_GPU if choice.for_gpu else _FOR_CPU
     _refuse_strays(recipe, choice)
     _check_kernels(recipe, choice, reporter)
@@ -158,7 +160,7 @@ def resolve(recipe: Recipe, checkpoint: Checkpoint, choice: Choice, reporter: Re
     )
 
 
-def _refuse_strays(recipe: Recipe, choice: Choice) -> None:
+def _refuse_strays(recipe: Recipe, choice: BackendChoice) -> None:
     """Refuse each option that nothing in this build would read."""
     is_plan, is_paged = choice.backend == "tensorrt", recipe.kv_cache == "paged"
     read_if = {
@@ -192,7 +194,7 @@ def _check_draft_quantize(precision: str | None, speculative: SpeculativeConfig)
         )
 
 
-def _check_kernels(recipe: Recipe, choice: Choice, reporter: Reporter) -> None:
+def _check_kernels(recipe: Recipe, choice: BackendChoice, reporter: Reporter) -> None:
     if recipe.fp8_flag and choice.backend == "onnxruntime":
         raise OptionError(
             f"ONNX Runtime has no fp8 kernels for a CPU. Drop {recipe.fp8_flag} for int8, which "
@@ -210,7 +212,7 @@ def _check_kernels(recipe: Recipe, choice: Choice, reporter: Reporter) -> None:
         )
 
 
-def _say_if_int4_lacks_kernels(graph: Graph, choice: Choice, reporter: Reporter) -> None:
+def _say_if_int4_lacks_kernels(graph: Graph, choice: BackendChoice, reporter: Reporter) -> None:
     is_int4_plan = choice.backend == "tensorrt" and graph.step.quantize == "int4"
     if is_int4_plan and graph.step.int4_block not in TENSORRT_BLOCKS:
         reporter.say(
@@ -239,7 +241,7 @@ def _quantized_form(precision: str | None, checkpoint: Checkpoint, backend: str)
     return _Form(precision)
 
 
-def _dtype(wanted: str | None, checkpoint: Checkpoint, choice: Choice) -> str:
+def _dtype(wanted: str | None, checkpoint: Checkpoint, choice: BackendChoice) -> str:
     if wanted == "bf16" and choice.backend == "onnxruntime":
         raise OptionError(
             "ONNX Runtime has no bf16 kernels for a CPU. Use --dtype fp32, or --backend torch."
@@ -285,7 +287,7 @@ def _find_drafter(
 
 
 def _decoder(
-    checkpoint: Checkpoint, recipe: Recipe, usual: _Form, choice: Choice, reporter: Reporter
+    checkpoint: Checkpoint, recipe: Recipe, usual: _Form, choice: BackendChoice, reporter: Reporter
 ) -> DecoderConfig:
     """The model, with how its matrices and its cache are stored."""
     dtype = getattr(torch, DTYPES[str(recipe.dtype)])
@@ -303,7 +305,7 @@ def _decoder(
 
 
 def _draft_step(
-    step: StepConfig, model: Checkpoint, recipe: Recipe, choice: Choice, reporter: Reporter
+    step: StepConfig, model: Checkpoint, recipe: Recipe, choice: BackendChoice, reporter: Reporter
 ) -> StepConfig:
     """Its cache is always linear, and it runs whole on the first rank."""
     quantized = _quantized_form(recipe.draft_quantize or recipe.quantize, model, recipe.backend)
@@ -319,7 +321,7 @@ def _draft_step(
     )
 
 
-def _block_size(recipe: Recipe, decoder: DecoderConfig, choice: Choice) -> int:
+def _block_size(recipe: Recipe, decoder: DecoderConfig, choice: BackendChoice) -> int:
     """A plan that reads the pool in place reads whole tiles, so there a block is a tile."""
     targets = choose_targets(recipe, choice)
     if recipe.kv_cache != "paged" or recipe.kv_dtype or not targets or copying_targets(targets):

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from redraft.models.spec import Form
+from redraft.models.spec import QuantScheme
 from redraft.plugins.quantized import BLOCK, pack_nibbles, unpack
 
 
@@ -27,7 +27,7 @@ class Codes:
         return self.groups.argsort(stable=True)
 
     @cached_property
-    def form(self) -> Form | None:
+    def form(self) -> QuantScheme | None:
         """None if its groups are of a size that no kernel has, or of several."""
         columns, count = len(self.groups), self.scales.shape[1]
         block, places = columns // count, torch.arange(columns)
@@ -36,12 +36,12 @@ class Codes:
             return None
         offsets = self.zeros is not None and bool(self.zeros.any())
         ordered = not self.order.equal(places)
-        return Form(self.precision, block * (count > 1), offsets, ordered, published=True)
+        return QuantScheme(self.precision, block * (count > 1), offsets, ordered, published=True)
 
     def expanded(self) -> Tensor:
         return self._levels() * self.scales[:, self.groups]
 
-    def in_form(self, form: Form) -> dict[str, Tensor]:
+    def in_form(self, form: QuantScheme) -> dict[str, Tensor]:
         """A QuantizedLinear's tensors. The form may have shorter blocks, or be int8 where this has
         four bits. Neither changes a weight."""
         columns, scales = len(self.groups), self.scales

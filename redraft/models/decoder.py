@@ -15,7 +15,7 @@ from redraft.models.experts import ExpertsSpec
 from redraft.models.indexing import over_rows, rows_of
 from redraft.models.layers import AttentionSpec
 from redraft.models.norms import NO_NORM
-from redraft.models.spec import CacheSpec, Form, ModuleSpec, Spec
+from redraft.models.spec import CacheSpec, ModuleSpec, QuantScheme, Spec
 from redraft.models.states import StateSpec
 from redraft.plugins.attention import soft_capped
 from redraft.plugins.collectives import AllGather, AllReduce
@@ -32,7 +32,7 @@ class LayerSpec(Spec, kind="layer"):
     attention: AttentionSpec | DeltaNetSpec
     mlp: ModuleSpec
     # Of the matrices that are not as the step's `quantize` says, by names like "attention.qkv".
-    forms: tuple[tuple[str, Form], ...] = ()
+    forms: tuple[tuple[str, QuantScheme], ...] = ()
 
     @property
     def full(self) -> AttentionSpec:

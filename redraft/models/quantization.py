@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from redraft.errors import OptionError
 from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.layers import GateLinear
-from redraft.models.spec import Form
+from redraft.models.spec import QuantScheme
 from redraft.models.weights import Weights
 from redraft.plugins.quantized import BITS, BLOCK, quantize, quantized_matmul
 
 # The head and the drafter suffer most. An fp8 head nearly tripled SmolLM2-135M's KL divergence.
-HEAD_FORM = Form("int8")
+HEAD_FORM = QuantScheme("int8")
 _TIED_HEAD = {"decoder.embedding": "decoder.head"}
 
 
@@ -24,7 +24,7 @@ class QuantizedLinear(nn.Module):
     offsets: Tensor  # what each block adds to all its weights
     order: Tensor  # the input that each column is for
 
-    def __init__(self, linear: nn.Linear, form: Form) -> None:
+    def __init__(self, linear: nn.Linear, form: QuantScheme) -> None:
         super().__init__()
         self.form, self.bias, (rows, columns) = form, linear.bias, linear.weight.shape
         size, blocks = columns * BITS[form.precision] // 8, columns // (form.block or columns)
@@ -53,7 +53,7 @@ def matrices_of(root: nn.Module) -> dict[str, nn.Linear]:
     }
 
 
-def quantize_layers(decoder: Decoder, config: DecoderConfig, usual: Form | None) -> None:
+def quantize_layers(decoder: Decoder, config: DecoderConfig, usual: QuantScheme | None) -> None:
     """Swap each matrix for a quantized one, if its layer names a form or there is a usual one."""
     if usual and (size := width_off_block(decoder, BLOCK)):
         raise OptionError(

@@ -69,7 +69,7 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
-class Form(Spec, kind="form"):
+class QuantScheme(Spec, kind="form"):
     """How one matrix is quantized."""
 
     precision: str

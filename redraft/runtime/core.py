@@ -11,15 +11,15 @@ from redraft.errors import GenerationError
 from redraft.format.manifest import TOKENIZER, Manifest
 from redraft.format.paths import user_path
 from redraft.progress import Reporter
-from redraft.runtime.blocks import BlockManager
-from redraft.runtime.ranks.follower import follow_if_launched
-from redraft.runtime.ranks.leader import lead
+from redraft.runtime.distributed.follower import follow_if_launched
+from redraft.runtime.distributed.leader import lead
+from redraft.runtime.fault_isolation import FaultIsolation
+from redraft.runtime.kv_blocks import BlockManager
 from redraft.runtime.request import Request
 from redraft.runtime.scheduler import Scheduler
 from redraft.runtime.speculation.drafters import check_drafter, host_drafter
 from redraft.runtime.speculation.host_tree import Node, host_tree
 from redraft.runtime.speculation.policy import Speculator
-from redraft.runtime.suspects import Suspects
 from redraft.runtime.worker.batch import (
     Batch,
     ClearBlock,
@@ -59,7 +59,7 @@ class EngineCore:
         self._zeroes_overflows = manifest.zeroes_overflows
         self._drafter = host_drafter(manifest, worker)
         self._speculator = Speculator(manifest, worker.padding, self._drafter)
-        self._scheduler, self._suspects = self._new_scheduler(), Suspects()
+        self._scheduler, self._suspects = self._new_scheduler(), FaultIsolation()
         self._arrivals: deque[Request] = deque()
         self._live: dict[Request, None] = {}  # in order of arrival
         self._batch: Batch | None = None  # submitted, and not yet collected
@@ -181,7 +181,7 @@ class EngineCore:
         return Batch(
             "score" if scores else "prefill",
             [Place(row, request.blocks, start)],
-            [request.slot],
+            [request.seq_slot],
             [end - start],
             [tokens[start:end]],
             picks,

@@ -52,7 +52,7 @@ class Request:
         self.has_host_tree = bool(constraint or params.logits_processors)
 
         # The scheduler writes these three, and the block manager the fourth.
-        self.slot = -1
+        self.seq_slot = -1
         self.cached = 0  # how many of the tokens the cache holds
         self.prefix_hit: int | None = None  # how many it held already, when it was first admitted
         self.blocks: list[int] = []
@@ -98,7 +98,7 @@ class Request:
 
     def admission(self) -> Admit:
         sizes = (self.prompt_length, self.max_tokens, self.virtual.length)
-        return Admit(self.slot, self.params, self.seed, list(self.tokens), *sizes)
+        return Admit(self.seq_slot, self.params, self.seed, list(self.tokens), *sizes)
 
     def abort(self) -> None:
         self.aborted = True

@@ -3,11 +3,11 @@
 from collections import deque
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from redraft.runtime.blocks import BlockHolder, BlockManager
+from redraft.runtime.kv_blocks import BlockHolder, BlockManager
 
 
 class Scheduled(BlockHolder, Protocol):
-    slot: int
+    seq_slot: int
     prefix_hit: int | None
 
     @property
@@ -58,7 +58,7 @@ class Scheduler(Generic[RequestT]):
         request.cached = cached
         if request.prefix_hit is None:
             request.prefix_hit = cached
-        request.slot = self._free_slots.pop()
+        request.seq_slot = self._free_slots.pop()
         self.rows.append(self.waiting.popleft())
         self._by_age.append(request)
         return request
@@ -81,7 +81,7 @@ class Scheduler(Generic[RequestT]):
     def remove(self, row: int) -> list[Move]:
         """Free a row, and return the moves that close the gap, in order."""
         request = self.rows[row]
-        self._free_slots.append(request.slot)
+        self._free_slots.append(request.seq_slot)
         self._by_age.remove(request)
         if self.blocks:
             self.blocks.release(request)

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
-from redraft.runtime.ranks.follower import follow_if_launched
+from redraft.runtime.distributed.follower import follow_if_launched
 from redraft.server.app import make_app
 from redraft.server.http import connections
 from redraft.server.options import API_KEY_VARIABLE, ServeOptions, api_key_from_environment

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from redraft.models.decoder import DecoderConfig
+from redraft.models.drafters.graph_drafter import GraphDrafterConfig
 from redraft.models.experts import MATRICES
-from redraft.models.spec import CacheSpec, Form, Spec
+from redraft.models.spec import CacheSpec, QuantScheme, Spec
 from redraft.models.states import StateSpec
-from redraft.step.drafters.graph_drafter import GraphDrafterConfig
 
 # The names of the caches' inputs, which the index of the layer follows.
 LAYER_CACHE, LAYER_STATE = "past_key_value_", "past_state_"
@@ -58,10 +58,10 @@ class StepConfig(Spec, kind="step"):
         return sum(c.heads * c.slot_size * (1 if c.int8 else size) for c in self.token_caches)
 
     @property
-    def form(self) -> Form | None:
+    def form(self) -> QuantScheme | None:
         """Of each matrix that its layer does not name."""
         is_blocked = self.quantize == "int4"
-        return Form(self.quantize, self.int4_block * is_blocked) if self.quantize else None
+        return QuantScheme(self.quantize, self.int4_block * is_blocked) if self.quantize else None
 
     @property
     def precisions(self) -> set[str]:

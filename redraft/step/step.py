@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from redraft.models.decoder import Decoded, Decoder, DecoderInputs, contexts_of
+from redraft.models.drafters.graph_drafter import Observed, Past
 from redraft.models.indexing import count, has_rows, rows_of, take, with_rows
 from redraft.models.quantization import quantize_drafter, quantize_head, quantize_layers
 from redraft.plugins.attention import read_context
 from redraft.plugins.stages import stage
 from redraft.step.config import DRAFTER_CACHE, LAYER_CACHE, LAYER_STATE, StepConfig
-from redraft.step.drafters.graph_drafter import Observed, Past
 from redraft.step.io import StepInputs, StepOutputs
 from redraft.step.sampling import draft_noise, pick_tokens, report_logprobs
 from redraft.step.tree import (

@@ -15,16 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from redraft.models.drafters.candidates import NO_TOKEN, Candidates
 from redraft.models.indexing import count, take
-
-NO_TOKEN = -1
-
-
-class Candidates(NamedTuple):
-    """C paths from the root, the first being the root alone. Each prefix of one is one too."""
-
-    paths: Tensor  # [B, C, D+1], padded with NO_TOKEN
-    scores: Tensor  # [B, C], log-probabilities; -inf or NaN marks a path to leave out
 
 
 class Tree(NamedTuple):

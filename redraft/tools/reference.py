@@ -26,7 +26,7 @@ from redraft.format.manifest import Manifest
 from redraft.jsonfile import clean_view
 from redraft.models.experts import MATRICES
 from redraft.models.quantization import HEAD_FORM, QuantizedLinear
-from redraft.models.spec import Form, from_json
+from redraft.models.spec import QuantScheme, from_json
 from redraft.plugins.quantized import dequantize, quantize
 from redraft.quiet import quiet_libraries
 from redraft.step.config import StepConfig
@@ -140,7 +140,7 @@ class Reference:
         step: StepConfig = from_json(self._manifest.step)
         family, dtype = self._config.family, getattr(torch, step.dtype)
 
-        def round_to(form: Form, module: Any, name: str = "weight") -> None:
+        def round_to(form: QuantScheme, module: Any, name: str = "weight") -> None:
             weight = getattr(module, name)
             is_turned = isinstance(module, Conv1D) or (
                 weight.dim() == 3 and family.interleaved_experts

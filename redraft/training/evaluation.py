@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redraft.step.drafters.graph_drafter import GraphDrafter
-from redraft.step.drafters.over_text import drafts_over_text
-from redraft.step.tree import NO_TOKEN, best_nodes
+from redraft.models.drafters.candidates import NO_TOKEN
+from redraft.models.drafters.graph_drafter import GraphDrafter
+from redraft.step.over_text import drafts_over_text
+from redraft.step.tree import best_nodes
 from redraft.training.corpus import answers_of
 from redraft.training.hardware import training_device
 from redraft.training.shards import Shard

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.step.drafters.head import bias_of
+from redraft.models.drafters.draft_head import bias_of
 
 
 class PiecewiseAttention:

@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 
 from redraft.checkpoints.checkpoint import open_model
+from redraft.checkpoints.drafters.provenance import OWN_FIELDS, Provenance
+from redraft.checkpoints.drafters.redrafter_files import MODEL_TYPE
 from redraft.errors import BuildError, CheckpointError, RedraftError
 from redraft.format.paths import user_path, writing
 from redraft.format.staging import staged
 from redraft.jsonfile import read_object
+from redraft.models.drafters.graph_drafter import GraphDrafter
 from redraft.progress import Reporter
-from redraft.step.drafters.graph_drafter import GraphDrafter
-from redraft.step.drafters.provenance import OWN_FIELDS, Provenance
-from redraft.step.drafters.redrafter_files import MODEL_TYPE
 from redraft.training.corpus import Corpus
 from redraft.training.data import write_data
 from redraft.training.evaluation import Score, evaluate, greedy_answers

@@ -7,9 +7,9 @@ import torch
 
 import redraft
 from redraft.checkpoints.checkpoint import Checkpoint
+from redraft.checkpoints.drafters import redrafter_files
 from redraft.checkpoints.hub import locate
 from redraft.format.manifest import Manifest
-from redraft.step.drafters import redrafter_files
 from tests.support import tiny
 
 

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import redraft
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.checkpoints.drafters.redrafter_files import save_drafter
 from redraft.format.manifest import Manifest
-from redraft.step.drafters.provenance import Provenance
-from redraft.step.drafters.redrafter import ReDrafter, ReDrafterConfig
-from redraft.step.drafters.redrafter_files import save_drafter
+from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
 from tests.builder.test_plan import pytestmark as needs_a_compiler
 
 pytestmark = [pytest.mark.slow, needs_a_compiler]

@@ -27,7 +27,10 @@ plan_compiler = pytest.importorskip("redraft.builder.tensorrt.plan_compiler")
 )
 def test_targets(monkeypatch, library, gpu, wanted, chosen):
     monkeypatch.setattr(backends, "gpu_capability", lambda: gpu)
-    arguments = Recipe("model", gpu_targets=wanted), backends.Choice("tensorrt", True, library, "")
+    arguments = (
+        Recipe("model", gpu_targets=wanted),
+        backends.BackendChoice("tensorrt", True, library, ""),
+    )
     if isinstance(chosen, str):
         with pytest.raises(RedraftError, match=chosen):
             choose_targets(*arguments)
@@ -50,7 +53,7 @@ def test_targets(monkeypatch, library, gpu, wanted, chosen):
 def test_fp8_is_for_the_gpus_that_have_it(monkeypatch, library, gpu, options, chosen):
     monkeypatch.setattr(backends, "gpu_capability", lambda: gpu)
     recipe = Recipe("model", **{"quantize": "fp8"} | options)
-    choice = backends.Choice("tensorrt", True, library, "")
+    choice = backends.BackendChoice("tensorrt", True, library, "")
     if isinstance(chosen, str):
         with pytest.raises(RedraftError, match=chosen):
             choose_targets(recipe, choice)

@@ -80,7 +80,7 @@ class Confident:
 
 def test_drafting_stops_at_the_threshold_which_follows_the_acceptance():
     drafter = StepwiseDrafter(Confident(), draft_len=8, draft_model=False)
-    request = SimpleNamespace(tokens=[0], slot=0, blocks=[])
+    request = SimpleNamespace(tokens=[0], seq_slot=0, blocks=[])
 
     def calls(threshold, then_written):
         made = drafter.draft([Feed(request, 0, [0])], {0: Budget(8, threshold)}).calls

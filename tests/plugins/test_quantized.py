@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from redraft import RedraftError, SamplingParams
-from redraft.backends import Choice
+from redraft.backends import BackendChoice
 from redraft.builder.resolve import resolve
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.hub import locate
@@ -122,7 +122,7 @@ def test_tensorrt_is_given_only_forms_that_have_kernels(precision, stored, block
 def resolved(folder, library="tensorrt_rtx", **options):
     """The graphs that a plan would have, and what the build would say."""
     recipe, reporter = Recipe(str(folder), backend="tensorrt", **options), mock.Mock()
-    choice = Choice("tensorrt", True, library, "")
+    choice = BackendChoice("tensorrt", True, library, "")
     return resolve(recipe, Checkpoint(locate(str(folder))), choice, reporter), reporter.say
 
 

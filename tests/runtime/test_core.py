@@ -72,10 +72,10 @@ def test_the_request_that_makes_a_batch_fail_ends_alone(engine, expected, monkey
     params = [settings(max_tokens=20, seed=13) if i == culprit else p for i, p in enumerate(PARAMS)]
 
     def submit(batch, submit=runner.submit):
-        guilty = any(runner.settings.params(slot).seed == 13 for slot in batch.slots)
+        guilty = any(runner.settings.params(slot).seed == 13 for slot in batch.seq_slots)
         # Not at once, so that it first fails in company, wherever its row is.
-        if guilty and batch.kind == "decode" and (failed or len(batch.slots) > 1):
-            failed.append(len(batch.slots))
+        if guilty and batch.kind == "decode" and (failed or len(batch.seq_slots) > 1):
+            failed.append(len(batch.seq_slots))
             raise RuntimeError("an illegal address")
         submit(batch)
 
@@ -91,7 +91,7 @@ def test_a_fault_of_large_batches_ends_no_request(engine, expected, monkeypatch,
     runner = engines.runner_of(engine)
 
     def submit(batch, submit=runner.submit):
-        if len(batch.slots) > 2:
+        if len(batch.seq_slots) > 2:
             raise MemoryError
         submit(batch)
 

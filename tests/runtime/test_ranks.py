@@ -19,7 +19,7 @@ import torch
 import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.progress import Reporter
-from redraft.runtime.ranks.protocol import PATIENCE_VARIABLE
+from redraft.runtime.distributed.protocol import PATIENCE_VARIABLE
 from redraft.runtime.worker import self_check
 from tests.runtime.test_virtual_tokens import TEXT, assert_gives, tune
 from tests.support import engines, families, heads, reference, tiny
@@ -38,7 +38,7 @@ SHAPE = {"head_dim": 32, "intermediate_size": 128}
 
 
 def followers_of(engine):
-    return engines.core_of(engine)._worker.crew.processes
+    return engines.core_of(engine)._worker.launcher.processes
 
 
 def texts(engine):

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redraft.runtime.blocks import BlockManager
+from redraft.runtime.kv_blocks import BlockManager
 from redraft.runtime.scheduler import Scheduler
 
 
 @dataclass(eq=False)
 class Job:
-    slot: int = -1
+    seq_slot: int = -1
     cached: int = 0
     prefix_hit: int | None = None
     needs_every_logit: bool = False
@@ -39,7 +39,9 @@ def test_rows_stay_packed_and_the_moves_carry_each_cache_along(events):
         rows = scheduler.rows
         assert cache == dict(enumerate(rows))
         assert [job.decoding for job in rows] == [i < scheduler.decoding for i in range(len(rows))]
-        assert len({job.slot for job in rows} & {0, 1, 2}) == len(rows) <= scheduler.decoding + 1
+        assert (
+            len({job.seq_slot for job in rows} & {0, 1, 2}) == len(rows) <= scheduler.decoding + 1
+        )
 
 
 def test_a_prompts_chunks_alternate_with_decode_steps():
@@ -59,7 +61,7 @@ BLOCK, LOOKAHEAD, LONGEST = 4, 3, 24
 class Tenant:
     tokens: list
     length: int
-    slot: int = -1
+    seq_slot: int = -1
     cached: int = 0
     prefix_hit: int | None = None
     needs_every_logit: bool = False

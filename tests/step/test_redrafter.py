@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from redraft.checkpoints.checkpoint import Checkpoint
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.checkpoints.drafters.redrafter_files import StoredDrafter, save_drafter
 from redraft.checkpoints.hub import locate
 from redraft.errors import CheckpointError
+from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
 from redraft.models.weights import fill
-from redraft.step.drafters.provenance import Provenance
-from redraft.step.drafters.redrafter import ReDrafter, ReDrafterConfig
-from redraft.step.drafters.redrafter_files import StoredDrafter, save_drafter
 from tests.support.tiny import HIDDEN, VOCAB_SIZE
 
 

@@ -10,8 +10,8 @@ import torch
 import redraft
 from redraft.builder import resolve
 from redraft.plugins.lowering import lower_tensorrt_attention
+from redraft.runtime.distributed import launcher
 from redraft.runtime.proof import isolation
-from redraft.runtime.ranks import crew
 from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors.torch import TorchExecutor
 from redraft.runtime.worker.group import Group
@@ -71,7 +71,7 @@ def running_on(backend):
                 patch.setitem(sys.modules, library, tensorrt_double)
             patch.setattr(Group, "nccl_address", lambda group: id(group))
             on_double = f"from {__name__} import *\nwith running_on(DOUBLE):\n "
-            for module, name in ((crew, "FOLLOWER"), (isolation, "CHILD")):
+            for module, name in ((launcher, "FOLLOWER"), (isolation, "CHILD")):
                 patch.setattr(
                     module, name, on_double + getattr(module, name).removeprefix(on_double)
                 )

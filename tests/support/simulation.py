@@ -19,7 +19,7 @@ def started(manifest, count=1, tree_size=None, drafter=None):
     params = SamplingParams(tree_size=tree_size)
     requests = [Request([1], params, manifest, None) for _ in range(count)]
     for slot, request in enumerate(requests):
-        request.slot = slot
+        request.seq_slot = slot
         speculator.start(request, Output(1, True, [0]))
     return speculator, requests
 

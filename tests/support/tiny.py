@@ -6,9 +6,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from redraft.step.drafters.provenance import Provenance
-from redraft.step.drafters.redrafter import ReDrafter, ReDrafterConfig
-from redraft.step.drafters.redrafter_files import save_drafter
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.checkpoints.drafters.redrafter_files import save_drafter
+from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
 
 # Ids 0 to 255 are the bytes. The model's vocabulary is padded past the tokenizer's.
 WORDS = {256: "hello", 257: " world"}

@@ -124,10 +124,10 @@ def simulate(manifest, runs_to_settle=1, steps=1500, seed=0):
                 core.add(_request(manifest, rng))
             core.step()
             if core._batch and (call := runner._call).shape.kind == "decode":
-                tally += _counts(call, runner.settings.prepare(call.batch.slots)) + Counter(
+                tally += _counts(call, runner.settings.prepare(call.batch.seq_slots)) + Counter(
                     steps=1, replayed=engine.replayed
                 )
-                batches.add(len(call.batch.slots))
+                batches.add(len(call.batch.seq_slots))
     return {
         "replayed": tally["replayed"] / steps,
         "graphs_after_warm_up": warm,
@@ -152,7 +152,7 @@ def _request(manifest, rng):
 
 def _counts(call, stage_rows):
     """What a step ran, beside what a CPU's exact shape would have."""
-    shape, batch, rows = call.shape, call.batch, len(call.batch.slots)
+    shape, batch, rows = call.shape, call.batch, len(call.batch.seq_slots)
     nodes = max(batch.sizes)
     exact = {
         "rows": rows,

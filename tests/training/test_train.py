@@ -7,9 +7,9 @@ import torch
 
 import redraft
 from redraft import RedraftError, SamplingParams
+from redraft.checkpoints.drafters.redrafter_files import StoredDrafter
 from redraft.checkpoints.hub import locate
 from redraft.runtime.request import Request
-from redraft.step.drafters.redrafter_files import StoredDrafter
 from redraft.training import data, hardware
 from redraft.training.corpus import Corpus, answers_of
 from redraft.training.fitting import Fitting

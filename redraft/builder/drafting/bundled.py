@@ -2,10 +2,10 @@
 
 from redraft.builder.drafting.trial import Trial
 from redraft.checkpoints.checkpoint import Checkpoint
+from redraft.checkpoints.drafters.redrafter_files import bundled_for
 from redraft.checkpoints.hub import Source
 from redraft.errors import OptionError
 from redraft.progress import Reporter
-from redraft.step.drafters.redrafter_files import bundled_for
 
 # Below this share of right first tokens a drafter gains no more than n-grams, which give about 1.1
 # tokens a step: a draft itself costs about a tenth of a step. SmolLM2-135M-Instruct's drafter gets

@@ -9,14 +9,14 @@ from redraft.builder.drafting.skips import calibrate, parse_skips
 from redraft.builder.drafting.speculative import BuildContext, SpeculativeConfig, TreeShape
 from redraft.builder.drafting.trial import choose_taps
 from redraft.checkpoints.checkpoint import Checkpoint
+from redraft.checkpoints.drafters.head_files import StoredDraftHead
+from redraft.checkpoints.drafters.head_keys import head_kind, relative_refusal
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.checkpoints.drafters.redrafter_files import MODEL_TYPE, StoredDrafter
 from redraft.checkpoints.tensor_files import TensorFiles
 from redraft.errors import CheckpointError, OptionError
+from redraft.models.drafters.dflash import DFlashConfig
 from redraft.models.families import FAMILIES, MULTIMODAL
-from redraft.step.drafters.dflash import DFlashConfig
-from redraft.step.drafters.head_files import StoredHead
-from redraft.step.drafters.head_keys import head_kind, relative_refusal
-from redraft.step.drafters.provenance import Provenance
-from redraft.step.drafters.redrafter_files import MODEL_TYPE, StoredDrafter
 
 # The runtime uses only as much of a draft as pays, so these defaults are generous.
 _NGRAM_DRAFT_LEN, _STEPWISE_DRAFT_LEN = 10, 8
@@ -99,7 +99,7 @@ def _warn_of_misuse(build: BuildContext, made_for: Provenance, tree: TreeShape) 
 
 def _head(build: BuildContext) -> SpeculativeConfig:
     assert build.source is not None
-    stored = StoredHead(build.source, build.checkpoint)
+    stored = StoredDraftHead(build.source, build.checkpoint)
     for warning in stored.warnings:
         build.reporter.say(warning)
     config = stored.config(positions=build.max_seq_len + _PAST_THE_END)

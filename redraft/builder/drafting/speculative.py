@@ -10,8 +10,8 @@ from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.hub import Source
 from redraft.errors import OptionError
 from redraft.format.recipe import MAX_BEAMS, Recipe
+from redraft.models.drafters.graph_drafter import GraphDrafterConfig
 from redraft.progress import Reporter
-from redraft.step.drafters.graph_drafter import GraphDrafterConfig
 
 
 class TreeShape(NamedTuple):

@@ -11,11 +11,11 @@ from redraft import backends
 from redraft.builder.drafting.sample_text import sample_text
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.models.decoder import DecoderInputs
+from redraft.models.drafters.draft_head import DraftHeadConfig
+from redraft.models.drafters.graph_drafter import GraphDrafterConfig
 from redraft.models.weights import fill
 from redraft.progress import Reporter, human_size
-from redraft.step.drafters.graph_drafter import GraphDrafterConfig
-from redraft.step.drafters.head import HeadConfig
-from redraft.step.drafters.over_text import drafts_over_text
+from redraft.step.over_text import drafts_over_text
 
 _MEMORY_SHARE = 0.7  # for the model; the rest is for the head, the activations and the system
 
@@ -54,11 +54,11 @@ class Trial:
 
 def choose_taps(
     checkpoint: Checkpoint,
-    config: HeadConfig,
+    config: DraftHeadConfig,
     readings: Sequence[tuple[int, ...]],
     read_weights: Callable[[], Mapping[str, Tensor]],
     reporter: Reporter,
-) -> HeadConfig:
+) -> DraftHeadConfig:
     """Of two readings of a head's taps, the better. The first is documented, and wins a tie."""
     needed = 4 * sum(math.prod(entry.shape) for entry in checkpoint.files.stored.values())
     if needed > _MEMORY_SHARE * backends.host_memory():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from redraft.builder.onnx.export import STAGE_KEY
-from redraft.builder.onnx.narrowing import Narrower
+from redraft.builder.onnx.pack_weights import Narrower
 from redraft.builder.onnx.separate_caches import separate_caches
 from redraft.builder.onnx.simplify import simplify
 from redraft.format.manifest import GRAPH, GRAPH_DATA

@@ -12,7 +12,7 @@ from redraft.checkpoints.codes import Codes
 from redraft.models.decoder import SUMMED, Decoder, DecoderConfig
 from redraft.models.experts import MATRICES
 from redraft.models.quantization import matrices_of
-from redraft.models.spec import Form
+from redraft.models.spec import QuantScheme
 from redraft.plugins.quantized import BITS
 from redraft.progress import Reporter, human_size
 
@@ -61,7 +61,7 @@ class _Tally:
         self._lost: Counter[str] = Counter()  # weights, by the reason
         self._rounds_scales = False
 
-    def forms(self, layer: int, modules: tuple[str, ...]) -> dict[str, Form]:
+    def forms(self, layer: int, modules: tuple[str, ...]) -> dict[str, QuantScheme]:
         checkpoint = self._checkpoint
         parts = {name: [*checkpoint.layout[f"layers.{layer}.{name}.weight"]] for name in modules}
         every = [part for names in parts.values() for part in names]
@@ -117,7 +117,7 @@ class _Tally:
         return sum(math.prod(self._checkpoint.shapes[name]) for name in names)
 
 
-def _for_target(codes: dict[str, list[Codes]], target: Target) -> dict[str, Form]:
+def _for_target(codes: dict[str, list[Codes]], target: Target) -> dict[str, QuantScheme]:
     forms = {module: _joined(own) for module, own in codes.items()}
     precision, *others = {form.precision for form in forms.values()}
     if others:
@@ -143,7 +143,9 @@ def _for_target(codes: dict[str, list[Codes]], target: Target) -> dict[str, Form
     return forms
 
 
-def _for_experts(forms: dict[str, Form], precision: str, target: Target) -> dict[str, Form]:
+def _for_experts(
+    forms: dict[str, QuantScheme], precision: str, target: Target
+) -> dict[str, QuantScheme]:
     offsets = any(form.offsets for form in forms.values())
     if any(form.ordered for form in forms.values()) or (offsets and BITS[precision] == 8):
         raise _Lost("experts have no form with reordered columns, or with 8 bits and zero points")
@@ -152,7 +154,7 @@ def _for_experts(forms: dict[str, Form], precision: str, target: Target) -> dict
     return forms
 
 
-def _joined(parts: list[Codes]) -> Form:
+def _joined(parts: list[Codes]) -> QuantScheme:
     """The one form that holds all of these matrices."""
     forms = [form for part in parts if (form := part.form)]
     if len(forms) < len(parts):

@@ -6,7 +6,7 @@ import torch
 
 from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.quantization import matrices_of
-from redraft.models.spec import Form
+from redraft.models.spec import QuantScheme
 
 _MOST_GROWTH = 0.2  # of the quantized weights' bytes: the layers' and the head's
 
@@ -27,7 +27,9 @@ def with_sensitive_in_int8(model: DecoderConfig, block: int, dtype: torch.dtype)
     return replace(
         model,
         layers=tuple(
-            replace(layer, forms=tuple((n, Form("int8")) for n in own if (index, n) in chosen))
+            replace(
+                layer, forms=tuple((n, QuantScheme("int8")) for n in own if (index, n) in chosen)
+            )
             for index, (layer, own) in enumerate(zip(model.layers, layers, strict=True))
         ),
     )

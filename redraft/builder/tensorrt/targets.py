@@ -1,7 +1,7 @@
 """The GPUs that a plan is compiled for, and what they can do."""
 
 from redraft import backends
-from redraft.backends import RTX, RTX_TARGETS, Choice
+from redraft.backends import RTX, RTX_TARGETS, BackendChoice
 from redraft.errors import OptionError
 from redraft.format.recipe import Recipe
 
@@ -13,7 +13,7 @@ _FIRST_WITH_FP8 = (8, 9)
 _FIRST_IN_PLACE = (8, 9)
 
 
-def choose_targets(recipe: Recipe, choice: Choice) -> list[str]:
+def choose_targets(recipe: Recipe, choice: BackendChoice) -> list[str]:
     """The GPUs that the plan will be for. Refuse those that its compiler cannot serve."""
     if choice.library is None:
         return []
@@ -50,7 +50,7 @@ def asked_of_rtx(recipe: Recipe) -> list[str]:
     return [target for target in RTX_TARGETS if not copying_targets([target])]
 
 
-def _targets(recipe: Recipe, choice: Choice) -> list[str]:
+def _targets(recipe: Recipe, choice: BackendChoice) -> list[str]:
     gpu = backends.gpu_target()
     wanted = recipe.targets
     if wanted == [CURRENT] or choice.library != RTX:

@@ -17,8 +17,8 @@ import torch
 
 from redraft.errors import PlanError, RedraftError, UnprovedError
 from redraft.format.manifest import SELF_CHECK
+from redraft.runtime.distributed.leader import lead
 from redraft.runtime.proof.trial import Observation, WrongVerdict, run_trials
-from redraft.runtime.ranks.leader import lead
 from redraft.runtime.worker.executors import opening
 from redraft.runtime.worker.loading import open_worker
 

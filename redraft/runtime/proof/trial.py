@@ -112,7 +112,7 @@ class _Trial:
         batch = Batch(
             "decode",
             places=[row.place for row in self._rows],
-            slots=indices,
+            seq_slots=indices,
             sizes=[len(tree.tokens) for tree in trees],
             draft_rows=indices if has_drafter else (),
             trees=dict(enumerate(trees)),
@@ -151,7 +151,7 @@ def prefill(
         batch = Batch(
             "prefill",
             places=[Place(row, blocks, start)],
-            slots=[row],
+            seq_slots=[row],
             sizes=[end - start],
             tokens=[tokens[start:end]],
             picks=end == len(tokens) and not draft_model,

@@ -89,7 +89,7 @@ class DraftModel:
         cached = min(cached, len(tokens) - 1)
         while len(tokens) - cached > self._max_nodes:
             chunk = tokens[cached : min(cached + self._chunk, len(tokens) - 1)]
-            fed = ([Place(row, (), cached)], [request.slot], [len(chunk)], [chunk])
+            fed = ([Place(row, (), cached)], [request.seq_slot], [len(chunk)], [chunk])
             self._worker.submit(Batch("prefill", *fed, picks=False, draft_model=True))
             self._worker.collect()
             cached += len(chunk)

@@ -24,7 +24,7 @@ class NgramDrafter:
     def propose(self, requests: Sequence[Request], budgets: Mapping[int, Budget]) -> Proposal:
         chains = {}
         for row, budget in budgets.items():
-            slot, tokens = requests[row].slot, requests[row].tokens
+            slot, tokens = requests[row].seq_slot, requests[row].tokens
             if slot not in self._indexes or self._indexes[slot].tokens is not tokens:
                 self._indexes[slot] = NgramIndex(tokens)
             count = self._chains if requests[row].uses_ngrams else 0

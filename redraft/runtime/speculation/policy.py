@@ -94,10 +94,10 @@ class Speculator:
         return self._in_graph and bool(self._rows_to_draft([request], batch))
 
     def start(self, request: Request, prefill: Output) -> None:
-        self._records[request.slot] = _Record(prefill.node_scores, prefill.node_paths)
+        self._records[request.seq_slot] = _Record(prefill.node_scores, prefill.node_paths)
 
     def decode_batch(self, requests: Sequence[Request]) -> Batch:
-        records = [self._records[request.slot] for request in requests]
+        records = [self._records[request.seq_slot] for request in requests]
         drafted = self._rows_to_draft(requests, len(requests))
         proposal, chains = self._propose(requests, drafted)
         merged: dict[int, list[Node]] = {}
@@ -119,7 +119,7 @@ class Speculator:
         batch = Batch(
             "decode",
             [Place(row, r.blocks, r.cached) for row, r in enumerate(requests)],
-            [request.slot for request in requests],
+            [request.seq_slot for request in requests],
             sizes,
             draft_rows=draft_rows,
             chains={row: own for row, own in chains.items() if own and sizes[row] > 1},
@@ -136,7 +136,7 @@ class Speculator:
         requests, batch, proposal = self._step
         drafts, kept = [], math.exp(-1 / MEMORY)
         for row, (request, output) in enumerate(zip(requests, result.outputs, strict=True)):
-            record = self._records[request.slot]
+            record = self._records[request.seq_slot]
             record.node_scores, record.node_paths = output.node_scores, output.node_paths
             if request.tree_size is None and output.finite:
                 record.promised = kept * record.promised + record.expected[batch.sizes[row] - 1]
@@ -224,7 +224,7 @@ class Speculator:
         prices = self._cost.prices(requests, drafted=0)
         pace = (1 + max(self._payoffs[len(requests)].gain, 0)) / prices.plain
         break_even = pace * (prices.draft_call + prices.next_node)
-        return Budget(length, break_even / self._records[request.slot].calibration)
+        return Budget(length, break_even / self._records[request.seq_slot].calibration)
 
     def _best_size(self, requests: Sequence[Request], records: list[_Record], drafted: int) -> int:
         pairs = list(zip(requests, records, strict=True))

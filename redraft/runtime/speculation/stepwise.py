@@ -86,7 +86,7 @@ class StepwiseDrafter:
 
     def _run(self, feeds: list[Feed]) -> StepResult:
         places = [Place(row, feed.request.blocks, feed.start) for row, feed in enumerate(feeds)]
-        slots, tokens = [feed.request.slot for feed in feeds], [feed.tokens for feed in feeds]
+        slots, tokens = [feed.request.seq_slot for feed in feeds], [feed.tokens for feed in feeds]
         sizes = [*map(len, tokens)]
         self._worker.submit(
             Batch("draft", places, slots, sizes, tokens, draft_model=self._draft_model)

@@ -40,7 +40,7 @@ class Batch(NamedTuple):
 
     kind: Kind
     places: Sequence[Place]
-    slots: Sequence[int]
+    seq_slots: Sequence[int]  # its index in the tables of sampling settings
     sizes: Sequence[int]  # its tree's nodes, or its fed tokens
     tokens: Sequence[Sequence[int]] = ()  # to feed, except in a decode step
     picks: bool = True  # False if the next token is known, as after a prompt's earlier chunks
@@ -81,9 +81,9 @@ class StepResult(NamedTuple):
 
 
 class Admit(NamedTuple):
-    """A request takes a slot. From then on the worker follows its text by the tokens it picks."""
+    """A request takes a sequence slot. From then on the worker follows the tokens it picks."""
 
-    slot: int
+    seq_slot: int
     params: SamplingParams
     seed: int
     tokens: Sequence[int]  # the prompt, and after a preemption the answer so far

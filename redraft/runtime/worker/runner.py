@@ -58,10 +58,10 @@ class Runner:
         self._bindings: dict[tuple[Shape, bool], tuple[Bindings, Arrays]] = {}
 
     def submit(self, batch: Batch) -> None:
-        stage_rows = self.settings.prepare(batch.slots) if batch.picks else {}
+        stage_rows = self.settings.prepare(batch.seq_slots) if batch.picks else {}
         stage_rows |= {"draft_rows": batch.draft_rows, "chain_rows": [*batch.chains]}
         if batch.kind == "draft":
-            stage_rows["logprob_rows"] = range(len(batch.slots))
+            stage_rows["logprob_rows"] = range(len(batch.seq_slots))
         stage_rows["mask_rows"] = self._send_trees(batch)
         self._launch(batch, stage_rows, self._shape_for(batch, stage_rows))
         if batch.kind == "decode":
@@ -70,7 +70,7 @@ class Runner:
             self.buffers.keep_prompt_tree(batch.places[0].row)
         else:
             return
-        self.settings.prefetch(batch.slots)
+        self.settings.prefetch(batch.seq_slots)
 
     def collect(self) -> StepResult:
         batch, shape, places, results, is_typical = self._call
@@ -180,20 +180,20 @@ class Runner:
         if walk and walk.error:
             return Output(cached, True, [], error=walk.error)
         scores = [score for score in results["next_node_scores"][row].tolist() if score > -math.inf]
-        wanted, logprobs = self.settings.params(batch.slots[row]).logprobs, None
+        wanted, logprobs = self.settings.params(batch.seq_slots[row]).logprobs, None
         if walk and walk.tokens != tokens:  # so the engine has drafted for another text
             tokens, scores = walk.tokens, [0.0]
             if wanted is not None:
                 logprobs = from_logits(self._logits(row)[walk.path], tokens, wanted)
         elif wanted is not None:
             logprobs = reported(results, row, tokens, wanted)
-        self.settings.extend(batch.slots[row], tokens)
+        self.settings.extend(batch.seq_slots[row], tokens)
         drafted = batch.sizes[row] - 1 if batch.kind == "decode" else 0
         paths = self.buffers.drafted_paths(row, len(scores)) if row in batch.trees else ()
         return Output(cached, True, tokens, logprobs, drafted, scores, paths)
 
     def _processors(self, row: int) -> Sequence[LogitsProcessor]:
-        return self.settings.params(self._call.batch.slots[row]).logits_processors or ()
+        return self.settings.params(self._call.batch.seq_slots[row]).logits_processors or ()
 
     def _walks(self, rows: list[int]) -> dict[int, Walk]:
         """Only the first rank has the processors. The others are told where each row went."""
@@ -209,7 +209,7 @@ class Runner:
         from redraft.runtime.worker.executors.torch import pick_token
 
         slot, tree, logits = (
-            self._call.batch.slots[row],
+            self._call.batch.seq_slots[row],
             self._call.batch.trees[row],
             self._logits(row),
         )
@@ -228,7 +228,7 @@ class Runner:
 
     def _prompt_logprobs(self) -> Output:
         batch, logits = self._call.batch, self._logits(0)
-        wanted = self.settings.params(batch.slots[0]).prompt_logprobs or 0
+        wanted = self.settings.params(batch.seq_slots[0]).prompt_logprobs or 0
         logprobs = from_logits(logits, batch.targets, wanted)
         return Output(len(logprobs), bool(logits.isfinite().all()), [], logprobs)
 

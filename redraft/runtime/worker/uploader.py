@@ -30,7 +30,7 @@ class Uploader:
         missing = shape.batch - len(batch.sizes)
         sizes = [*batch.sizes, *[1] * missing]
         values: dict[str, Sequence[float]] = {
-            "slots": [*batch.slots, *[0] * missing],
+            "slots": [*batch.seq_slots, *[0] * missing],
             "tree_sizes": sizes,
         }
         if self._reads_next_token:

@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from redraft.errors import BackendError, EngineError, OptionError
 from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
-from redraft.runtime.ranks.torchrun import launched_rank
+from redraft.runtime.distributed.torchrun import launched_rank
 from redraft.runtime.worker.cores import usable_cores
 from redraft.runtime.worker.group import LOOPBACK
 from redraft.server.options import ServeOptions

@@ -82,7 +82,7 @@ def samples(
     batch = Batch(
         "decode",
         places=[Place(row, blocks[row], context) for row in rows],
-        slots=rows,
+        seq_slots=rows,
         sizes=[nodes] * batch_size,
         draft_rows=drafted,
         chains={row: [match] for row in rows} if nodes > 1 else {},

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.config import ModelConfig
+from redraft.checkpoints.drafters.head_files import save_eagle3
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.models.drafters.draft_head import Rotary
+from redraft.models.drafters.eagle3 import Eagle3, Eagle3Config
 from redraft.plugins.attention import soft_capped
-from redraft.step.drafters.eagle3 import Eagle3, Eagle3Config
-from redraft.step.drafters.head import Rotary
-from redraft.step.drafters.head_files import save_eagle3
-from redraft.step.drafters.provenance import Provenance
 from redraft.training.corpus import following
 from redraft.training.piecewise import PiecewiseAttention
 from redraft.training.shards import Shard

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.checkpoints.drafters.redrafter_files import save_drafter
+from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
 from redraft.plugins.attention import soft_capped
-from redraft.step.drafters.provenance import Provenance
-from redraft.step.drafters.redrafter import ReDrafter, ReDrafterConfig
-from redraft.step.drafters.redrafter_files import save_drafter
 from redraft.training.corpus import following
 from redraft.training.shards import Shard
 from redraft.training.students.student import Student, Whitening, commonest

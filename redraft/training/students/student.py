@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from redraft.step.drafters.graph_drafter import GraphDrafter
-from redraft.step.drafters.provenance import Provenance
+from redraft.checkpoints.drafters.provenance import Provenance
+from redraft.models.drafters.graph_drafter import GraphDrafter
 from redraft.training.shards import Shard
 
 

@@ -20,9 +20,9 @@ _GREEDY_TEMPERATURE, _NO_TOP_P = 1e-20, 2.0
 
 @dataclass
 class _Text:
-    """What the worker knows of the request in one slot."""
+    """What the worker knows of the request in one seq_slot."""
 
-    slot: int
+    seq_slot: int
     params: SamplingParams
     seed: int = 0
     length: int = 0  # of the prompt and the answer so far
@@ -51,16 +51,16 @@ class Settings:
             if spec.role == "setting"
         }
         self._end_tokens, self._device = manifest.end_tokens, device.torch_device
-        slots, self._ring, self._vocab_size = self.tables["noise"].shape
+        seq_slots, self._ring, self._vocab_size = self.tables["noise"].shape
         self._read_ahead = 2 * manifest.draft_len + 1  # the positions whose noise a step reads
-        self._texts = [_Text(slot, SamplingParams()) for slot in range(slots)]
+        self._texts = [_Text(seq_slot, SamplingParams()) for seq_slot in range(seq_slots)]
         for name, value in self._numbers(SamplingParams()).items():
             self.tables[name].fill_(value)
 
     def admit(self, request: Admit) -> None:
-        """Write the settings that stay as they are while the request holds its slot."""
-        slot, params, seed, tokens, start, max_tokens, virtual_tokens = request
-        row = {name: table[slot] for name, table in self.tables.items()}
+        """Write the settings that stay as they are while the request holds its seq_slot."""
+        seq_slot, params, seed, tokens, start, max_tokens, virtual_tokens = request
+        row = {name: table[seq_slot] for name, table in self.tables.items()}
         banned, first_end = params.banned_token_ids or (), start + params.min_tokens
         numbers = self._numbers(params) | {
             "first_end_position": first_end,
@@ -69,12 +69,12 @@ class Settings:
         }
         for name, value in numbers.items():
             row[name].fill_(value)
-        if self._texts[slot].is_sampled and not is_sampled(params):
+        if self._texts[seq_slot].is_sampled and not is_sampled(params):
             row["noise"].zero_()
-        if self._texts[slot].wrote_controls:
+        if self._texts[seq_slot].wrote_controls:
             row["logit_bias"].zero_()
-        self._texts[slot] = text = _Text(slot, params, seed, start, first_end)
-        self.extend(slot, tokens[start:])
+        self._texts[seq_slot] = text = _Text(seq_slot, params, seed, start, first_end)
+        self.extend(seq_slot, tokens[start:])
         if not text.wrote_controls:
             return
         for name in ("token_counts", "in_prompt", "ends_text"):
@@ -88,26 +88,26 @@ class Settings:
         """Compile the noise's kernel, before a request has to wait for that."""
         write_noise(torch.empty_like(self.tables["noise"][0]), self._index([0]), [(0, 0)])
 
-    def params(self, slot: int) -> SamplingParams:
-        return self._texts[slot].params
+    def params(self, seq_slot: int) -> SamplingParams:
+        return self._texts[seq_slot].params
 
-    def answer(self, slot: int) -> Sequence[int]:
-        return self._texts[slot].answer
+    def answer(self, seq_slot: int) -> Sequence[int]:
+        return self._texts[seq_slot].answer
 
-    def length(self, slot: int) -> int:
-        return self._texts[slot].length
+    def length(self, seq_slot: int) -> int:
+        return self._texts[seq_slot].length
 
-    def extend(self, slot: int, tokens: Sequence[int]) -> None:
-        text = self._texts[slot]
+    def extend(self, seq_slot: int, tokens: Sequence[int]) -> None:
+        text = self._texts[seq_slot]
         text.length += len(tokens)
         if text.has_penalty:
             text.uncounted += tokens
         if text.params.logits_processors:
             text.answer += tokens
 
-    def prepare(self, slots: Sequence[int]) -> dict[str, Sequence[int]]:
+    def prepare(self, seq_slots: Sequence[int]) -> dict[str, Sequence[int]]:
         """Bring the counts and the noise up to date, and name the rows that each stage needs."""
-        texts = [self._texts[slot] for slot in slots]
+        texts = [self._texts[seq_slot] for seq_slot in seq_slots]
         if not any(text.needs_a_stage for text in texts):
             return {}
         self._count_tokens(texts)
@@ -123,9 +123,9 @@ class Settings:
             "logprob_rows": [i for i, text in enumerate(texts) if text.params.logprobs is not None],
         }
 
-    def prefetch(self, slots: Sequence[int]) -> None:
+    def prefetch(self, seq_slots: Sequence[int]) -> None:
         """Once a step is launched, make the next one's noise. It will be a token on at least."""
-        sampled = [text for slot in slots if (text := self._texts[slot]).is_sampled]
+        sampled = [text for seq_slot in seq_slots if (text := self._texts[seq_slot]).is_sampled]
         # After logits processors the host draws again, from the noise that this would overwrite.
         self._extend_noise([t for t in sampled if not t.params.logits_processors], skipped=1)
 
@@ -139,7 +139,7 @@ class Settings:
     def _count_tokens(self, texts: Sequence[_Text]) -> None:
         cells = []
         for text in texts:
-            cells += [text.slot * self._vocab_size + token for token in text.uncounted]
+            cells += [text.seq_slot * self._vocab_size + token for token in text.uncounted]
             text.uncounted.clear()
         if cells:
             counts = self.tables["token_counts"].view(-1)
@@ -152,7 +152,7 @@ class Settings:
             first = text.length + skipped
             for position in range(max(first, text.noise_end), first + self._ring):
                 draws.append((text.seed, position))
-                rows.append(text.slot * self._ring + position % self._ring)
+                rows.append(text.seq_slot * self._ring + position % self._ring)
             text.noise_end = first + self._ring
         if draws:
             write_noise(self.tables["noise"].flatten(0, 1), self._index(rows), draws)

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from redraft.errors import EngineError, RedraftError
 from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
-from redraft.runtime.ranks import protocol, torchrun
-from redraft.runtime.ranks.protocol import Order, Pulse
+from redraft.runtime.distributed import protocol, torchrun
+from redraft.runtime.distributed.protocol import Heartbeat, Order
 from redraft.runtime.worker.batch import Batch
 from redraft.runtime.worker.executors import open_device, opening
 from redraft.runtime.worker.group import Group
@@ -44,7 +44,7 @@ def follow(folder: Path, rank: int, store: dist.Store, *, is_local: bool) -> NoR
             store.wait([protocol.ALL_STARTED], timedelta(0, protocol.LOADING_SECONDS))
             place = (rank, manifest.ranks, device.torch_device)
             device.group = group = Group(store, *place, patience, is_local=is_local)
-            threading.Thread(target=_watch, args=[pulse := Pulse(group)], daemon=True).start()
+            threading.Thread(target=_watch, args=[pulse := Heartbeat(group)], daemon=True).start()
             group.connect()
             if group.share() != protocol.identity(manifest):
                 raise EngineError(f"{folder} is not the engine that rank 0 has. Copy that one.")
@@ -73,7 +73,7 @@ def _serve(worker: Worker, group: Group) -> NoReturn:
             worker.apply(message)
 
 
-def _watch(pulse: Pulse) -> None:
+def _watch(pulse: Heartbeat) -> None:
     order = Order.GO_ON
     try:
         while order == Order.GO_ON:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from redraft.checkpoints.checkpoint import Checkpoint, read_config
+from redraft.checkpoints.drafters.provenance import OWN_FIELDS, Provenance
 from redraft.checkpoints.hub import Source
 from redraft.checkpoints.tensor_files import TensorFiles, save_tensors
 from redraft.errors import CheckpointError
-from redraft.step.drafters.provenance import OWN_FIELDS, Provenance
-from redraft.step.drafters.redrafter import ReDrafter, ReDrafterConfig
+from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
 
 MODEL_TYPE = "recurrent_drafting_drafter"
 BUNDLED = Path(__file__).parents[2] / "bundled"

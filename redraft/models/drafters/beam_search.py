@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from redraft.models.drafters.candidates import NO_TOKEN, Candidates
 from redraft.models.indexing import take
-from redraft.step.tree import NO_TOKEN, Candidates
 
 # From each beam's state [R, W, H] and last token [R, W], its next state and logits [R, W, U].
 Advance = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from redraft.checkpoints.checkpoint import Checkpoint, layout_of, read_config
 from redraft.checkpoints.config import ModelConfig
+from redraft.checkpoints.drafters.head_keys import EAGLE3_FLAGS, LAYER_KEYS, checked_keys, head_kind
+from redraft.checkpoints.drafters.provenance import OWN_FIELDS, Provenance
 from redraft.checkpoints.hub import Source
 from redraft.checkpoints.tensor_files import TensorFiles, save_tensors
 from redraft.errors import CheckpointError
-from redraft.step.drafters.dflash import DFlashConfig
-from redraft.step.drafters.eagle3 import Eagle3, Eagle3Config
-from redraft.step.drafters.head import HeadConfig
-from redraft.step.drafters.head_keys import EAGLE3_FLAGS, LAYER_KEYS, checked_keys, head_kind
-from redraft.step.drafters.provenance import OWN_FIELDS, Provenance
+from redraft.models.drafters.dflash import DFlashConfig
+from redraft.models.drafters.draft_head import DraftHeadConfig
+from redraft.models.drafters.eagle3 import Eagle3, Eagle3Config
 
 # Our modules, and the file's that each is made from. {} is the index of a layer or of a tap.
 _NAMES = {
@@ -41,7 +41,7 @@ _NAMES = {
 }
 
 
-class StoredHead:
+class StoredDraftHead:
     """Making one checks all that the config can show. Only its methods fetch the weights."""
 
     def __init__(self, source: Source, checkpoint: Checkpoint) -> None:
@@ -67,9 +67,9 @@ class StoredHead:
         self.readings = self._readings()  # of the taps: the documented one first
         self._own_fields = self._dflash() if self.kind == "dflash" else self._eagle3()
 
-    def config(self, positions: int) -> HeadConfig:
+    def config(self, positions: int) -> DraftHeadConfig:
         own, stored = self._model.decoder, self._files.stored
-        config: HeadConfig = (DFlashConfig if self.kind == "dflash" else Eagle3Config)(
+        config: DraftHeadConfig = (DFlashConfig if self.kind == "dflash" else Eagle3Config)(
             tapped=self.readings[0],
             tap_size=self._checkpoint.config.decoder.hidden_size,
             hidden_size=own.hidden_size,
@@ -89,7 +89,7 @@ class StoredHead:
                 )
         return config
 
-    def weights(self, config: HeadConfig, max_seq_len: int) -> dict[str, Tensor]:
+    def weights(self, config: DraftHeadConfig, max_seq_len: int) -> dict[str, Tensor]:
         """The head's state dict, checked strictly against the config."""
         files = self._files
         layout = _layout(config, midlayer=any(n.startswith("midlayer.") for n in files.stored))
@@ -179,7 +179,7 @@ class StoredHead:
             "sample_from_anchor": keys.get("sample_from_anchor", False),
         }
 
-    def _vocabulary(self, config: HeadConfig) -> Tensor:
+    def _vocabulary(self, config: DraftHeadConfig) -> Tensor:
         rows = torch.arange(config.draft_vocab_size)
         if "d2t" not in self._files.stored and config.draft_vocab_size == config.vocab_size:
             return rows
@@ -213,7 +213,7 @@ class StoredHead:
         return own.shape == models.shape and torch.equal(own, models.to(own.dtype))
 
 
-def _layout(config: HeadConfig, *, midlayer: bool) -> dict[str, dict[str, tuple[int, ...]]]:
+def _layout(config: DraftHeadConfig, *, midlayer: bool) -> dict[str, dict[str, tuple[int, ...]]]:
     """For each of our parameters, the names and shapes of its parts in the file."""
     with torch.device("meta"):
         head = config.build()

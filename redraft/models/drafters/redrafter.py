@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from redraft.step.drafters.beam_search import beam_search
-from redraft.step.drafters.graph_drafter import GraphDrafter, GraphDrafterConfig, Past
-from redraft.step.tree import Candidates
+from redraft.models.drafters.beam_search import beam_search
+from redraft.models.drafters.candidates import Candidates
+from redraft.models.drafters.graph_drafter import GraphDrafter, GraphDrafterConfig, Past
 
 
 @dataclass(frozen=True)

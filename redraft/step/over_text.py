@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from redraft.models.decoder import DecoderInputs, contexts_of
-from redraft.step.drafters.graph_drafter import GraphDrafter, Observed, Past
-from redraft.step.tree import Candidates
+from redraft.models.drafters.candidates import Candidates
+from redraft.models.drafters.graph_drafter import GraphDrafter, Observed, Past
 
 _ROWS_AT_ONCE = 32  # each gets a copy of the caches
 

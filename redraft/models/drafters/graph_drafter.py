@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from redraft.models.decoder import DecoderInputs
+from redraft.models.drafters.candidates import Candidates
 from redraft.models.spec import CacheSpec, Spec
 from redraft.plugins.context import Context
-from redraft.step.tree import Candidates
 
 
 class Observed(NamedTuple):

@@ -13,8 +13,8 @@ from typing import TypeVar
 from redraft.errors import RedraftError
 from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
-from redraft.runtime.ranks import protocol
-from redraft.runtime.ranks.crew import Crew
+from redraft.runtime.distributed import protocol
+from redraft.runtime.distributed.launcher import Launcher
 from redraft.runtime.worker.batch import Admit, Batch, Reset, StepResult, Update
 from redraft.runtime.worker.cores import limit_this_thread
 from redraft.runtime.worker.executors import open_device
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 
 
 def lead(manifest: Manifest, folder: Path) -> "Leader":
-    crew = Crew(manifest.ranks)
+    crew = Launcher(manifest.ranks)
     try:
         device = open_device(manifest, folder)
         device.group = group = crew.gather(folder, device.torch_device)
@@ -46,7 +46,7 @@ class Leader(Worker):
     """Its calls run on a thread of their own. So Ctrl-C never leaves the ranks in different places,
     and a caller can stop waiting for a device that hangs."""
 
-    def __init__(self, manifest: Manifest, own: Worker, crew: Crew) -> None:
+    def __init__(self, manifest: Manifest, own: Worker, crew: Launcher) -> None:
         super().__init__(manifest, own.runners, own.memory_advice)
         self.crew = crew
         self._thread = ThreadPoolExecutor(1, "redraft-rank", limit_this_thread, (crew.threads,))

@@ -22,7 +22,7 @@ class Order(IntEnum):
     GO_ON, EXIT, FAIL = range(3)
 
 
-class Pulse:
+class Heartbeat:
     """A small exchange, on a thread of its own, which fails if any rank has died or stalled."""
 
     def __init__(self, group: Group) -> None:

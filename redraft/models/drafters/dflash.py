@@ -9,18 +9,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from redraft.models.drafters.candidates import Candidates
+from redraft.models.drafters.draft_head import (
+    Attended,
+    DraftHead,
+    DraftHeadConfig,
+    DraftHeadLayer,
+    bias_of,
+)
+from redraft.models.drafters.graph_drafter import Observed, Past
+from redraft.models.drafters.pooled_search import best_tokens, pooled_search
 from redraft.plugins.attention import store_nodes
-from redraft.step.drafters.graph_drafter import Observed, Past
-from redraft.step.drafters.head import Attended, Head, HeadConfig, HeadLayer, bias_of
-from redraft.step.drafters.pooled_search import best_tokens, pooled_search
-from redraft.step.tree import Candidates
 
 # Qwen3-8B's taps exceed 20,000, and their products with `fc` overflow fp16 unless they are scaled.
 _FP16_SCALE = 2.0**-8
 
 
 @dataclass(frozen=True)
-class DFlashConfig(HeadConfig, kind="dflash"):
+class DFlashConfig(DraftHeadConfig, kind="dflash"):
     block_size: int
     mask_token: int
     causal: tuple[bool, ...]  # for each layer, whether a row of the block sees only earlier rows
@@ -34,15 +40,15 @@ class DFlashConfig(HeadConfig, kind="dflash"):
         return DFlash(self)
 
 
-class DFlash(Head):
+class DFlash(DraftHead):
     config: DFlashConfig
 
     def __init__(self, config: DFlashConfig) -> None:
         super().__init__(config)
         self.config, size = config, config.hidden_size
         self.hidden_norm = config.norm.build(size)
-        self.layers: Sequence[HeadLayer] = nn.ModuleList(  # type: ignore[assignment]
-            HeadLayer(spec, size, size) for spec in config.layers
+        self.layers: Sequence[DraftHeadLayer] = nn.ModuleList(  # type: ignore[assignment]
+            DraftHeadLayer(spec, size, size) for spec in config.layers
         )
 
     def observe(self, seen: Observed, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:

@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from redraft.models.decoder import LayerSpec
+from redraft.models.drafters.graph_drafter import GraphDrafter, GraphDrafterConfig
 from redraft.models.layers import JoinedLinear
 from redraft.models.spec import CacheSpec, ModuleSpec
 from redraft.plugins.rotary import rotate_plainly
-from redraft.step.drafters.graph_drafter import GraphDrafter, GraphDrafterConfig
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin, each [R, T, head size / 2]
 
 
 @dataclass(frozen=True)
-class HeadConfig(GraphDrafterConfig):
+class DraftHeadConfig(GraphDrafterConfig):
     tapped: tuple[int, ...]
     tap_size: int  # the model's hidden size
     hidden_size: int
@@ -54,7 +54,7 @@ def bias_of(visible: Tensor) -> Tensor:
     return torch.where(visible, 0.0, -torch.inf)
 
 
-class HeadLayer(nn.Module):
+class DraftHeadLayer(nn.Module):
     """Its rows are flat, [R * T, width]. The rotary tables give R and T."""
 
     def __init__(self, spec: LayerSpec, width: int, attention_width: int) -> None:
@@ -104,11 +104,11 @@ class HeadLayer(nn.Module):
         return flat.view(*rotary[0].shape[:2], heads, self.spec.head_size).transpose(1, 2)
 
 
-class Head(GraphDrafter):
+class DraftHead(GraphDrafter):
     rotary_cos: Tensor
     rotary_sin: Tensor
 
-    def __init__(self, config: HeadConfig) -> None:
+    def __init__(self, config: DraftHeadConfig) -> None:
         super().__init__()
         size, half = config.hidden_size, config.layers[0].full.head_size // 2
         self.fc = nn.Linear(len(config.taps) * config.tap_size, size, bias=False)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from redraft.errors import EngineError
-from redraft.runtime.ranks.protocol import LOADING_SECONDS
+from redraft.runtime.distributed.protocol import LOADING_SECONDS
 
 
 def launched_rank() -> int | None:

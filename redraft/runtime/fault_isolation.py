@@ -8,7 +8,7 @@ from redraft.runtime.request import Request
 _STRIKES = 2  # one failure may be the device's
 
 
-class Suspects:
+class FaultIsolation:
     """The requests of a failed call rejoin the batch one at a time, and each is cleared by a decode
     step that works. One that is still a suspect when a call fails goes first, and so runs alone.
     Only a request that fails alone is ended."""

@@ -14,18 +14,18 @@ import torch
 import torch.distributed as dist
 
 from redraft.errors import BackendError, EngineError
-from redraft.runtime.ranks import protocol, torchrun
-from redraft.runtime.ranks.protocol import PULSE_SECONDS, Order, Pulse
+from redraft.runtime.distributed import protocol, torchrun
+from redraft.runtime.distributed.protocol import PULSE_SECONDS, Heartbeat, Order
 from redraft.runtime.worker.cores import usable_cores
 from redraft.runtime.worker.group import Group
 
-FOLLOWER = "from redraft.runtime.ranks.follower import main; main()"
+FOLLOWER = "from redraft.runtime.distributed.follower import main; main()"
 _EXIT_SECONDS = 5
 
 
-class Crew:
+class Launcher:
     group: Group
-    pulse: Pulse
+    pulse: Heartbeat
 
     def __init__(self, ranks: int) -> None:
         self.failure: str | None = None
@@ -51,7 +51,7 @@ class Crew:
         self.group = Group(
             self._store, 0, self._ranks, device, self.patience, is_local=self.is_local
         )
-        self.pulse = Pulse(self.group)
+        self.pulse = Heartbeat(self.group)
         self._watcher.start()
         self._connect()
         return self.group

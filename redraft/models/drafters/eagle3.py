@@ -10,16 +10,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from redraft.models.drafters.candidates import Candidates
+from redraft.models.drafters.draft_head import (
+    Attended,
+    DraftHead,
+    DraftHeadConfig,
+    DraftHeadLayer,
+    bias_of,
+)
+from redraft.models.drafters.graph_drafter import Observed, Past
+from redraft.models.drafters.pooled_search import best_tokens, pooled_search
 from redraft.models.indexing import take
 from redraft.plugins.attention import cached_attention, store_nodes
-from redraft.step.drafters.graph_drafter import Observed, Past
-from redraft.step.drafters.head import Attended, Head, HeadConfig, HeadLayer, bias_of
-from redraft.step.drafters.pooled_search import best_tokens, pooled_search
-from redraft.step.tree import Candidates
 
 
 @dataclass(frozen=True)
-class Eagle3Config(HeadConfig, kind="eagle3"):
+class Eagle3Config(DraftHeadConfig, kind="eagle3"):
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -33,7 +39,7 @@ class Eagle3Config(HeadConfig, kind="eagle3"):
         return Eagle3(self)
 
 
-class Eagle3(Head):
+class Eagle3(DraftHead):
     config: Eagle3Config
 
     def __init__(self, config: Eagle3Config) -> None:
@@ -47,8 +53,8 @@ class Eagle3(Head):
         self.input_norm = config.norm.build(whole) if config.norm_before_fc else nn.Identity()
         self.hidden_norm = config.norm.build(size)
         # The first layer's attention reads the token's embedding and the state, side by side.
-        self.layers: Sequence[HeadLayer] = nn.ModuleList(  # type: ignore[assignment]
-            HeadLayer(spec, size, size if index else 2 * size)
+        self.layers: Sequence[DraftHeadLayer] = nn.ModuleList(  # type: ignore[assignment]
+            DraftHeadLayer(spec, size, size if index else 2 * size)
             for index, spec in enumerate(config.layers)
         )
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from redraft.models.drafters.candidates import NO_TOKEN, Candidates
 from redraft.models.indexing import take
-from redraft.step.tree import NO_TOKEN, Candidates
 
 # From the depth, the live nodes' tokens [R, T] and their parents among the last live nodes [R, T],
 # each one's W best children: log-probabilities and tokens, [R, T, W]. At first the root is alone.
