@@ -33,33 +33,31 @@ def contender(core, *, constrained=False, tree_size=None, neighbours=None):
         params = replace(
             params, tree_size=tree_size, json_schema=schema if is_constrained else None
         )
-        core.add(
-            request := make_request(question(text, schema), params, core.manifest, core.tokenizer)
-        )
-        return request
+        return core.add(make_request(question(text, schema), params, core.manifest, core.tokenizer))
 
     def run(numbers, params):
         (task,), others = numbers, range(1, 1 + BESIDE * (neighbours is not None))
         beside = [start(task + offset, params, neighbours) for offset in others]
-        request = start(task, params, constrained)
-        while not request.chunks:
+        stream = start(task, params, constrained)
+        while not stream.chunk_count:
             core.step()
         started, steps = time.perf_counter(), 0
         # With neighbours it is timed only while all of them run, so that the batches are alike.
-        while not any(each.done for each in (request, *beside)):
+        while not any(each.done for each in (stream, *beside)):
             core.step()
             steps += 1
         seconds = time.perf_counter() - started
         if (
             constrained
-            and request.finished
-            and (done := request.completion()).finish_reason == "stop"
+            and stream.finished
+            and (done := stream.completion()).finish_reason == "stop"
         ):
             jsonschema.validate(json.loads(done.text), TASKS[task][1])
-        for each in (request, *beside):
+        for each in (stream, *beside):
             core.abort(each)
         core.step()
-        return Timing(request.tokens[request.prompt_length :], steps, 0.0, seconds)
+        tokens = [token for chunk in stream.chunks() for token in chunk.token_ids]
+        return Timing(tokens, steps, 0.0, seconds)
 
     return run
 

@@ -33,12 +33,10 @@ def timed_batch(core, tree_size, cases):
 
     def run(numbers, params):
         started, params = time.perf_counter(), replace(params, tree_size=tree_size, ignore_eos=True)
-        requests = [Request(cases[n].tokens, params, core.manifest, None) for n in numbers]
-        for request in requests:
-            core.add(request)
+        streams = [core.add(Request(cases[n].tokens, params)) for n in numbers]
         while core.stats().busy:
             core.step()
-        results = [request.completion() for request in requests]
+        results = [stream.completion() for stream in streams]
         tokens = [token for done in results for token in done.token_ids]
         steps = sum(done.stats.steps for done in results)
         return Timing(

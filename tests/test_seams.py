@@ -22,7 +22,7 @@ from redraft.models.family import Family
 from redraft.models.layers import AttentionSpec
 from redraft.models.spec import CacheSpec, ModuleSpec
 from redraft.plugins.attention import cached_attention
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from tests.support import engines, reference, tiny
 
 
@@ -133,13 +133,13 @@ def test_they_run_with_no_edit_to_the_package(model, head, backend, tmp_path, mo
     engine = engines.engine_for(model, tmp_path, backend, "toy", kv_cache="paged", chunk=16)
     assert "toy_mlp" in json.dumps(engines.core_of(engine).manifest.step)
 
-    drafts, accept = [], Request.accept
+    drafts, accept = [], RequestState.accept
 
     def note_draft(request, output):
         drafts.append((request.tokens + output.tokens, output.node_scores[1]))
         accept(request, output)
 
-    monkeypatch.setattr(Request, "accept", note_draft)
+    monkeypatch.setattr(RequestState, "accept", note_draft)
     # They end at different times. The last shares a block with the first.
     prompts, lengths = tiny.random_prompts([35, 3, 9, 20]), [6, 24, 12, 18, 15]
     prompts.append([*prompts[0][:20], 7])

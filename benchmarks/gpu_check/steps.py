@@ -25,35 +25,33 @@ def start(core, context, batch=1, **settings):
     core.reset_prefix_cache()
     params = SamplingParams(ignore_eos=True, **settings)
     prompts = tiny.random_prompts([context] * batch)
-    requests = [Request(prompt, params, core.manifest, None) for prompt in prompts]
-    for request in requests:
-        core.add(request)
-    while not all(request.done or request.generated for request in requests):
+    streams = [core.add(Request(prompt, params)) for prompt in prompts]
+    while not all(stream.done or stream.chunk_count for stream in streams):
         core.step()
-    return requests
+    return streams
 
 
 def time_steps(core, context, batch=1, **settings):
-    requests = start(core, context, batch, **settings)
+    streams = start(core, context, batch, **settings)
     if (graphs := graphs_of(core)) is not None:
         core._worker.device.synchronize()
         graphs.clear()  # or a step would borrow another contender's, and be padded to it
     times = []
-    while not any(request.done for request in requests) and len(times) < WARM_UP + TIMED:
+    while not any(stream.done for stream in streams) and len(times) < WARM_UP + TIMED:
         inside, started = core.stats().decode_seconds, time.perf_counter()
         core.step()
         seconds = time.perf_counter() - started
         times.append(StepTime(1000 * seconds, 1 - (core.stats().decode_seconds - inside) / seconds))
-    assert len(times) == WARM_UP + TIMED, [request.error for request in requests]
-    for request in requests:
-        core.abort(request)
+    assert len(times) == WARM_UP + TIMED, [stream.error for stream in streams]
+    for stream in streams:
+        core.abort(stream)
     return median_of(times[WARM_UP:])
 
 
 def time_prompt(core, length):
     started = time.perf_counter()
-    (request,) = start(core, length, max_tokens=1)
-    assert request.generated, request.error
+    (stream,) = start(core, length, max_tokens=1)
+    assert stream.chunk_count, stream.error
     return StepTime(1000 * (time.perf_counter() - started), 0.0)
 
 

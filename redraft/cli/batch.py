@@ -18,8 +18,8 @@ from redraft.runtime.engine import explained
 from redraft.runtime.inputs.encoding import Prompt
 from redraft.runtime.inputs.prompt_fields import OPTION_KEYS
 from redraft.runtime.inputs.prompts import make_request
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.request import Request
 
 _MOST_UNWRITTEN = 4096  # answers that wait for an earlier one. The file is read no further ahead
 _SETTINGS = {field.name for field in fields(SamplingParams)}
@@ -40,7 +40,7 @@ _NEUTRAL = {"tool_choice": "auto", "n": 1, "response_format": {"type": "text"}}
 
 class _Entry(NamedTuple):
     place: str
-    outcome: Request | PromptError
+    outcome: OutputStream | PromptError
 
 
 def answer_file(folder: Path, path: Path, params: SamplingParams, *, raw: bool) -> None:
@@ -77,6 +77,7 @@ def _count(path: Path) -> int | None:
 
 
 def _entries(core: EngineCore, path: Path, params: SamplingParams, raw: bool) -> Iterator[_Entry]:
+    """Each prompt is added to the core as its entry is taken."""
     for record, place in _records(path):
         try:
             prompt = _prompt(record, place, raw)
@@ -85,9 +86,11 @@ def _entries(core: EngineCore, path: Path, params: SamplingParams, raw: bool) ->
             continue
         try:
             settings = _settings(record, params)
-            yield _Entry(place, make_request(prompt, settings, core.manifest, core.tokenizer))
+            request = make_request(prompt, settings, core.manifest, core.tokenizer)
         except (OptionError, PromptError) as mistake:
             yield _Entry(place, PromptError(f"{place}: {mistake}"))
+            continue
+        yield _Entry(place, core.add(request))
 
 
 def _settings(record: dict[str, Any], flags: SamplingParams) -> SamplingParams:
@@ -141,14 +144,13 @@ def _prompt(record: Any, place: str, raw: bool) -> Prompt:
 def _in_order(core: EngineCore, entries: Iterator[_Entry]) -> Iterator[_Entry]:
     """Yield each as it and all before it have ended, and keep the batch full meanwhile."""
     unwritten: deque[_Entry] = deque()
-    running: list[Request] = []
+    running: list[OutputStream] = []
     while True:
-        running = [request for request in running if not request.done]
+        running = [stream for stream in running if not stream.done]
         has_room = len(running) <= core.manifest.max_batch_size and len(unwritten) < _MOST_UNWRITTEN
         if has_room and (entry := next(entries, None)):
             unwritten.append(entry)
-            if isinstance(entry.outcome, Request):
-                core.add(entry.outcome)
+            if isinstance(entry.outcome, OutputStream):
                 running.append(entry.outcome)
         elif running:
             core.step()
@@ -159,7 +161,7 @@ def _in_order(core: EngineCore, entries: Iterator[_Entry]) -> Iterator[_Entry]:
 
 
 def _result(entry: _Entry) -> dict[str, Any]:
-    if not isinstance(entry.outcome, Request):
+    if not isinstance(entry.outcome, OutputStream):
         return {"error": str(entry.outcome)}
     if entry.outcome.error:
         return {"error": f"{entry.place}: {explained(entry.outcome.error)}"}

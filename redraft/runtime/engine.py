@@ -17,6 +17,7 @@ from redraft.runtime.core import EngineCore
 from redraft.runtime.inputs.encoding import Prompt, encode
 from redraft.runtime.inputs.prompts import make_request
 from redraft.runtime.outputs.results import Chunk, Completion
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.runtime.params import SamplingParams
 from redraft.runtime.request import Request
 
@@ -27,7 +28,8 @@ class Engine:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = user_path(folder)
         self._core: EngineCore | None = EngineCore.open(self._folder)
-        self._stepping, self._stepped = threading.Lock(), threading.Condition()
+        self._stepping = threading.Lock()  # held by the thread that is taking a step
+        self._stepped = threading.Condition()  # on which the other threads wait for it
         # Coroutines all await the same step, which this thread takes. It starts when first needed.
         self._step_thread = ThreadPoolExecutor(1, thread_name_prefix="redraft-astream")
         self._awaited_step: Future[None] | None = None
@@ -56,25 +58,29 @@ class Engine:
         With several prompts a terminal shows a progress bar, unless `quiet`.
         """
         requests = self._requests(prompts, params)
-        reporter = Reporter(checks.flag("quiet", quiet) or len(requests) < 2, bars_only=True)
+        is_quiet = checks.flag("quiet", quiet) or len(requests) < 2
+        reporter = Reporter(is_quiet, bars_only=True)
+        streams: Sequence[OutputStream] = ()
         try:
-            with self._submitted(requests), reporter.task("Generating", len(requests)) as advance:
-                for request in requests:
-                    self._run_until(request, math.inf)
+            with (
+                self._submitted(requests) as streams,
+                reporter.task("Generating", len(requests)) as advance,
+            ):
+                for stream in streams:
+                    self._run_until(stream, chunks=math.inf)
                     advance(1)
         except BaseException as interruption:
-            vars(interruption)["results"] = results = _results(requests)
+            results = _results(streams) if streams else [None] * len(requests)
+            vars(interruption)["results"] = results
             if finished := sum(result is not None for result in results):
                 interruption.add_note(f"Its `results` has the {finished} that had finished.")
             raise
-        results = _results(requests)
-        for index, request in enumerate(requests):
-            if request.error:
-                which = f"Prompt {index}: " if len(requests) > 1 else ""
-                raise GenerationError(
-                    f"{which}{explained(request.error)}", results
-                ) from request.error.__cause__
-        return [result for result in results if result]
+        for index, stream in enumerate(streams):
+            if stream.error:
+                which = f"Prompt {index}: " if len(streams) > 1 else ""
+                message = which + explained(stream.error)
+                raise GenerationError(message, _results(streams)) from stream.error.__cause__
+        return [stream.completion() for stream in streams]
 
     def stream(
         self, prompt: Prompt, params: SamplingParams | None = None
@@ -88,19 +94,24 @@ class Engine:
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio. The event loop never waits for the engine or for a grammar."""
         (request,) = await asyncio.to_thread(self._requests, [prompt], params)
-        with self._submitted([request]):
-            for index in range(max(request.max_tokens, 1)):
-                while index == len(request.chunks) and not request.done:
+        with self._submitted([request]) as (stream,):
+            sent = 0
+            while True:
+                while not _is_ready(stream, chunks=sent + 1):
                     # Shielded, so that a task that is cancelled does not cancel the others' step.
                     await asyncio.shield(asyncio.wrap_future(self._next_step()))
-                if index == len(request.chunks):
+                chunks = stream.chunks(start=sent)
+                if not chunks:
                     break
-                yield request.chunks[index]
-        _raise_failure(request)
+                sent += len(chunks)
+                for chunk in chunks:
+                    yield chunk
+        _raise_failure(stream)
 
     def close(self) -> None:
         """Release the engine's memory."""
-        core, self._core = self._core, None  # first, so that no thread begins another step
+        core = self._core
+        self._core = None  # first, so that no thread begins another step
         if core is not None:
             with self._stepping:
                 core.close()
@@ -121,59 +132,58 @@ class Engine:
         core = self._open_core()
         if not isinstance(prompts, Iterable) or isinstance(prompts, bytes):
             raise PromptError(f"generate takes a list of prompts, not a {type(prompts).__name__}.")
-        listed = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        if not isinstance(params, list | tuple):
-            params = [SamplingParams() if params is None else params] * len(listed)  # type: ignore[list-item]
-        if len(params) != len(listed):
-            raise OptionError(
-                f"There are {len(listed)} prompts and {len(params)} SamplingParams. "
-                "Give one for all, or one for each."
-            )
+        prompt_list = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        params_list = _one_for_each(params, len(prompt_list))
         requests = []
-        for index, (prompt, own) in enumerate(zip(listed, params, strict=True)):
+        for index, prompt in enumerate(prompt_list):
             try:
-                requests.append(
-                    make_request(prompt, own, core.manifest, core.tokenizer, self._folder)
+                request = make_request(
+                    prompt, params_list[index], core.manifest, core.tokenizer, self._folder
                 )
             except (OptionError, PromptError) as mistake:
-                if len(listed) == 1:
+                if len(prompt_list) == 1:
                     raise
                 raise type(mistake)(f"Prompt {index}: {mistake}") from None
+            requests.append(request)
         return requests
 
     def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
-        with self._submitted([request]):
-            for index in range(max(request.max_tokens, 1)):
-                self._run_until(request, index + 1)
-                if index == len(request.chunks):
+        with self._submitted([request]) as (stream,):
+            sent = 0
+            while True:
+                self._run_until(stream, chunks=sent + 1)
+                chunks = stream.chunks(start=sent)
+                if not chunks:
                     break
-                yield request.chunks[index]
-        _raise_failure(request)
+                sent += len(chunks)
+                yield from chunks
+        _raise_failure(stream)
 
     @contextmanager
-    def _submitted(self, requests: Sequence[Request]) -> Iterator[None]:
+    def _submitted(self, requests: Sequence[Request]) -> Iterator[list[OutputStream]]:
+        """Add the requests, and at the end abort those that have not finished."""
         core = self._open_core()
+        streams = []
         try:
             for request in requests:
-                core.add(request)
-            yield
+                streams.append(core.add(request))
+            yield streams
         finally:
-            for request in requests:
-                core.abort(request)
+            for stream in streams:
+                core.abort(stream)
             self._wake()  # in case Ctrl-C came between a step and its waking of the others
 
-    def _run_until(self, request: Request, tokens: float) -> None:
-        """Take steps, for everyone's requests, unless another thread's steps bring the tokens."""
+    def _run_until(self, stream: OutputStream, chunks: float) -> None:
+        """Take steps, for everyone's requests, unless another thread's steps bring the chunks."""
 
-        def is_ready() -> bool:
-            return len(request.chunks) >= tokens or request.done
+        def can_go_on() -> bool:
+            return _is_ready(stream, chunks) or not self._stepping.locked()
 
-        while not is_ready():
+        while not _is_ready(stream, chunks):
             with self._stepped:
-                self._stepped.wait_for(lambda: is_ready() or not self._stepping.locked())
-            if is_ready():
-                return
-            self._step()
+                self._stepped.wait_for(can_go_on)
+            if not _is_ready(stream, chunks):
+                self._step()
 
     def _next_step(self) -> Future[None]:
         with self._stepped:
@@ -206,15 +216,30 @@ class Engine:
         return core
 
 
-def _results(requests: Sequence[Request]) -> list[Completion | None]:
-    return [r.completion() if r.finished and not r.error else None for r in requests]
+def _one_for_each(params: Any, prompts: int) -> Sequence[SamplingParams]:
+    if not isinstance(params, list | tuple):
+        return [SamplingParams() if params is None else params] * prompts
+    if len(params) != prompts:
+        raise OptionError(
+            f"There are {prompts} prompts and {len(params)} SamplingParams. "
+            "Give one for all, or one for each."
+        )
+    return params
 
 
-def _raise_failure(request: Request) -> None:
-    if request.error:
-        raise GenerationError(explained(request.error)) from request.error.__cause__
+def _is_ready(stream: OutputStream, chunks: float) -> bool:
+    return stream.chunk_count >= chunks or stream.done
+
+
+def _results(streams: Sequence[OutputStream]) -> list[Completion | None]:
+    return [stream.completion() if stream.finished else None for stream in streams]
+
+
+def _raise_failure(stream: OutputStream) -> None:
+    if stream.error:
+        raise GenerationError(explained(stream.error)) from stream.error.__cause__
 
 
 def explained(error: Exception) -> str:
-    """With our own advice on its cause, which a server's clients are not shown."""
+    """The error, with our own advice on its cause, which a server's clients are not shown."""
     return f"{error} {error.__cause__}" if isinstance(error.__cause__, RedraftError) else str(error)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import Field, StrictStr
@@ -104,3 +105,9 @@ def constraint_name(params: SamplingParams) -> str | None:
 
 def is_sampled(params: SamplingParams) -> bool:
     return params.temperature >= _GREEDY_BELOW
+
+
+@lru_cache(maxsize=8)
+def stop_tokens(end_tokens: tuple[int, ...], others: tuple[int, ...] | None) -> frozenset[int]:
+    """Cached, so that the requests that share their settings share one set."""
+    return frozenset((*end_tokens, *(others or ())))

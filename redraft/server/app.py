@@ -14,6 +14,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from redraft.errors import ConstraintError
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.server import openapi
 from redraft.server.errors import CLIENT_LEFT, ApiError
 from redraft.server.http.intake import Intake
@@ -45,15 +46,15 @@ def make_app(served: Served, api_key: str | None, options: ServeOptions) -> Fast
     async def answer(
         http: Request,
         read: Callable[[bytes, Served], tuple[PendingCall, Any]],
-        make_reply: Callable[[Call, Any, Served], Reply | ResponsesReply],
+        make_reply: Callable[[Call, Any, Served, list[OutputStream]], Reply | ResponsesReply],
     ) -> Response:
         def parse(body: bytes) -> tuple[PendingCall, Any]:
             stepper.check_room(1)  # before the work of reading it, and again after
             return read(body, served)
 
-        call, shown = await intake.read(http, parse)
-        reply = await run_in_threadpool(lambda: make_reply(call(), shown, served))
-        return await _respond(http, reply, stepper)
+        pending, shown = await intake.read(http, parse)
+        call = await run_in_threadpool(pending)
+        return await _respond(http, call, partial(make_reply, call, shown, served), stepper)
 
     about = {"title": "redraft", "version": __version__, "redoc_url": None}
     app = app_without_routes(options, lifespan=lifespan, **about)
@@ -105,12 +106,17 @@ def make_app(served: Served, api_key: str | None, options: ServeOptions) -> Fast
     return app
 
 
-async def _respond(http: Request, reply: Reply | ResponsesReply, stepper: Stepper) -> Response:
-    call, news = reply.call, asyncio.Event()
+async def _respond(
+    http: Request,
+    call: Call,
+    make_reply: Callable[[list[OutputStream]], Reply | ResponsesReply],
+    stepper: Stepper,
+) -> Response:
+    news = asyncio.Event()
     wake = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
-    job = Job(call.requests, wake, call.stream)
-    stepper.submit(job)
+    job = stepper.submit(call.requests, wake, streams=call.stream)
     watcher = asyncio.create_task(_abort_on_disconnect(http, stepper, job))
+    reply = await run_in_threadpool(make_reply, job.outputs)
 
     async def updates() -> AsyncIterator[None]:
         try:
@@ -122,12 +128,14 @@ async def _respond(http: Request, reply: Reply | ResponsesReply, stepper: Steppe
                 yield
         finally:
             watcher.cancel()
-        for request in call.requests:
-            if isinstance(request.error, ConstraintError):
-                raise ApiError(400, str(request.error))
-            if request.error:
-                raise ApiError(503 if stepper.failure else 500, str(request.error))
-        if any(request.aborted for request in call.requests):
+        if job.failure:
+            raise ApiError(503, job.failure)
+        for output in job.outputs:
+            if isinstance(output.error, ConstraintError):
+                raise ApiError(400, str(output.error))
+            if output.error:
+                raise ApiError(503 if stepper.failure else 500, str(output.error))
+        if any(output.aborted for output in job.outputs):
             raise ApiError(CLIENT_LEFT, "The client has left.")
 
     async def events() -> AsyncIterator[str]:

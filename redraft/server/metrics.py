@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from redraft.runtime.core import EngineCore
-from redraft.runtime.request import Request
+from redraft.runtime.outputs.stream import OutputStream
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
@@ -43,11 +43,13 @@ class Metrics:
     def refused(self, requests: int) -> None:
         self._requests.labels("queue_full").inc(requests)
 
-    def ended(self, request: Request) -> None:
-        last = request.chunks[-1] if request.chunks else None
-        if last is None or (stats := last.stats) is None:
-            self._requests.labels("error" if request.error else "cancelled").inc()
+    def ended(self, output: OutputStream) -> None:
+        if not output.finished:
+            self._requests.labels("error" if output.error else "cancelled").inc()
             return
+        (last,) = output.chunks(start=output.chunk_count - 1)
+        stats = last.stats
+        assert stats is not None
         self._requests.labels(last.finish_reason).inc()
         for name, counter in self._tokens.items():
             counter.inc(getattr(stats, name))

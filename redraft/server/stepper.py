@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from redraft.errors import EngineError
 from redraft.runtime.core import EngineCore
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.runtime.request import Request
 from redraft.server.errors import ApiError, queue_full
 from redraft.server.metrics import Metrics
@@ -18,9 +18,10 @@ _log = logging.getLogger("redraft.server")
 class Job:
     """The requests of one HTTP call."""
 
-    requests: list[Request]
+    outputs: list[OutputStream]
     wake: Callable[[], object]  # called from the stepper's thread, when there is news
     streams: bool
+    failure: str | None = None  # why the engine died under it
     tokens: int = 0
     ended: bool = False
 
@@ -58,24 +59,23 @@ class Stepper:
             self.metrics.refused(count)
             raise queue_full()
 
-    def submit(self, job: Job) -> None:
-        count = len(job.requests)
-        if count > self._capacity:
+    def submit(self, requests: list[Request], wake: Callable[[], object], *, streams: bool) -> Job:
+        if len(requests) > self._capacity:
             message = f"This server takes at most {self._capacity} choices at once. Ask for fewer."
             raise ApiError(400, message, param="n")
         with self._changed:
-            self.check_room(count)
+            self.check_room(len(requests))
+            job = Job([self._core.add(request) for request in requests], wake, streams)
             self._jobs.append(job)
-            for request in job.requests:
-                self._core.add(request)
             self._changed.notify()
+        return job
 
     def abort(self, job: Job) -> None:
-        for request in job.requests:
-            self._core.abort(request)
+        for output in job.outputs:
+            self._core.abort(output)
 
     def _live(self) -> int:
-        return sum(not request.done for job in list(self._jobs) for request in job.requests)
+        return sum(not output.done for job in list(self._jobs) for output in job.outputs)
 
     def _run(self) -> None:
         try:
@@ -95,13 +95,13 @@ class Stepper:
         """Wake the callers that have news."""
         with self._changed:
             for job in self._jobs:
-                tokens = sum(len(request.chunks) for request in job.requests)
+                tokens = sum(output.chunk_count for output in job.outputs)
                 grew, job.tokens = tokens > job.tokens, tokens
-                if any(request.error for request in job.requests):
+                if any(output.error for output in job.outputs):
                     self.abort(job)
-                if all(request.done for request in job.requests):
-                    for request in job.requests:
-                        self.metrics.ended(request)
+                if all(output.done for output in job.outputs):
+                    for output in job.outputs:
+                        self.metrics.ended(output)
                     job.ended = True
                 if job.ended or (grew and job.streams):
                     job.wake()
@@ -111,8 +111,7 @@ class Stepper:
         with self._changed:
             self._failure = f"The engine has failed ({type(cause).__name__}). Restart the server."
             for job in self._jobs:
-                for request in job.requests:
-                    request.fail(EngineError(self.failure))
+                job.failure = self.failure
                 job.ended = True
                 job.wake()
             self._jobs = []

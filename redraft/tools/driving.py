@@ -4,36 +4,37 @@ import torch
 
 from redraft.runtime.core import EngineCore
 from redraft.runtime.inputs.prompts import make_request
-from redraft.runtime.outputs.results import Completion
+from redraft.runtime.outputs.results import Completion, Scores
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.runtime.params import SamplingParams
 from redraft.runtime.request import Request
-from redraft.runtime.worker.batch import Scores
 
 
 def complete(core: EngineCore, prompt: list[int], params: SamplingParams) -> Completion:
-    return _finished(core, make_request(prompt, params, core.manifest, core.tokenizer)).completion()
+    request = make_request(prompt, params, core.manifest, core.tokenizer)
+    return _run(core, request).completion()
 
 
 def complete_unaided(core: EngineCore, prompt: list[int], params: SamplingParams) -> Completion:
     """With the engine's own drafter, and no n-grams beside it."""
-    request = Request(prompt, params, core.manifest, core.tokenizer, uses_ngrams=False)
-    return _finished(core, request).completion()
+    return _run(core, Request(prompt, params, uses_ngrams=False)).completion()
 
 
 def score(core: EngineCore, tokens: list[int]) -> Scores:
     """The logits after each token, and its state after each layer."""
-    request = _finished(core, Request(tokens, SamplingParams(), core.manifest, None, scored=True))
-    logits, states = zip(*request.scores.values(), strict=True)
-    return Scores(torch.cat(logits), torch.cat(states, dim=1))
+    chunks = _run(core, Request(tokens, SamplingParams(), scored=True)).scores()
+    logits = torch.cat([chunk.logits for chunk in chunks])
+    layer_states = torch.cat([chunk.layer_states for chunk in chunks], dim=1)
+    return Scores(logits, layer_states)
 
 
-def _finished(core: EngineCore, request: Request) -> Request:
-    core.add(request)
+def _run(core: EngineCore, request: Request) -> OutputStream:
+    stream = core.add(request)
     try:
-        while not request.done:
+        while not stream.done:
             core.step()
     finally:
-        core.abort(request)
-    if request.error:
-        raise request.error
-    return request
+        core.abort(stream)
+    if stream.error:
+        raise stream.error
+    return stream

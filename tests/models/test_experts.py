@@ -9,6 +9,7 @@ from redraft.format.manifest import Manifest
 from redraft.plugins import experts
 from redraft.plugins.quantized import quantize
 from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.step_cost import Sparsity, StepCost
 from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.shapes import Padding, Shape, Stages
@@ -81,7 +82,7 @@ def test_the_price_of_a_tree_follows_the_experts_that_it_wakes(manifest):
         return 0.2 + 0.002 * nodes + 16 / 2 * (1 - (1 - 2 / 16) ** nodes)
 
     cost = StepCost(Padding(manifest, Cpu()), Sparsity.of(manifest))
-    requests = [Request([1], SamplingParams(), manifest, None)]
+    requests = [RequestState(Request([1], SamplingParams()), manifest, None)]
     assert cost.prices(requests, 0).of(4) > 2 * cost.prices(requests, 0).plain  # before any step
     for nodes in [1, 2, 4, 16, 8] * 60:
         cost.record(Shape("decode", 0, 1, nodes, 16, Stages()), seconds(nodes))

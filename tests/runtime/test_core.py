@@ -12,7 +12,7 @@ import torch
 
 from redraft import RedraftError, SamplingParams
 from redraft.runtime.outputs.text import Detokenizer
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from tests.support import engines, reference, tiny
 from tests.support.controls import CONTROLS, PROMPT, settings
 
@@ -58,7 +58,7 @@ def test_each_field_of_a_request_has_one_writer(model, tmp_path, monkeypatch):
             writers[name].add(Path(caller.co_filename).name)
         object.__setattr__(request, name, value)
 
-    monkeypatch.setattr(Request, "__setattr__", note_writer)
+    monkeypatch.setattr(RequestState, "__setattr__", note_writer)
     engine.generate(PROMPTS, PARAMS)
     engines.score(engine, PROMPT)
     assert writers["cached"] == {"scheduler.py"}
@@ -140,7 +140,7 @@ def test_a_row_that_moves_into_an_overflowed_ones_place_is_whole(engine, expecte
         return result
 
     monkeypatch.setattr(worker, "collect", collect)
-    monkeypatch.setattr(Request, "stop_speculating", lambda request: None)
+    monkeypatch.setattr(RequestState, "stop_speculating", lambda request: None)
     assert texts(engine.generate(PROMPTS, PARAMS)) == expected and len(spoilt) == 3
 
 

@@ -136,15 +136,15 @@ def test_abandoned_streams_free_their_slots(engine, expected):
 
 def test_cancelled_requests_do_not_pile_up_behind_one_that_waits(reciter):
     core, params = engines.core_of(reciter), SamplingParams(tree_size=1)
-    requests = [Request([1], params, core.manifest, None) for _ in range(engines.BATCH + 31)]
-    for index, request in enumerate(requests):
-        core.add(request)
+    streams = []
+    for index in range(engines.BATCH + 31):
+        streams.append(core.add(Request([1], params)))
         core.step()
         if index > engines.BATCH:
-            core.abort(request)
+            core.abort(streams[-1])
     assert len(core._scheduler.waiting) == 2
-    for request in requests:
-        core.abort(request)
+    for stream in streams:
+        core.abort(stream)
 
 
 def test_more_open_streams_than_slots(engine, expected):

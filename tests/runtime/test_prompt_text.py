@@ -13,7 +13,7 @@ import redraft
 from redraft import SamplingParams
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import ContextError, PromptError
-from redraft.runtime.outputs.stop_automaton import StopAutomaton
+from redraft.runtime.outputs.stop_automaton import StopAutomaton, automaton_for
 from redraft.runtime.outputs.text import StopStrings
 from tests.support import engines, text, tiny
 from tests.support.text import say
@@ -63,7 +63,7 @@ def test_a_stop_string_with_a_special_token(skipper, prompt, settings, count, wr
     st.lists(st.text("ab", min_size=1, max_size=6), min_size=1, max_size=6),
 )
 def test_stops_that_are_passed_over_hide_no_later_one(parts, stops):
-    matcher, shown, whole = StopStrings(stops), "", ""
+    matcher, shown, whole = StopStrings(automaton_for(tuple(stops)) if stops else None), "", ""
     for part, armed in parts:
         shown += matcher.push(part, armed=armed)
         starts = [(whole + part).find(s, max(0, len(whole) - len(s) + 1)) for s in stops if armed]
@@ -77,11 +77,11 @@ def test_stops_that_are_passed_over_hide_no_later_one(parts, stops):
 @pytest.mark.parametrize("written", ["a" * 3000, ("a" * 900 + "b") * 3, "ab" * 1500], ids=len)
 def test_the_cost_of_a_token_does_not_grow_with_the_stop_strings(written):
     stops = [f"{start * 990}{index:02}"[-1000:] for index in range(32) for start in ("a", "ab")]
-    matcher = StopStrings(stops)
+    matcher = StopStrings(automaton_for(tuple(stops)) if stops else None)
     with mock.patch.object(
         StopAutomaton, "_child", autospec=True, side_effect=StopAutomaton._child
     ) as look_up:
-        StopStrings(stops)  # as for another sample
+        StopStrings(automaton_for(tuple(stops)) if stops else None)  # as for another sample
         shown = "".join(matcher.push(letter, armed=True) for letter in written)
     assert shown + matcher.flush() == written
     assert len(written) <= look_up.call_count <= 2 * len(written)

@@ -12,9 +12,9 @@ from redraft.runtime.scheduler import Scheduler
 class Job:
     seq_slot: int = -1
     cached: int = 0
-    prefix_hit: int | None = None
     needs_every_logit: bool = False
     decoding: bool = False
+    done: bool = False
 
 
 @given(
@@ -24,34 +24,40 @@ def test_rows_stay_packed_and_the_moves_carry_each_cache_along(events):
     scheduler, cache = Scheduler(3), {}
     for event, number in events:
         if event == "arrive":
-            scheduler.waiting.append(Job())
-        elif event == "read" and (job := scheduler.next_prefill()):
-            job.decoding = True
-            scheduler.finish_prefill()
+            scheduler.add(Job(cached=number))
         elif event == "leave" and scheduler.rows:
-            del cache[row := number % len(scheduler.rows)]
-            for source, target in scheduler.remove(row):
-                assert target not in cache
-                cache[target] = cache.pop(source)
-        if job := scheduler.admit():
-            cache[len(scheduler.rows) - 1] = job
+            scheduler.rows[number % len(scheduler.rows)].done = True
+
+        schedule = scheduler.schedule()
+        for freed in schedule.freed_rows:
+            assert cache.pop(freed.row) in schedule.ended
+            for move in freed.moves:
+                assert move.target not in cache and move.cached == cache[move.source].cached
+                cache[move.target] = cache.pop(move.source)
+        if schedule.admitted:
+            cache[len(scheduler.rows) - 1] = schedule.admitted
+        if schedule.prefill:
+            scheduler.advance(schedule.prefill, number)
+            if event == "read":
+                schedule.prefill.decoding = True
+                scheduler.finish_prefill()
 
         rows = scheduler.rows
         assert cache == dict(enumerate(rows))
         assert [job.decoding for job in rows] == [i < scheduler.decoding for i in range(len(rows))]
-        assert (
-            len({job.seq_slot for job in rows} & {0, 1, 2}) == len(rows) <= scheduler.decoding + 1
-        )
+        assert len({job.seq_slot for job in rows} & {0, 1, 2}) == len(rows)
+        assert len(rows) <= scheduler.decoding + 1
 
 
 def test_a_prompts_chunks_alternate_with_decode_steps():
-    scheduler = Scheduler(2)
-    scheduler.waiting.extend([Job(), Job()])
-    first = scheduler.admit()
-    assert [scheduler.next_prefill() for _ in range(2)] == [first, first]
+    scheduler, first, second = Scheduler(2), Job(), Job()
+    scheduler.add(first)
+    scheduler.add(second)
+    assert [scheduler.schedule().prefill for _ in range(2)] == [first, first]
     scheduler.finish_prefill()
-    second = scheduler.admit()
-    assert [scheduler.next_prefill() for _ in range(4)] == [None, second, None, second]
+    schedules = [scheduler.schedule() for _ in range(4)]
+    assert [schedule.prefill for schedule in schedules] == [None, second, None, second]
+    assert [schedule.decode for schedule in schedules] == [[first], [], [first], []]
 
 
 BLOCK, LOOKAHEAD, LONGEST = 4, 3, 24
@@ -63,7 +69,6 @@ class Tenant:
     length: int
     seq_slot: int = -1
     cached: int = 0
-    prefix_hit: int | None = None
     needs_every_logit: bool = False
     blocks: list = field(default_factory=list)
     cancelled: bool = False
@@ -84,26 +89,23 @@ class Simulation:
 
     def step(self, accepted):
         scheduler = self.scheduler
-        for tenant in [tenant for tenant in scheduler.rows if tenant.done]:
-            scheduler.remove(scheduler.rows.index(tenant))
-        while scheduler.waiting and scheduler.waiting[0].done:
-            scheduler.waiting.popleft()
-        while newest := scheduler.to_preempt():
-            assert len(scheduler.rows) > 1
-            scheduler.remove(scheduler.rows.index(newest))
-            scheduler.waiting.appendleft(newest)
-            self.preempted += 1
-        if admitted := scheduler.admit():
-            self.hits += admitted.cached > 0
-        while self.manager.uncleared:
-            self.pool[self.manager.uncleared.pop()] = [None] * BLOCK
-        if tenant := scheduler.next_prefill():
+        running = [tenant for tenant in scheduler.rows if not tenant.done]
+        finished = len(scheduler.rows) - len(running)
+        schedule = scheduler.schedule()
+        preempted = len(schedule.freed_rows) - finished
+        assert not running or preempted < len(running)  # the oldest always runs
+        self.preempted += preempted
+        if schedule.admitted and schedule.admitted.cached:
+            self.hits += 1
+        for block in schedule.new_blocks:
+            self.pool[block] = [None] * BLOCK
+        if tenant := schedule.prefill:
             self.write(tenant, min(tenant.cached + 5, len(tenant.tokens)), spare=0)
             if tenant.cached == len(tenant.tokens):
                 scheduler.finish_prefill()
                 tenant.tokens.append(0)
         else:
-            for tenant in scheduler.rows[: scheduler.decoding]:
+            for tenant in schedule.decode:
                 tenant.tokens += [0] * accepted
                 self.write(tenant, len(tenant.tokens) - 1, spare=LOOKAHEAD - accepted)
         holders = Counter(block for tenant in scheduler.rows for block in tenant.blocks)
@@ -130,7 +132,7 @@ def test_no_block_is_leaked_or_written_while_shared_and_no_request_starves(event
     for event in events:
         if isinstance(event, tuple):
             tenants.append(Tenant([t for t in event[0] for _ in range(event[1])], LONGEST))
-            simulation.scheduler.waiting.append(tenants[-1])
+            simulation.scheduler.add(tenants[-1])
         elif isinstance(event, int):
             simulation.step(accepted=event)
         elif tenants:
@@ -139,7 +141,7 @@ def test_no_block_is_leaked_or_written_while_shared_and_no_request_starves(event
     for tenant in tenants:
         for _ in range(3 * LONGEST):
             if not tenant.done:
-                simulation.scheduler.waiting.append(Tenant([1], LONGEST))
+                simulation.scheduler.add(Tenant([1], LONGEST))
                 simulation.step(accepted=1)
         assert tenant.done
     for latecomer in [*simulation.scheduler.rows, *simulation.scheduler.waiting]:
@@ -167,11 +169,5 @@ def test_idle_blocks_are_kept_and_evicted_oldest_first():
         manager.release(tenant)
         return hit
 
-    assert [visit(token) for token in (1, 2, 3, 4, 1, 5, 3, 4, 1, 2)] == [0] * 4 + [
-        4,
-        0,
-        4,
-        4,
-        4,
-        0,
-    ]
+    hits = [visit(token) for token in (1, 2, 3, 4, 1, 5, 3, 4, 1, 2)]
+    assert hits == [0, 0, 0, 0, 4, 0, 4, 4, 4, 0]

@@ -15,6 +15,7 @@ import redraft
 from redraft.format import checksums
 from redraft.plugins.cpu import library
 from redraft.runtime.inputs.prompts import make_request
+from redraft.runtime.request_state import RequestState
 from tests.support import engines, reference
 
 
@@ -45,7 +46,8 @@ def test_telemetry_is_turned_off_whoever_imported_the_library(engine_folder):
 def test_requests_share_their_stop_tokens(reciter):
     core, params = engines.core_of(reciter), redraft.SamplingParams(stop_token_ids=range(99))
     first, second = (make_request(text, params, core.manifest, core.tokenizer) for text in "ab")
-    assert first._stop_tokens is second._stop_tokens
+    states = [RequestState(request, core.manifest, core.tokenizer) for request in (first, second)]
+    assert states[0].output._stop_tokens is states[1].output._stop_tokens
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnxruntime"])

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer as Inner
 from tokenizers import decoders, models
 
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
+from redraft.runtime.outputs.stop_automaton import automaton_for
 from redraft.runtime.outputs.text import Detokenizer, StopStrings
 from tests.support import tiny
 
@@ -68,7 +69,7 @@ def test_work_per_token_is_bounded(byte_level, token):
     st.lists(st.text("ab", min_size=1, max_size=5), max_size=3),
 )
 def test_stop_strings_match_a_search_of_the_whole_text(parts, stops):
-    matcher, shown, text = StopStrings(stops), "", ""
+    matcher, shown, text = StopStrings(automaton_for(tuple(stops)) if stops else None), "", ""
     for part in parts:
         shown, text = shown + matcher.push(part, armed=True), text + part
         if found := [text.find(stop) for stop in stops if stop in text]:

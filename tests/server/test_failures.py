@@ -43,7 +43,7 @@ def test_a_client_that_leaves_frees_its_slot_within_a_step(engine, stream):
             wait_until(lambda: gate.launches == 3)
             (request,) = core._scheduler.rows
             assert metrics(server)["cache_use_ratio"] > 0
-        wait_until(lambda: request.aborted)
+        wait_until(lambda: request.stream.aborted)
         gate.open()
         wait_until(lambda: not core.stats().busy)
         assert gate.launches <= 4 and metrics(server)["requests_total cancelled"] == 1

@@ -9,6 +9,7 @@ import transformers
 
 from redraft import SamplingParams
 from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from redraft.runtime.worker.batch import Chain
@@ -42,7 +43,7 @@ def chain_engine(kind, backend, tmp_path_factory):
 
 def drafts_of(engine, monkeypatch):
     """A list that fills with each text so far, and the tree and scores that were drafted for it."""
-    found, accept, buffers = [], Request.accept, engines.runner_of(engine).buffers
+    found, accept, buffers = [], RequestState.accept, engines.runner_of(engine).buffers
     largest = engines.core_of(engine).manifest.signature.largest
 
     def note(request, output):
@@ -54,7 +55,7 @@ def drafts_of(engine, monkeypatch):
         found.append((request.tokens + output.tokens, paths, output.node_scores))
         accept(request, output)
 
-    monkeypatch.setattr(Request, "accept", note)
+    monkeypatch.setattr(RequestState, "accept", note)
     return found
 
 
@@ -134,11 +135,10 @@ def test_long_prompts_shared_prefixes_and_preemption(chain_engine, kind, monkeyp
 
 def test_the_cache_keeps_up_through_steps_that_draft_nothing(chain_engine, kind, monkeypatch):
     core, case = engines.core_of(chain_engine), EXPECTED["unseen"]
-    core.add(
-        request := Request(case["prompt"], params_for("unseen", tree_size=1), core.manifest, None)
-    )
-    while request.generated < 20:
+    stream = core.add(Request(case["prompt"], params_for("unseen", tree_size=1)))
+    while stream.chunk_count < 20:
         core.step()
+    (request,) = core._scheduler.rows
     request.tree_size = 5
     core.step()  # on a GPU a plain step is still under way
     drafts = drafts_of(chain_engine, monkeypatch)

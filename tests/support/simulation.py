@@ -5,6 +5,7 @@ import random
 
 from redraft import SamplingParams
 from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.policy import Speculator
 from redraft.runtime.worker.batch import Chain, Output, StepResult
@@ -17,7 +18,7 @@ PROMISE = [0.0, *(math.log(p) for p in (0.6, 0.35, 0.2, 0.1, 0.05, 0.03, 0.02))]
 def started(manifest, count=1, tree_size=None, drafter=None):
     speculator = Speculator(manifest, Padding(manifest, Cpu()), drafter)
     params = SamplingParams(tree_size=tree_size)
-    requests = [Request([1], params, manifest, None) for _ in range(count)]
+    requests = [RequestState(Request([1], params), manifest, None) for _ in range(count)]
     for slot, request in enumerate(requests):
         request.seq_slot = slot
         speculator.start(request, Output(1, True, [0]))

@@ -147,7 +147,7 @@ def _request(manifest, rng):
     params = SamplingParams(**rng.choice(_SETTINGS), **settings)
     constraint = _AnyText() if rng.random() < _CONSTRAINED else None
     prompt = rng.choices(range(_VOCABULARY), k=length)
-    return Request(prompt, params, manifest, None, constraint=constraint)
+    return Request(prompt, params, constraint=constraint)
 
 
 def _counts(call, stage_rows):

@@ -39,10 +39,16 @@ def test_contenders_take_turns_and_the_figures_are_totals():
 def test_no_contender_finds_the_prompt_cached(model, tmp_path):
     engine = engines.engine_for(model, tmp_path, "torch", kv_cache="paged")
     core, prompt = engines.core_of(engine), [*range(40)]
-    with mock.patch.object(core, "add", wraps=core.add) as add:
+    streams, add = [], core.add
+
+    def note_stream(request):
+        streams.append(add(request))
+        return streams[-1]
+
+    with mock.patch.object(core, "add", note_stream):
         for tree_size in (1, None):
             timed(core, tree_size)(prompt, SamplingParams(max_tokens=2))
-    assert {call.args[0].prefix_hit for call in add.call_args_list} == {0}
+    assert {stream.cached_tokens for stream in streams} == {0}
 
 
 def test_all_contenders_write_the_same_text(engine_folder, tmp_path):

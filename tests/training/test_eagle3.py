@@ -14,7 +14,7 @@ import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.hub import locate
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from redraft.training import data, hardware, selfplay, taps, train
@@ -93,7 +93,9 @@ def test_training_computes_what_the_engine_computes(
     folder = engines.build(checkpoint, tmp_path / "engine", "torch", trained[0], **tree)
     with (
         redraft.Engine(folder) as engine,
-        mock.patch.object(Request, "accept", autospec=True, side_effect=Request.accept) as accept,
+        mock.patch.object(
+            RequestState, "accept", autospec=True, side_effect=RequestState.accept
+        ) as accept,
     ):
         (done,) = engine.generate([prompt], SamplingParams(max_tokens=1, tree_size=depth + 1))
 

@@ -9,7 +9,7 @@ import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.drafters.redrafter_files import StoredDrafter
 from redraft.checkpoints.hub import locate
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.training import data, hardware
 from redraft.training.corpus import Corpus, answers_of
 from redraft.training.fitting import Fitting
@@ -97,7 +97,9 @@ def test_training_computes_what_the_engine_computes(model, checkpoint, data_dir,
     )
     with (
         redraft.Engine(folder) as engine,
-        mock.patch.object(Request, "accept", autospec=True, side_effect=Request.accept) as accept,
+        mock.patch.object(
+            RequestState, "accept", autospec=True, side_effect=RequestState.accept
+        ) as accept,
     ):
         (done,) = engine.generate([prompt], SamplingParams(max_tokens=1, tree_size=4))
 

@@ -12,8 +12,8 @@ from redraft.runtime.constraints.answer import Answer
 from redraft.runtime.constraints.constraint import Constraint
 from redraft.runtime.constraints.json_rules import JsonCursor, JsonRules
 from redraft.runtime.inputs.encoding import NO_TOKENIZER, Encoded, Prompt, encode, outside
-from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name
-from redraft.runtime.request import Request, stop_tokens
+from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name, stop_tokens
+from redraft.runtime.request import Request
 
 _DEFAULTS = SamplingParams()
 # The settings that need each optional input. An engine that an earlier release built may lack one.
@@ -62,8 +62,9 @@ def request_for(
     params: SamplingParams,
     manifest: Manifest,
     tokenizer: Tokenizer | None,
-    spelt: Collection[int] = (),
+    shown_special_tokens: Collection[int] = (),
     json_rules: JsonRules | None = None,  # for the JSON within a grammar
+    sample: int = 0,
 ) -> Request:
     """For a prompt and settings that have been checked."""
     constraint = None
@@ -74,13 +75,12 @@ def request_for(
     return Request(
         prompt.tokens,
         params,
-        manifest,
-        tokenizer,
-        is_reply=prompt.is_reply,
+        virtual=prompt.virtual,
         constraint=constraint,
         salt=prompt.salt,
-        spelt=spelt,
-        virtual=prompt.virtual,
+        sample=sample,
+        is_reply=prompt.is_reply,
+        shown_special_tokens=shown_special_tokens,
     )
 
 

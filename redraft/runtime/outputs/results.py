@@ -1,7 +1,10 @@
 """What a request gives back."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FinishReason = Literal["stop", "length"]
 
@@ -53,3 +56,10 @@ class Chunk:
     finish_reason: FinishReason | None = None  # on the last chunk, as are the stats
     stats: Stats | None = None
     prompt_logprobs: list[TokenLogprobs | None] | None = None  # on the first chunk
+
+
+class Scores(NamedTuple):
+    """What a scored request gives for each of its tokens, in the place of chunks."""
+
+    logits: "Tensor"  # [tokens, V]
+    layer_states: "Tensor"  # [layers + 1, tokens, H]

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
-from redraft.runtime.outputs.stop_automaton import automaton_for
+from redraft.runtime.outputs.stop_automaton import StopAutomaton
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 _CHARACTER_BYTES = 4
@@ -16,9 +17,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        ordinary = [token for token in prompt if token not in tokenizer.special_tokens]
-        tails = (ordinary[-size:] for size in range(1, _CHARACTER_BYTES + 1))
-        self._restart(next((t for t in tails if _UNFINISHED not in tokenizer.decode(t)), []))
+        self._restart(_context_of(prompt, tokenizer))
 
     def push(self, token: int) -> str:
         """Return the whole characters that `token` adds."""
@@ -43,15 +42,27 @@ class Detokenizer:
         return self._tokenizer.decode(self._window)[self._shown :]
 
     def _restart(self, context: list[int]) -> None:
-        self._window, self._context = context, len(context)
-        self._shown = len(self._tokenizer.decode(context))
+        self._window = context
+        self._context = len(context)  # the window's first tokens, whose text has been shown
+        self._shown = len(self._tokenizer.decode(context))  # characters of the window's text
+
+
+def _context_of(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    """The prompt's shortest tail that decodes to whole characters, less its special tokens."""
+    ordinary = (token for token in reversed(prompt) if token not in tokenizer.special_tokens)
+    tail: list[int] = []
+    for token in islice(ordinary, _CHARACTER_BYTES):
+        tail.insert(0, token)
+        if _UNFINISHED not in tokenizer.decode(tail):
+            return tail
+    return []
 
 
 class StopStrings:
     """Passes text through, holding back whatever may turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._automaton = automaton_for(tuple(stops)) if stops else None
+    def __init__(self, automaton: StopAutomaton | None) -> None:
+        self._automaton = automaton
         self._state = 0
         self._held: deque[str] = deque()  # what each character shows: nothing, in a special token
         self.found = False

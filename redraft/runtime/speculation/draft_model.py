@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from redraft.format.manifest import Manifest
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Budget, Proposal
 from redraft.runtime.speculation.stepwise import Feed, StepwiseDrafter
 from redraft.runtime.worker.batch import Batch, ClearRow, MoveRow, Place
@@ -17,7 +17,7 @@ from redraft.runtime.worker.worker import Worker
 class _Held(NamedTuple):
     """What one row of the draft model's cache holds: some of a request's text, then a draft."""
 
-    request: Request | None = None
+    request: RequestState | None = None
     known: int = 0
     drafted: Sequence[int] = ()
 
@@ -34,7 +34,7 @@ class DraftModel:
         self._drafter = StepwiseDrafter(worker, manifest.draft_len, draft_model=True)
         self._rows = [_Held()] * manifest.max_batch_size
 
-    def propose(self, requests: Sequence[Request], budgets: Mapping[int, Budget]) -> Proposal:
+    def propose(self, requests: Sequence[RequestState], budgets: Mapping[int, Budget]) -> Proposal:
         for row, request in enumerate(requests):
             self._follow(request, row)
         for row in range(len(requests), len(self._rows)):
@@ -64,7 +64,7 @@ class DraftModel:
     def reset(self) -> None:
         self._rows = [_Held()] * len(self._rows)
 
-    def _follow(self, request: Request, row: int) -> None:
+    def _follow(self, request: RequestState, row: int) -> None:
         """Requests change rows as others leave, and what is cached for one must follow it."""
         if self._rows[row].request is request:
             return
@@ -75,7 +75,7 @@ class DraftModel:
                 self._rows[row], self._rows[source] = held, _Held()
                 return
 
-    def _catch_up(self, request: Request, row: int, budget: Budget) -> bool:
+    def _catch_up(self, request: RequestState, row: int, budget: Budget) -> bool:
         """Prefill what the cache lacks. Return whether the first call can take the rest.
 
         One chunk a step, so as not to stall the others, unless the tree's size is fixed. Each token

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.worker.batch import Chain
 
 
@@ -20,7 +20,7 @@ class Proposal(NamedTuple):
 
 
 class HostDrafter(Protocol):
-    def propose(self, requests: Sequence[Request], budgets: Mapping[int, Budget]) -> Proposal:
+    def propose(self, requests: Sequence[RequestState], budgets: Mapping[int, Budget]) -> Proposal:
         """Propose for the rows that have a budget. `requests` are rows 0 to B-1."""
 
     def reset(self) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Budget, Proposal
 from redraft.runtime.worker.batch import Chain
 
@@ -21,13 +21,13 @@ class NgramDrafter:
         self._chains = chains
         self._indexes: dict[int, NgramIndex] = {}  # by slot
 
-    def propose(self, requests: Sequence[Request], budgets: Mapping[int, Budget]) -> Proposal:
+    def propose(self, requests: Sequence[RequestState], budgets: Mapping[int, Budget]) -> Proposal:
         chains = {}
         for row, budget in budgets.items():
             slot, tokens = requests[row].seq_slot, requests[row].tokens
             if slot not in self._indexes or self._indexes[slot].tokens is not tokens:
                 self._indexes[slot] = NgramIndex(tokens)
-            count = self._chains if requests[row].uses_ngrams else 0
+            count = self._chains if requests[row].request.uses_ngrams else 0
             chains[row] = self._indexes[slot].chains(count, budget.length)
         return Proposal(chains)
 

@@ -14,7 +14,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from redraft.format.manifest import Manifest
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Budget, HostDrafter, Proposal
 from redraft.runtime.speculation.host_tree import Node, host_tree, merge
 from redraft.runtime.speculation.ngrams import NgramDrafter
@@ -68,7 +68,7 @@ class _Payoff:
 
 
 class _Step(NamedTuple):
-    requests: Sequence[Request]
+    requests: Sequence[RequestState]
     batch: Batch
     proposal: Proposal
 
@@ -90,13 +90,13 @@ class Speculator:
         self._reflection: Callable[[], None] | None = None
         self._choices = 0
 
-    def drafts_after_prefill(self, request: Request, batch: int) -> bool:
+    def drafts_after_prefill(self, request: RequestState, batch: int) -> bool:
         return self._in_graph and bool(self._rows_to_draft([request], batch))
 
-    def start(self, request: Request, prefill: Output) -> None:
+    def start(self, request: RequestState, prefill: Output) -> None:
         self._records[request.seq_slot] = _Record(prefill.node_scores, prefill.node_paths)
 
-    def decode_batch(self, requests: Sequence[Request]) -> Batch:
+    def decode_batch(self, requests: Sequence[RequestState]) -> Batch:
         records = [self._records[request.seq_slot] for request in requests]
         drafted = self._rows_to_draft(requests, len(requests))
         proposal, chains = self._propose(requests, drafted)
@@ -177,7 +177,7 @@ class Speculator:
         payoff.gain += (1 - math.exp(-payoff.pause / MEMORY)) * (best - payoff.gain)
         payoff.pause = 0
 
-    def _merge(self, request: Request, record: _Record, chains: Iterable[Chain]) -> list[Node]:
+    def _merge(self, request: RequestState, record: _Record, chains: Iterable[Chain]) -> list[Node]:
         if request.tree_size == 1 or self._max_nodes == 1:
             return [Node((), 0.0, request.constraint)]
         drafts = _scored_paths(chains)
@@ -185,13 +185,13 @@ class Speculator:
             drafts[path] = max(score, drafts.get(path, score))
         return merge(drafts, request.constraint, self._draft_len)
 
-    def _rows_to_draft(self, requests: Sequence[Request], batch: int) -> list[int]:
+    def _rows_to_draft(self, requests: Sequence[RequestState], batch: int) -> list[int]:
         """Every row pays for the widest tree, so those with no fixed size draft together."""
         free_size = self._max_nodes if self._payoffs[batch].is_due else 1
         return [row for row, r in enumerate(requests) if (r.tree_size or free_size) > 1]
 
     def _propose(
-        self, requests: Sequence[Request], drafted: list[int]
+        self, requests: Sequence[RequestState], drafted: list[int]
     ) -> tuple[Proposal, dict[int, list[Chain]]]:
         """What the host's drafter proposed, and each row's best chains with the n-grams'."""
         whole = Budget(self._draft_len, None)
@@ -213,7 +213,7 @@ class Speculator:
         return proposal, chains
 
     def _budget(
-        self, requests: Sequence[Request], request: Request, matches: list[Chain]
+        self, requests: Sequence[RequestState], request: RequestState, matches: list[Chain]
     ) -> Budget | None:
         length = min(self._draft_len, (request.tree_size or self._max_nodes) - 1)
         if request.tree_size is not None:
@@ -226,7 +226,9 @@ class Speculator:
         break_even = pace * (prices.draft_call + prices.next_node)
         return Budget(length, break_even / self._records[request.seq_slot].calibration)
 
-    def _best_size(self, requests: Sequence[Request], records: list[_Record], drafted: int) -> int:
+    def _best_size(
+        self, requests: Sequence[RequestState], records: list[_Record], drafted: int
+    ) -> int:
         pairs = list(zip(requests, records, strict=True))
         least = max(min(request.tree_size or 1, len(record.expected)) for request, record in pairs)
         free = [(request, record) for request, record in pairs if request.tree_size is None]

@@ -8,7 +8,7 @@ import numpy as np
 
 from redraft.format.manifest import Manifest
 from redraft.runtime.params import is_sampled
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.worker.shapes import Padding, Shape, Stages
 
 
@@ -100,13 +100,13 @@ class StepCost:
         self._pace: float | None = None
         self._draft_call_share: float | None = None  # of a plain step
 
-    def prices(self, requests: Sequence[Request], drafted: int) -> Prices:
+    def prices(self, requests: Sequence[RequestState], drafted: int) -> Prices:
         """Those that were asked for while a step ran are ready when the next is planned."""
         if (key := (drafted, *requests)) not in self._prices:
             self._prices[key] = self._work_out(requests, drafted)
         return self._prices[key]
 
-    def _work_out(self, requests: Sequence[Request], drafted: int) -> Prices:
+    def _work_out(self, requests: Sequence[RequestState], drafted: int) -> Prices:
         shape = self._shape(requests, drafted)
         loads = [self._load(shape, nodes) for nodes in (1, 2, 3)]
         one = self._of(loads[0])
@@ -122,7 +122,7 @@ class StepCost:
         woken = self._sparsity.woken(all_nodes) - 1 if self._sparsity else 0.0
         return [woken, *[max(all_nodes - knee, 0) for knee in self._knees]]
 
-    def record_draft_call(self, requests: Sequence[Request], seconds: float) -> None:
+    def record_draft_call(self, requests: Sequence[RequestState], seconds: float) -> None:
         assert self._pace is not None
         share = seconds / self._pace / self._of(self._load(self._shape(requests, 0), 1))
         before = self._draft_call_share or share
@@ -152,7 +152,7 @@ class StepCost:
     def _of(self, load: Sequence[float]) -> float:
         return sum(map(mul, self._terms, load))
 
-    def _shape(self, requests: Sequence[Request], drafted: int) -> Shape:
+    def _shape(self, requests: Sequence[RequestState], drafted: int) -> Shape:
         sampled = [request.params for request in requests if is_sampled(request.params)]
         stages = Stages(
             sample_rows=len(sampled),

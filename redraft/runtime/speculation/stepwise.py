@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from redraft.runtime.outputs.results import TokenLogprobs
-from redraft.runtime.request import Request
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Budget, Proposal
 from redraft.runtime.worker.batch import Batch, Chain, Place, StepResult
 from redraft.runtime.worker.worker import Worker
@@ -19,7 +19,7 @@ _BINS, _PRIOR_WEIGHT, _MEMORY = 10, 4.0, 0.99
 class Feed(NamedTuple):
     """Tokens to run in order, after the first `start` of a request's cache."""
 
-    request: Request
+    request: RequestState
     start: int
     tokens: list[int]
 
@@ -46,7 +46,7 @@ class Odds:
 
 @dataclass
 class _Draft:
-    request: Request
+    request: RequestState
     position: int  # of the first draft token
     picks: list[TokenLogprobs] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)

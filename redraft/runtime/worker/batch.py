@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from redraft.runtime.outputs.results import TokenLogprobs
+from redraft.runtime.outputs.results import Scores, TokenLogprobs
 from redraft.runtime.params import SamplingParams
 from redraft.runtime.worker.shapes import Kind, Shape
 
@@ -65,11 +65,6 @@ class Output(NamedTuple):
     node_scores: Sequence[float] = (0.0,)  # of the tree that awaits the next step
     node_paths: Sequence[TokenPath] = ()  # of that tree, if this row's came from the host
     error: Exception | None = None  # of a logits processor
-
-
-class Scores(NamedTuple):
-    logits: Tensor  # [tokens, V]
-    layer_states: Tensor  # [layers + 1, tokens, H]
 
 
 class StepResult(NamedTuple):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from redraft.errors import EngineError
 from redraft.format.manifest import Manifest
+from redraft.runtime.outputs.results import Scores
 from redraft.runtime.params import LogitsProcessor
-from redraft.runtime.worker.batch import Batch, Output, Place, Scores, StepResult
+from redraft.runtime.worker.batch import Batch, Output, Place, StepResult
 from redraft.runtime.worker.buffers import Arrays, StepBuffers
 from redraft.runtime.worker.executors import Executor
 from redraft.runtime.worker.kv_cache.cache import Cache, LinearCache, PagedCache

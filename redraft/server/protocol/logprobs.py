@@ -9,8 +9,8 @@ from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import OptionError
 from redraft.runtime.inputs.encoding import Encoded
 from redraft.runtime.outputs.results import TokenLogprobs
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.request import Request
 from redraft.server.protocol.objects import Json
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
@@ -63,9 +63,10 @@ class Logprobs:
             offset += self._characters(entry.token_id)
         return self._columns([entry.token_id for entry in entries], entries, offsets), offset
 
-    def of_echo(self, request: Request, text: str, count: int) -> Json:
+    def of_echo(self, tokens: Sequence[int], output: OutputStream, text: str, count: int) -> Json:
         """As `of_text`, for a prompt. A tokenizer may have put more before it than `text` has."""
-        tokens, offsets, offset = request.tokens[: request.prompt_length], [], 0
+        offsets = []
+        offset = 0
         for token in tokens:
             offsets.append(min(offset, len(text)))
             if text.startswith(self._special.get(token, ""), offset):
@@ -73,9 +74,9 @@ class Logprobs:
                     not offset and self._bytes_of(token)[:1] == b" " != text[:1].encode()
                 )
                 offset += self._characters(token) - is_added_space
-        return self._columns(tokens, request.prompt_logprobs or (), offsets, count)
+        return self._columns(tokens, output.prompt_logprobs or (), offsets, count)
 
-    def of_prompt(self, request: Request, count: int) -> list[Json | None]:
+    def of_prompt(self, output: OutputStream, count: int) -> list[Json | None]:
         """vLLM's shape. The rank of a token that is not among the likeliest is not known."""
 
         def ranked(entry: TokenLogprobs) -> Json:
@@ -85,7 +86,7 @@ class Logprobs:
                 for t, x in ({entry.token_id: 0.0} | _likeliest(entry, count)).items()
             }
 
-        return [None if entry is None else ranked(entry) for entry in request.prompt_logprobs or ()]
+        return [None if entry is None else ranked(entry) for entry in output.prompt_logprobs or ()]
 
     def _columns(
         self,

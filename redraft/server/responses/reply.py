@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from itertools import count
 
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.server.errors import ApiError
 from redraft.server.parsers.answers import Answer, new_call_id
 from redraft.server.parsers.pieces import Piece
@@ -22,7 +23,10 @@ _ITEMS = {
 
 
 class ResponsesReply:
-    def __init__(self, call: Call, settings: Json, served: Served) -> None:
+    def __init__(
+        self, call: Call, settings: Json, served: Served, outputs: list[OutputStream]
+    ) -> None:
+        (self._stream,) = outputs
         self.call, (self._request,) = call, call.requests
         self._answer = Answer(call.expected)
         self._head = {
@@ -62,7 +66,7 @@ class ResponsesReply:
             self._opened = True
             for stage in ("created", "in_progress"):
                 yield {"type": f"response.{stage}", "response": self._response("in_progress")}
-        chunks = self._request.chunks[self._sent :]
+        chunks = self._stream.chunks(start=self._sent)
         self._sent += len(chunks)
         for piece in self._answer.read(chunks):
             if self._item is None or piece.kind != self._item.kind:
@@ -95,7 +99,7 @@ class ResponsesReply:
         return {**self._head, "status": status, "output": [*self._output], **blank, **more}
 
     def _usage(self) -> Json:
-        read, cached = self._request.prompt_length, self._request.prefix_hit or 0
+        read, cached = self._request.prompt_length, self._stream.cached_tokens
         return {
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},

@@ -31,7 +31,6 @@ from redraft.server.routes.chats import Chat, Prepared, prepare
 from redraft.server.served import Served
 
 _COMPLETION_TOKENS = 16  # OpenAI's default, where a chat has none
-_SEED_STRIDE = 0xD1B54A32D192ED03  # odd and large, so that a sample's seed is no neighbour's
 
 BodyT = TypeVar("BodyT", bound=Object)
 
@@ -210,13 +209,10 @@ def _call(
         requests = []
         with _as_api_errors(kind, ""), _called_by_its_field(constraint):
             for prompt in prompts:
-                samples = [
-                    request_for(prompt, params, manifest, tokenizer, markers, rules)
-                    for _ in range(n)
+                requests += [
+                    request_for(prompt, params, manifest, tokenizer, markers, rules, sample)
+                    for sample in range(n)
                 ]
-                for sample, request in enumerate(samples[1:], start=1):
-                    request.seed = (samples[0].seed + sample * _SEED_STRIDE) % 2**64
-                requests += samples
         return Call(requests, stream, expected)
 
     return call

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from redraft.runtime.outputs.results import Chunk
+from redraft.runtime.outputs.stream import OutputStream
 from redraft.server.errors import ApiError
 from redraft.server.parsers.answers import Answer, new_call_id
 from redraft.server.protocol.logprobs import Logprobs
@@ -15,7 +16,10 @@ from redraft.server.served import Served
 
 
 class Reply:
-    def __init__(self, call: Call, shown: Shown, served: Served) -> None:
+    def __init__(
+        self, call: Call, shown: Shown, served: Served, outputs: list[OutputStream]
+    ) -> None:
+        self._outputs = outputs  # one for each of the call's requests
         self.call, self._shown = call, shown
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         self._head = {
@@ -33,7 +37,7 @@ class Reply:
         self._tool_calls = [0] * len(call.requests)
 
     def whole(self) -> Json:
-        choices = [self._choice(i, r.chunks) for i, r in enumerate(self.call.requests)]
+        choices = [self._choice(i, output.chunks()) for i, output in enumerate(self._outputs)]
         return {
             **self._head,
             **(self._of_prompt(0) if self._shown.is_chat else {}),
@@ -60,8 +64,8 @@ class Reply:
             for index in range(self._shown.n):
                 role = self._blank(index) | {"delta": {"role": "assistant", "content": ""}}
                 yield self._event(role) | ({} if index else self._of_prompt(0))
-        for index, request in enumerate(self.call.requests):
-            if chunks := request.chunks[self._sent[index] :]:
+        for index, output in enumerate(self._outputs):
+            if chunks := output.chunks(start=self._sent[index]):
                 yield self._event(self._choice(index, chunks))
 
     def _event(self, choice: Json) -> Json:
@@ -91,7 +95,7 @@ class Reply:
             entries = [entry for chunk in chunks for entry in chunk.logprobs or ()]
             logprobs, self._offsets[index] = self._logprobs.of_text(entries, self._offsets[index])
             if echoes:
-                before = self._logprobs.of_echo(request, echo, count)
+                before = self._logprobs.of_echo(request.prompt, self._outputs[index], echo, count)
                 logprobs = {key: before[key] + column for key, column in logprobs.items()}
         text = echo + "".join(chunk.text for chunk in chunks)
         return {"text": text, "logprobs": logprobs, "finish_reason": chunks[-1].finish_reason}
@@ -134,20 +138,21 @@ class Reply:
         """vLLM puts these in a completion's choices, but beside a chat's."""
         request, found = self.call.requests[index], Json()
         if self._shown.token_ids:
-            found["prompt_token_ids"] = request.tokens[: request.prompt_length]
+            found["prompt_token_ids"] = list(request.prompt)
         if (count := self._shown.prompt_logprobs) is not None:
-            found["prompt_logprobs"] = self._logprobs.of_prompt(request, count)
+            found["prompt_logprobs"] = self._logprobs.of_prompt(self._outputs[index], count)
         return found
 
     def _usage(self) -> Json:
         """Of what has been put in this reply so far."""
         prompts = self.call.requests[:: self._shown.n]
+        cached = sum(output.cached_tokens for output in self._outputs[:: self._shown.n])
         read, written = sum(request.prompt_length for request in prompts), self._written
         return {
             "prompt_tokens": read,
             "completion_tokens": written,
             "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": sum(r.prefix_hit or 0 for r in prompts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
             # Rejected guesses are left out: OpenAI's field for them is part of completion_tokens.
             "completion_tokens_details": {"accepted_prediction_tokens": self._accepted},
         }
