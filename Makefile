@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist worksteal
+# A file's tests stay on one worker, so that its fixtures are built once.
+PYTEST_FLAGS ?= --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 PYTEST := $(BIN)/pytest $(PYTEST_FLAGS)
 REPORT ?= gpu-report.json
 PACK ?= dist/redraft-gpu-check.tar.xz
@@ -45,7 +46,7 @@ fuzz: install
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/fuzz
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) --dist worksteal -m slow
 
 test-floors:
 	PYTHON312=$(PYTHON312) scripts/make-floors-venv $(FLOORS_VENV)

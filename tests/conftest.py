@@ -1,6 +1,7 @@
 import gc
 import logging
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -25,6 +26,14 @@ torch.set_num_threads(1)
 logging.getLogger("torch.__trace").propagate = True
 gc.set_threshold(50_000, 20, 20)  # the libraries' millions of objects make a full collection slow
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason to skip, where pytest would print one for each test."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"Skipped {count}: {reason}", yellow=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

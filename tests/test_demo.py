@@ -27,6 +27,7 @@ def demo_commands():
     return map(shlex.split, found)
 
 
+@pytest.mark.slow
 def test_the_demo_builds_a_plan_that_speculates_and_writes_plain_decodings_text(
     tmp_path, monkeypatch, capsys
 ):

@@ -62,7 +62,7 @@ def test_greedy_text_is_transformers_and_the_bundled_drafter_is_used(folder):
     assert results[0].stats.tokens_per_step > 1.5
 
 
-@pytest.mark.slow  # the test of the demo runs it too
+@pytest.mark.slow
 def test_the_run_example(folder, capsys):
     run_example("run.py", folder)
     out = capsys.readouterr().out

@@ -83,18 +83,17 @@ def sample_by_ratio_rule(next_token, drafter_probabilities, rng):
     return text
 
 
+# test_sampling.py shows quickly that the engine draws what a plain loop does, from Gumbel noise.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("drafter", "case"),
-    # Other tests show that a seed gives the same text with each drafter and each setting.
-    [("bigram", "both")]
-    + [pytest.param("bigram", case, marks=pytest.mark.slow) for case in CASES if case != "both"]
-    + [pytest.param(other, "both", marks=pytest.mark.slow) for other in engines.DRAFTERS[1:]],
+    [("bigram", case) for case in CASES] + [(other, "both") for other in engines.DRAFTERS[1:]],
 )
 def test_the_engine_passes(small_model, tmp_path, drafter, case):
     nodes = 1 if drafter == "none" else engines.MAX_NODES
     params = SamplingParams(max_tokens=LENGTH, tree_size=nodes, **CASES[case])
     seeded = [replace(params, seed=seed) for seed in range(SAMPLES)]
-    with engines.engine_for(small_model, tmp_path, drafter=drafter, tokenizer=False) as engine:
+    with engines.engine_for(small_model, tmp_path, "torch", drafter, tokenizer=False) as engine:
         results = engine.generate([PROMPT] * SAMPLES, seeded)
     accepted = sum(result.stats.accepted_tokens for result in results)
     assert accepted >= {"none": 0, "ngram": SAMPLES / 20}.get(drafter, SAMPLES / 2)

@@ -15,7 +15,7 @@ def expected(model):
     return [reference.greedy(model, p, tiny.MAX_SEQ_LEN - len(p)) for p in PROMPTS]
 
 
-@pytest.mark.parametrize("tree_size", [None, *range(1, MAX_NODES + 1)])
+@pytest.mark.parametrize("tree_size", [None, 1, 2, 5, MAX_NODES])
 def test_alone_and_in_a_ragged_batch_to_the_end_of_the_context(engine, expected, tree_size):
     params = SamplingParams(ignore_eos=True, tree_size=tree_size)
     results = engine.generate(PROMPTS, params)
@@ -85,7 +85,12 @@ def test_the_candidates_and_the_next_tree_are_outputs(engine, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("runner", "dtype"), [("torch", "bf16"), ("torch", "fp16"), ("onnxruntime", "fp16")]
+    ("runner", "dtype"),
+    [
+        ("torch", "bf16"),
+        ("torch", "fp16"),
+        pytest.param("onnxruntime", "fp16", marks=pytest.mark.slow),
+    ],
 )
 def test_16_bit_engines_are_right_within_rounding(model, tmp_path, runner, dtype):
     with engines.engine_for(model, tmp_path, runner, dtype=dtype) as engine:

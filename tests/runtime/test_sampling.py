@@ -19,13 +19,13 @@ def expected(model):
 
 @pytest.mark.parametrize("name", CONTROLS)
 def test_each_control_matches_the_reference_and_changes_the_text(engine, model, expected, name):
-    for tree_size in (1, 3, MAX_NODES):
-        (done,) = engine.generate([PROMPT], settings(**CONTROLS[name], tree_size=tree_size))
-        assert done.token_ids == expected[name]
-    uncontrolled = settings(
-        temperature=CONTROLS[name].get("temperature", 0) * (len(CONTROLS[name]) > 1)
-    )
-    assert engine.generate([PROMPT], uncontrolled)[0].token_ids != expected[name]
+    params = [settings(**CONTROLS[name], tree_size=size) for size in (1, 3, MAX_NODES)]
+    has_more_than_temperature = len(CONTROLS[name]) > 1
+    temperature = CONTROLS[name].get("temperature", 0) if has_more_than_temperature else 0
+    params.append(settings(temperature=temperature))
+    *controlled, uncontrolled = engine.generate([PROMPT] * len(params), params)
+    assert [done.token_ids for done in controlled] == [expected[name]] * 3
+    assert uncontrolled.token_ids != expected[name]
 
 
 def test_all_kinds_of_request_share_a_batch(engine, expected):
