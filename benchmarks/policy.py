@@ -6,7 +6,6 @@ Each figure is the policy's speed as a share of the best fixed choice's, average
 import tempfile
 from pathlib import Path
 from statistics import mean
-from unittest import mock
 
 from redraft.format.manifest import Manifest
 from redraft.runtime.speculation import policy
@@ -14,7 +13,9 @@ from tests.support import engines, tiny
 from tests.support.simulation import Simulation, host_drafters_speedup
 
 SEEDS = range(4)
-# The cost of a node, and the drafter's honesty in each spell of 150 steps.
+SPELL = 150  # steps
+# The cost of a node, and the drafter's honesty in each spell: the share of the tokens that its
+# scores promise which are in fact accepted.
 MACHINES = {
     "GPU": (0.005, [1] * 4),
     "CPU": (0.06, [1] * 4),
@@ -26,33 +27,57 @@ MACHINES = {
 HOST_DRAFTERS = {"good draft model": (0.1, 0.8, 2.04), "bad draft model": (0.8, 0.4, 1)}
 
 
-def spells(manifest, per_node, honesties, size=None):
-    runs = [Simulation(manifest, per_node, size, seed) for seed in SEEDS]
-    return [mean(run.speedup(honesty, 150) for run in runs) for honesty in honesties]
+def speedups_by_spell(manifest, node_cost, honesties, tree_size=None):
+    """The mean speed-up in each spell, as one request goes through the spells in turn."""
+    runs = [Simulation(manifest, node_cost, tree_size, seed) for seed in SEEDS]
+    return [mean(run.speedup(honesty, steps=SPELL) for run in runs) for honesty in honesties]
+
+
+def best_fixed_speedup(manifest, node_cost, honesties):
+    """The sum over the spells, if each had the fixed tree size that is best for it."""
+    by_size = [speedups_by_spell(manifest, node_cost, honesties, size) for size in range(1, 9)]
+    return sum(max(spell) for spell in zip(*by_size, strict=True))
+
+
+def build_manifests():
+    """The manifests of an engine with a drafter in its graph, and of one with none there."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        model = tiny.random_model()
+        checkpoint = tiny.save(model, folder / "model")
+        drafter = tiny.save_bigram_drafter(model, folder / "drafter")
+        in_graph = Manifest.read(engines.build(checkpoint, folder / "engine", "torch", drafter))
+        on_host = Manifest.read(engines.build(checkpoint, folder / "engine", "torch", "ngram"))
+    return in_graph, on_host
+
+
+def shares_of_the_best(in_graph, on_host, best_by_machine):
+    shares = []
+    for name, (node_cost, honesties) in MACHINES.items():
+        speedup = sum(speedups_by_spell(in_graph, node_cost, honesties))
+        shares.append(speedup / best_by_machine[name])
+    for call_cost, agreement, best in HOST_DRAFTERS.values():
+        runs = [host_drafters_speedup(on_host, call_cost, agreement, seed=seed) for seed in SEEDS]
+        shares.append(mean(runs) / best)
+    return shares
 
 
 def main():
-    with tempfile.TemporaryDirectory() as scratch:
-        model, root = tiny.random_model(), Path(scratch)
-        checkpoint, head = tiny.save(model, root / "m"), tiny.save_bigram_drafter(model, root / "d")
-        in_graph, on_host = (
-            Manifest.read(engines.build(checkpoint, root / "e", "torch", drafter))
-            for drafter in (head, "ngram")
-        )
-    best = {
-        name: sum(map(max, *(spells(in_graph, *machine, size) for size in range(1, 9))))
-        for name, machine in MACHINES.items()
+    in_graph, on_host = build_manifests()
+    best_by_machine = {
+        name: best_fixed_speedup(in_graph, node_cost, honesties)
+        for name, (node_cost, honesties) in MACHINES.items()
     }
     print(f"{'':22}", *MACHINES, *HOST_DRAFTERS, "mean", sep=" | ")
     for constant in ("MEMORY", "PROBE_SHARE", "EXPLORE_EVERY"):
-        for value in (factor * getattr(policy, constant) for factor in (0.25, 0.5, 1, 2, 4)):
-            with mock.patch.object(policy, constant, value):
-                shares = [sum(spells(in_graph, *MACHINES[name])) / best[name] for name in MACHINES]
-                shares += [
-                    mean(host_drafters_speedup(on_host, cost, odds, seed=s) for s in SEEDS) / most
-                    for cost, odds, most in HOST_DRAFTERS.values()
-                ]
-            print(f"{constant:14} {value:<7g}", *(f"{x:.3f}" for x in (*shares, mean(shares))))
+        default = getattr(policy, constant)
+        for factor in (0.25, 0.5, 1, 2, 4):
+            value = factor * default
+            setattr(policy, constant, value)
+            shares = shares_of_the_best(in_graph, on_host, best_by_machine)
+            figures = [f"{share:.3f}" for share in (*shares, mean(shares))]
+            print(f"{constant:14} {value:<7g}", *figures)
+        setattr(policy, constant, default)
 
 
 if __name__ == "__main__":

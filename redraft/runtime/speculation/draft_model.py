@@ -13,91 +13,119 @@ from redraft.runtime.speculation.stepwise import Feed, StepwiseDrafter
 from redraft.runtime.worker.batch import Batch, ClearRow, MoveRow, Place
 from redraft.runtime.worker.worker import Worker
 
+_FILLER_TOKEN = 0
 
-class _Held(NamedTuple):
+
+class _CacheRow(NamedTuple):
     """What one row of the draft model's cache holds: some of a request's text, then a draft."""
 
     request: RequestState | None = None
-    known: int = 0
-    drafted: Sequence[int] = ()
+    text_length: int = 0  # how many of the request's tokens
+    draft: Sequence[int] = ()  # which the model may or may not have accepted since
 
     @property
     def length(self) -> int:
-        return self.known + len(self.drafted)
+        return self.text_length + len(self.draft)
+
+    def valid_length(self, tokens: Sequence[int]) -> int:
+        """How many of the cached tokens agree with the request's tokens as they are now."""
+        length = self.text_length
+        for token in self.draft:
+            if length >= len(tokens) or tokens[length] != token:
+                break
+            length += 1
+        return length
 
 
 class DraftModel:
     def __init__(self, manifest: Manifest, worker: Worker) -> None:
-        own = manifest.draft_model
-        assert own is not None
-        self._worker, self._max_nodes, self._chunk = worker, own.max_nodes, own.prompt_chunk
+        assert manifest.draft_model is not None
+        self._worker = worker
+        self._max_feed = manifest.draft_model.max_nodes  # the tokens that one draft call can take
+        self._prompt_chunk = manifest.draft_model.prompt_chunk
         self._drafter = StepwiseDrafter(worker, manifest.draft_len, draft_model=True)
-        self._rows = [_Held()] * manifest.max_batch_size
+        self._rows = [_CacheRow()] * manifest.max_batch_size
 
     def propose(self, requests: Sequence[RequestState], budgets: Mapping[int, Budget]) -> Proposal:
+        self._align_rows(requests)
+        ready_budgets = {}
+        for row, budget in budgets.items():
+            if self._catch_up(requests[row], row, budget):
+                ready_budgets[row] = budget
+
+        # A call runs every row. One that is not to draft is fed a filler, which is not recorded.
+        feeds = []
         for row, request in enumerate(requests):
-            self._follow(request, row)
-        for row in range(len(requests), len(self._rows)):
-            if self._rows[row].request:  # or padding a call with it would take a longer context
-                self._clear(row)
-        # Every row runs. One that is not to draft runs past what it holds, and is not recorded.
-        budgets = {
-            row: budget
-            for row, budget in budgets.items()
-            if self._catch_up(requests[row], row, budget)
-        }
-        feeds = [
-            Feed(r, held.length, r.tokens[held.length :] if row in budgets else [0])
-            for row, (r, held) in enumerate(zip(requests, self._rows, strict=False))
-        ]
-        proposal = self._drafter.draft(feeds, budgets)
+            cached = self._rows[row].length
+            tokens = request.tokens[cached:] if row in ready_budgets else [_FILLER_TOKEN]
+            feeds.append(Feed(request, cached, tokens))
+        proposal = self._drafter.draft(feeds, ready_budgets)
+
         for row, chains in proposal.chains.items():
-            request, known = requests[row], len(requests[row].tokens)
-            if chains:
-                self._rows[row] = _Held(
-                    request, known, chains[0].tokens[: feeds[row].start + 1 - known]
-                )
-            else:  # its logits were not finite
+            if not chains:  # its logits were not finite
                 self._clear(row)
+                continue
+            # `draft` has left in `feeds` the position of the last token that the row has cached.
+            text_length = len(requests[row].tokens)
+            cached_draft = chains[0].tokens[: feeds[row].start + 1 - text_length]
+            self._rows[row] = _CacheRow(requests[row], text_length, cached_draft)
         return proposal
 
     def reset(self) -> None:
-        self._rows = [_Held()] * len(self._rows)
+        self._rows = [_CacheRow()] * len(self._rows)
 
-    def _follow(self, request: RequestState, row: int) -> None:
+    def _align_rows(self, requests: Sequence[RequestState]) -> None:
         """Requests change rows as others leave, and what is cached for one must follow it."""
-        if self._rows[row].request is request:
-            return
+        for row, request in enumerate(requests):
+            if self._rows[row].request is not request:
+                self._move_cache_to(row, request)
+        # A call that is padded with a stale row would need a longer context.
+        for row in range(len(requests), len(self._rows)):
+            if self._rows[row].request is not None:
+                self._clear(row)
+
+    def _move_cache_to(self, row: int, request: RequestState) -> None:
+        """Clear the row, and move into it whatever another row has cached for the request."""
         self._clear(row)
-        for source, held in enumerate(self._rows):
-            if held.request is request:
-                self._worker.apply(MoveRow(source, row, held.length, draft_model=True))
-                self._rows[row], self._rows[source] = held, _Held()
+        for source, cache_row in enumerate(self._rows):
+            if cache_row.request is request:
+                self._worker.apply(MoveRow(source, row, cache_row.length, draft_model=True))
+                self._rows[row] = cache_row
+                self._rows[source] = _CacheRow()
                 return
 
     def _catch_up(self, request: RequestState, row: int, budget: Budget) -> bool:
-        """Prefill what the cache lacks. Return whether the first call can take the rest.
+        """Prefill what the cache lacks. Return whether the first draft call can take the rest.
 
-        One chunk a step, so as not to stall the others, unless the tree's size is fixed. Each token
-        is run once in any case, so its time is no part of the cost of drafting now.
+        It prefills one chunk a step, so as not to stall the other rows, unless the tree's size is
+        fixed. Each token is run once in any case, so this time does not count as drafting.
         """
-        tokens, (_, cached, drafted) = request.tokens, self._rows[row]
-        for token in drafted:
-            if cached >= len(tokens) or tokens[cached] != token:
+        tokens = request.tokens
+        last = len(tokens) - 1  # which a draft call must run, for its logits
+        cached = min(self._rows[row].valid_length(tokens), last)
+        has_fixed_size = budget.threshold is None
+        while len(tokens) - cached > self._max_feed:
+            end = min(cached + self._prompt_chunk, last)
+            self._prefill(request, row, start=cached, end=end)
+            cached = end
+            if not has_fixed_size:
                 break
-            cached += 1
-        cached = min(cached, len(tokens) - 1)
-        while len(tokens) - cached > self._max_nodes:
-            chunk = tokens[cached : min(cached + self._chunk, len(tokens) - 1)]
-            fed = ([Place(row, (), cached)], [request.seq_slot], [len(chunk)], [chunk])
-            self._worker.submit(Batch("prefill", *fed, picks=False, draft_model=True))
-            self._worker.collect()
-            cached += len(chunk)
-            if budget.threshold is not None:
-                break
-        self._rows[row] = _Held(request, cached)
-        return len(tokens) - cached <= self._max_nodes
+        self._rows[row] = _CacheRow(request, cached)
+        return len(tokens) - cached <= self._max_feed
+
+    def _prefill(self, request: RequestState, row: int, start: int, end: int) -> None:
+        batch = Batch(
+            kind="prefill",
+            places=[Place(row, blocks=(), start=start)],
+            seq_slots=[request.seq_slot],
+            sizes=[end - start],
+            tokens=[request.tokens[start:end]],
+            picks=False,
+            draft_model=True,
+        )
+        self._worker.submit(batch)
+        self._worker.collect()
 
     def _clear(self, row: int) -> None:
         self._worker.apply(ClearRow(row, draft_model=True))
-        self._rows[row] = _Held()
+        self._rows[row] = _CacheRow()

@@ -18,11 +18,13 @@ HOST_DRAFTERS: dict[str, Callable[[Manifest, Worker], HostDrafter] | None] = {
 
 
 def check_drafter(manifest: Manifest, folder: Path) -> None:
-    """A drafter inside the graph needs nothing of the runtime, so any kind of those will do."""
-    if manifest.drafter_kind not in HOST_DRAFTERS and manifest.step["drafter"] is None:
+    """Refuse an engine whose drafter this runtime lacks. One inside the graph needs no code."""
+    is_in_graph = manifest.step["drafter"] is not None
+    if not is_in_graph and manifest.drafter_kind not in HOST_DRAFTERS:
         raise manifest.refusal(folder, f"{folder} has a drafter that only a newer redraft has.")
 
 
 def host_drafter(manifest: Manifest, worker: Worker) -> HostDrafter | None:
-    make = HOST_DRAFTERS.get(manifest.drafter_kind)
-    return make(manifest, worker) if make else None
+    """None if the engine drafts only inside its graph or with n-grams, or not at all."""
+    drafter_class = HOST_DRAFTERS.get(manifest.drafter_kind)
+    return drafter_class(manifest, worker) if drafter_class else None

@@ -8,15 +8,21 @@ from redraft.runtime.worker.batch import Chain
 
 
 class Budget(NamedTuple):
+    """How far a drafter may go for one row."""
+
     length: int  # the most tokens to propose
-    threshold: float | None  # stop before a token that is less likely than this to be accepted
+    # Stop before a token that is less likely than this to be accepted. It is None if the request
+    # has fixed its tree's size, and then the draft should have the full length.
+    threshold: float | None
 
 
 class Proposal(NamedTuple):
+    """A drafter's chains of draft tokens, and what they cost."""
+
     chains: Mapping[int, list[Chain]]  # by row, the main chain first
     calls: int = 0  # of the engine
     seconds: float = 0.0  # that those calls took
-    is_typical: bool = True  # False if one of them compiled or captured
+    is_typical: bool = True  # False if a call compiled kernels or captured a CUDA graph
 
 
 class HostDrafter(Protocol):
@@ -24,4 +30,4 @@ class HostDrafter(Protocol):
         """Propose for the rows that have a budget. `requests` are rows 0 to B-1."""
 
     def reset(self) -> None:
-        """The worker has dropped all that its caches held."""
+        """Forget what is cached, since the worker has dropped all that its caches held."""

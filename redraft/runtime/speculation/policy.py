@@ -3,11 +3,14 @@
 Each step makes two choices, and neither changes the text. Whether to draft follows what drafting
 has lately gained at this batch size. The size of the tree is the one with the most expected tokens
 for its time: the path scores give the expectation, and `StepCost` the time.
+
+A node's score is the log-probability that its whole path is accepted. A request is "adaptive" if it
+leaves its `tree_size` to this policy.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -19,265 +22,359 @@ from redraft.runtime.speculation.host_drafter import Budget, HostDrafter, Propos
 from redraft.runtime.speculation.host_tree import Node, host_tree, merge
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from redraft.runtime.speculation.step_cost import Sparsity, StepCost
-from redraft.runtime.worker.batch import (
-    Batch,
-    Chain,
-    Output,
-    Place,
-    StepResult,
-    TokenPath,
-)
+from redraft.runtime.worker.batch import Batch, Chain, Output, Place, StepResult, TokenPath
 from redraft.runtime.worker.shapes import Padding, round_up
 
 # `python -m benchmarks.policy` varies these three on simulated machines and drafters. Halving or
 # doubling any of them moves the mean speed there by less than 1%.
 MEMORY = 32  # the steps after which old evidence counts for 1/e of its weight
-PROBE_SHARE = 0.005  # of the time, that may go to trying a drafter that does not pay
-EXPLORE_EVERY = 32  # steps, a tree is halved: a node's cost is learnt from steps that differ
-# Not tuned: an n-gram match of nine tokens scores this, and a draft model seldom does better.
+PROBE_SHARE = 0.005  # the share of the time that may go to retrying a drafter that does not pay
+EXPLORE_EVERY = 32  # one tree in this many is halved, since only varied sizes show a node's cost
+
+# The host's drafter is not run for a row whose best n-gram scores this. Not tuned: it is the score
+# of a match of nine tokens, and a draft model seldom does better.
 _SURE_MATCH = math.log(0.75)
+
+_NO_PROPOSAL = Proposal({})
+
+# A row's weight, and the draft tokens that it expects to keep from trees of 1, 2, ... nodes.
+_Forecast = tuple[float, list[float]]
 
 
 @dataclass
-class _Record:
+class _DraftState:
     """One request's next tree, and how its draft tokens have fared of late."""
 
-    node_scores: Sequence[float]
-    node_paths: Sequence[TokenPath]  # known only if the host makes its trees
-    expected: list[float] = field(default_factory=list)  # accepted tokens, at 1, 2, ... nodes
-    promised: float = 0.0  # what the scores of the verified nodes foretold
-    accepted: float = 0.0
+    node_scores: Sequence[float]  # the root's first
+    node_paths: Sequence[TokenPath]  # known only if the host makes the request's trees
+    # The draft tokens that the scores expect to be accepted from trees of 1, 2, ... nodes. Its
+    # length is therefore the size of the largest tree that the request can fill.
+    expected: list[float] = field(default_factory=list)
+    # Decaying sums over past steps, of the draft tokens that were expected and that were accepted.
+    past_expected: float = 0.0
+    past_accepted: float = 0.0
 
     @property
     def calibration(self) -> float:
-        """What to multiply the scores' odds by. With no evidence they are taken at their word."""
-        return (self.accepted + 1) / (self.promised + 1)
+        """The factor that corrects `expected`. With no evidence it is 1."""
+        return (self.past_accepted + 1) / (self.past_expected + 1)
 
 
 @dataclass
-class _Payoff:
-    """What drafting does for a batch of one size."""
+class _DraftingPayoff:
+    """What drafting has lately gained, at one batch size."""
 
-    gain: float = 0.0  # tokens a step for each row, less what its time would yield
-    pause: int = 0  # steps since the last draft
+    gain: float = 0.0  # in tokens for each row and step, net of the time that drafting takes
+    steps_since_draft: int = 0
 
     @property
-    def is_due(self) -> bool:
+    def should_draft(self) -> bool:
         """A drafter that loses a tenth of a step is tried again after 20 steps, for example."""
-        return self.gain + self.pause * PROBE_SHARE >= 0
+        return self.gain + self.steps_since_draft * PROBE_SHARE >= 0
 
 
-class _Step(NamedTuple):
+class _PlannedStep(NamedTuple):
     requests: Sequence[RequestState]
     batch: Batch
-    proposal: Proposal
+    proposal: Proposal  # from the host's drafter
+
+
+class _FinishedStep(NamedTuple):
+    plan: _PlannedStep
+    result: StepResult
+    # For each adaptive row that drafted: its calibration, and the scores of its draft nodes.
+    drafts: list[tuple[float, list[float]]]
 
 
 class Speculator:
-    """Each decode step calls `decode_batch`, `learn` and `reflect`, in that order. The last is the
-    slowest, and may wait until the next step has been launched."""
+    """Plans each decode step, and learns from its result.
 
-    _step: _Step
+    Each step calls `decode_batch`, `learn` and `reflect`, in that order. The last is the slowest,
+    and may wait until the next step has been launched.
+    """
+
+    _planned: _PlannedStep
 
     def __init__(self, manifest: Manifest, padding: Padding, drafter: HostDrafter | None) -> None:
-        self._max_nodes, self._draft_len = manifest.max_nodes, manifest.draft_len
-        self._in_graph, self._drafter = "draft_rows" in manifest.signature.tensors, drafter
-        self._chains, self._tree_sizes = manifest.chains, padding.tree_sizes
+        self._max_nodes = manifest.max_nodes
+        self._draft_len = manifest.draft_len
+        self._max_chains = manifest.chains  # that the graph can merge into one row's tree
+        self._padded_sizes = padding.tree_sizes
+
+        self._has_graph_drafter = "draft_rows" in manifest.signature.tensors
+        self._host_drafter = drafter
         self._ngrams = NgramDrafter(manifest.chains)
+        self._ngram_budget = Budget(manifest.draft_len, threshold=None)
+
         self._cost = StepCost(padding, Sparsity.of(manifest))
-        self._records: dict[int, _Record] = {}  # by slot
-        self._payoffs: defaultdict[int, _Payoff] = defaultdict(_Payoff)  # by batch size
-        self._reflection: Callable[[], None] | None = None
-        self._choices = 0
+        self._states: dict[int, _DraftState] = {}  # by seq_slot
+        self._payoffs: dict[int, _DraftingPayoff] = defaultdict(_DraftingPayoff)  # by batch size
+        self._finished: _FinishedStep | None = None  # which awaits `reflect`
+        self._sizes_chosen = 0
 
     def drafts_after_prefill(self, request: RequestState, batch: int) -> bool:
-        return self._in_graph and bool(self._rows_to_draft([request], batch))
+        """Whether the graph should draft in a prompt's last chunk. `batch` counts this request."""
+        return self._has_graph_drafter and bool(self._rows_to_draft([request], batch))
 
     def start(self, request: RequestState, prefill: Output) -> None:
-        self._records[request.seq_slot] = _Record(prefill.node_scores, prefill.node_paths)
+        """Take the first tree of a request whose prefill has just ended."""
+        self._states[request.seq_slot] = _DraftState(prefill.node_scores, prefill.node_paths)
 
     def decode_batch(self, requests: Sequence[RequestState]) -> Batch:
-        records = [self._records[request.seq_slot] for request in requests]
-        drafted = self._rows_to_draft(requests, len(requests))
-        proposal, chains = self._propose(requests, drafted)
-        merged: dict[int, list[Node]] = {}
-        for row, (request, record) in enumerate(zip(requests, records, strict=True)):
-            scores = record.node_scores[1:]
+        """Draft on the host, choose the size of each row's tree, and describe the step."""
+        states = [self._states[request.seq_slot] for request in requests]
+        rows_to_draft = self._rows_to_draft(requests, len(requests))
+        graph_draft_rows = rows_to_draft if self._has_graph_drafter else []
+
+        chains = self._ngram_chains(requests)
+        proposal = self._run_host_drafter(requests, rows_to_draft, chains)
+        for row, proposed in proposal.chains.items():
+            chains[row] = _best_chains([*proposed, *chains[row]], self._max_chains)
+
+        # The graph merges a row's chains into its tree, unless the host has to know that tree.
+        host_nodes: dict[int, list[Node]] = {}
+        for row, request in enumerate(requests):
+            state = states[row]
             if request.has_host_tree:
-                merged[row] = self._merge(request, record, chains.pop(row, ()))
-                record.expected = self._expected([node.score for node in merged[row][1:]])
-            # A tree of a fixed size needs only to know that it has enough nodes.
-            elif request.tree_size is None or len(scores) + 1 < request.tree_size:
-                record.expected = self._expected([*scores, *_node_scores(chains.get(row, ()))])
-            else:
-                record.expected = [0.0] * request.tree_size
-        draft_rows = drafted if self._in_graph else []
-        is_free = None in [request.tree_size for request in requests]
-        nodes = self._best_size(requests, records, len(draft_rows)) if is_free else 1
-        pairs = zip(requests, records, strict=True)
-        sizes = [min(request.tree_size or nodes, len(record.expected)) for request, record in pairs]
+                nodes = self._merge_on_host(request, state, chains.pop(row, ()))
+                host_nodes[row] = nodes
+                state.expected = self._expected_by_size([node.score for node in nodes[1:]])
+            elif request.tree_size is None or len(state.node_scores) < request.tree_size:
+                scores = _draft_scores(state.node_scores, chains.get(row, ()))
+                state.expected = self._expected_by_size(scores)
+            else:  # The size is fixed and there are enough nodes, so only the length matters.
+                state.expected = [0.0] * request.tree_size
+
+        sizes = self._tree_sizes(requests, states, len(graph_draft_rows))
         batch = Batch(
-            "decode",
-            [Place(row, r.blocks, r.cached) for row, r in enumerate(requests)],
-            [request.seq_slot for request in requests],
-            sizes,
-            draft_rows=draft_rows,
-            chains={row: own for row, own in chains.items() if own and sizes[row] > 1},
-            node_scores=[record.node_scores for record in records],
+            kind="decode",
+            places=[
+                Place(row, request.blocks, request.cached) for row, request in enumerate(requests)
+            ],
+            seq_slots=[request.seq_slot for request in requests],
+            sizes=sizes,
+            draft_rows=graph_draft_rows,
+            chains={row: chains[row] for row in chains if chains[row] and sizes[row] > 1},
+            node_scores=[state.node_scores for state in states],
             trees={
-                row: host_tree(requests[row].tokens[-1], own[: sizes[row]])
-                for row, own in merged.items()
+                row: host_tree(requests[row].tokens[-1], nodes[: sizes[row]])
+                for row, nodes in host_nodes.items()
             },
         )
-        self._step = _Step(requests, batch, proposal)
+        self._planned = _PlannedStep(requests, batch, proposal)
         return batch
 
     def learn(self, result: StepResult) -> None:
-        requests, batch, proposal = self._step
-        drafts, kept = [], math.exp(-1 / MEMORY)
+        """Take each row's next tree, and compare what it accepted with what was expected."""
+        requests, batch, proposal = self._planned
+        decay = math.exp(-1 / MEMORY)
+        drafts = []
         for row, (request, output) in enumerate(zip(requests, result.outputs, strict=True)):
-            record = self._records[request.seq_slot]
-            record.node_scores, record.node_paths = output.node_scores, output.node_paths
-            if request.tree_size is None and output.finite:
-                record.promised = kept * record.promised + record.expected[batch.sizes[row] - 1]
-                record.accepted = kept * record.accepted + len(output.tokens) - 1
-                if row in batch.draft_rows or row in proposal.chains:
-                    scores = [*output.node_scores[1:], *_node_scores(proposal.chains.get(row, ()))]
-                    drafts.append((record.calibration, scores))
-        self._reflection = partial(self._reflect, self._step, drafts, result)
+            state = self._states[request.seq_slot]
+            state.node_scores = output.node_scores
+            state.node_paths = output.node_paths
+            if request.tree_size is not None or not output.finite:
+                continue
+            state.past_expected = decay * state.past_expected + state.expected[batch.sizes[row] - 1]
+            state.past_accepted = decay * state.past_accepted + len(output.tokens) - 1
+            if row in batch.draft_rows or row in proposal.chains:
+                scores = _draft_scores(output.node_scores, proposal.chains.get(row, ()))
+                drafts.append((state.calibration, scores))
+        self._finished = _FinishedStep(self._planned, result, drafts)
 
     def reflect(self) -> None:
         """Bring the costs, and what drafting is thought to gain, up to date with the last step."""
-        reflection, self._reflection = self._reflection, None
-        if reflection:
-            reflection()
-
-    def _reflect(
-        self, step: _Step, drafts: list[tuple[float, list[float]]], result: StepResult
-    ) -> None:
-        requests, _, proposal = step
-        if result.is_typical:
-            self._cost.record(result.shape, result.seconds)
-        if result.is_typical and proposal.calls and proposal.is_typical:
-            self._cost.record_draft_call(requests, proposal.seconds / proposal.calls)
-        payoff = self._payoffs[len(requests)]
-        payoff.pause += 1
-        if not drafts:
+        step = self._finished
+        if step is None:
             return
-        prices = self._cost.prices(requests, drafted=len(requests) * self._in_graph)
-        offers = [(calibration, self._expected(scores)) for calibration, scores in drafts]
+        self._finished = None
+
+        requests, _, proposal = step.plan
+        if step.result.is_typical:
+            self._cost.record(step.result.shape, step.result.seconds)
+            if proposal.calls and proposal.is_typical:
+                self._cost.record_draft_call(requests, proposal.seconds / proposal.calls)
+
+        payoff = self._payoffs[len(requests)]
+        payoff.steps_since_draft += 1
+        if step.drafts:
+            # After a long pause this draft is the only recent evidence, so it counts for more.
+            weight = 1 - math.exp(-payoff.steps_since_draft / MEMORY)
+            payoff.gain += weight * (self._drafting_gain(step) - payoff.gain)
+            payoff.steps_since_draft = 0
+
+    def _drafting_gain(self, step: _FinishedStep) -> float:
+        """The tokens that a row can expect from the step's drafts, at their best tree size, less
+        those that plain decoding would have written in the extra time."""
+        requests, _, proposal = step.plan
+        graph_draft_rows = len(requests) if self._has_graph_drafter else 0
+        prices = self._cost.prices(requests, drafted=graph_draft_rows)
+        plain_step = self._cost.prices(requests, drafted=0).plain
+        host_drafting = proposal.calls * prices.draft_call
+        forecasts = [
+            (calibration, self._expected_by_size(scores)) for calibration, scores in step.drafts
+        ]
 
         def gain(nodes: int) -> float:
-            seconds = proposal.calls * prices.draft_call + prices.of(nodes)
-            lost = seconds / self._cost.prices(requests, drafted=0).plain - 1
-            return _accepted(offers, nodes) / len(offers) - lost
+            lost = (host_drafting + prices.of(nodes)) / plain_step - 1
+            return _expected_accepted(forecasts, nodes) / len(forecasts) - lost
 
-        best = max(map(gain, self._sizes_between(1, max(len(offer) for _, offer in offers))))
-        # After a long pause this draft is all the news that there is, so it counts for more.
-        payoff.gain += (1 - math.exp(-payoff.pause / MEMORY)) * (best - payoff.gain)
-        payoff.pause = 0
-
-    def _merge(self, request: RequestState, record: _Record, chains: Iterable[Chain]) -> list[Node]:
-        if request.tree_size == 1 or self._max_nodes == 1:
-            return [Node((), 0.0, request.constraint)]
-        drafts = _scored_paths(chains)
-        for path, score in zip(record.node_paths[1:], record.node_scores[1:], strict=True):
-            drafts[path] = max(score, drafts.get(path, score))
-        return merge(drafts, request.constraint, self._draft_len)
+        largest = max(len(expected) for _, expected in forecasts)
+        return max(map(gain, self._sizes_between(1, largest)))
 
     def _rows_to_draft(self, requests: Sequence[RequestState], batch: int) -> list[int]:
-        """Every row pays for the widest tree, so those with no fixed size draft together."""
-        free_size = self._max_nodes if self._payoffs[batch].is_due else 1
-        return [row for row, r in enumerate(requests) if (r.tree_size or free_size) > 1]
+        """Every row pays for the widest tree, so the adaptive rows draft together or not at all."""
+        adaptive_size = self._max_nodes if self._payoffs[batch].should_draft else 1
+        return [
+            row for row, request in enumerate(requests) if (request.tree_size or adaptive_size) > 1
+        ]
 
-    def _propose(
-        self, requests: Sequence[RequestState], drafted: list[int]
-    ) -> tuple[Proposal, dict[int, list[Chain]]]:
-        """What the host's drafter proposed, and each row's best chains with the n-grams'."""
-        whole = Budget(self._draft_len, None)
+    def _ngram_chains(self, requests: Sequence[RequestState]) -> dict[int, list[Chain]]:
+        """The n-gram chains of each row that may speculate. They are cheap, so they never pause."""
         budgets = {
-            row: whole for row, r in enumerate(requests) if self._chains and r.tree_size != 1
+            row: self._ngram_budget
+            for row, request in enumerate(requests)
+            if self._max_chains > 0 and request.tree_size != 1
         }
-        chains = dict(self._ngrams.propose(requests, budgets).chains)
+        return dict(self._ngrams.propose(requests, budgets).chains)
+
+    def _run_host_drafter(
+        self,
+        requests: Sequence[RequestState],
+        rows: list[int],
+        ngram_chains: dict[int, list[Chain]],
+    ) -> Proposal:
+        if self._host_drafter is None:
+            return _NO_PROPOSAL
         budgets = {}
-        for row in drafted if self._drafter else ():
-            if budget := self._budget(requests, requests[row], chains[row]):
+        for row in rows:
+            budget = self._budget(requests, requests[row], ngram_chains[row])
+            if budget is not None:
                 budgets[row] = budget
-        if not (self._drafter and budgets):
-            return Proposal({}), chains
-        proposal = self._drafter.propose(requests, budgets)
-        for row, own in proposal.chains.items():
-            if found := [*own, *chains[row]]:
-                found[1:] = sorted(found[1:], key=partial(_branch_score, found[0]), reverse=True)
-                chains[row] = found[: self._chains]
-        return proposal, chains
+        return self._host_drafter.propose(requests, budgets) if budgets else _NO_PROPOSAL
 
     def _budget(
-        self, requests: Sequence[RequestState], request: RequestState, matches: list[Chain]
+        self, requests: Sequence[RequestState], request: RequestState, ngram_chains: list[Chain]
     ) -> Budget | None:
+        """How far the host's drafter may go for `request`. None if an n-gram will do as well."""
         length = min(self._draft_len, (request.tree_size or self._max_nodes) - 1)
         if request.tree_size is not None:
-            return Budget(length, None)
-        if matches and matches[0].scores[0] >= _SURE_MATCH:
+            return Budget(length, threshold=None)
+        if ngram_chains and ngram_chains[0].scores[0] >= _SURE_MATCH:
             return None
-        # A draft token must bring more tokens than the time that it takes would have.
+        # A draft token must be likely enough to repay its call and its node in the tree.
         prices = self._cost.prices(requests, drafted=0)
-        pace = (1 + max(self._payoffs[len(requests)].gain, 0)) / prices.plain
-        break_even = pace * (prices.draft_call + prices.next_node)
-        return Budget(length, break_even / self._records[request.seq_slot].calibration)
+        tokens_per_time = (1 + max(self._payoffs[len(requests)].gain, 0)) / prices.plain
+        break_even = tokens_per_time * (prices.draft_call + prices.next_node)
+        return Budget(length, threshold=break_even / self._states[request.seq_slot].calibration)
+
+    def _merge_on_host(
+        self, request: RequestState, state: _DraftState, chains: Iterable[Chain]
+    ) -> list[Node]:
+        """One tree of the graph's draft and the chains, within the constraint, best nodes first."""
+        if request.tree_size == 1 or self._max_nodes == 1:
+            return [Node((), 0.0, request.constraint)]
+        path_scores = _path_scores(chains)
+        for path, score in zip(state.node_paths[1:], state.node_scores[1:], strict=True):
+            path_scores[path] = max(score, path_scores.get(path, score))
+        return merge(path_scores, request.constraint, self._draft_len)
+
+    def _tree_sizes(
+        self, requests: Sequence[RequestState], states: list[_DraftState], graph_draft_rows: int
+    ) -> list[int]:
+        """Each row's fixed size, or else the one that is best for the batch, if it can fill it."""
+        adaptive = []
+        unconstrained = []  # of the adaptive rows
+        widest_fixed = 1
+        for request, state in zip(requests, states, strict=True):
+            if request.tree_size is None:
+                adaptive.append(state)
+                if request.constraint is None:
+                    unconstrained.append(state)
+            else:
+                widest_fixed = max(widest_fixed, min(request.tree_size, len(state.expected)))
+
+        adaptive_size = 1
+        if adaptive:
+            # Forced tokens make large trees pay, but the unconstrained rows should not wait for
+            # those. So they decide, and stand for all the adaptive rows.
+            deciding = unconstrained or adaptive
+            forecasts = [
+                (state.calibration * len(adaptive) / len(deciding), state.expected)
+                for state in deciding
+            ]
+            adaptive_size = self._best_size(requests, forecasts, widest_fixed, graph_draft_rows)
+        return [
+            min(request.tree_size or adaptive_size, len(state.expected))
+            for request, state in zip(requests, states, strict=True)
+        ]
 
     def _best_size(
-        self, requests: Sequence[RequestState], records: list[_Record], drafted: int
+        self,
+        requests: Sequence[RequestState],
+        forecasts: list[_Forecast],
+        smallest: int,
+        graph_draft_rows: int,
     ) -> int:
-        pairs = list(zip(requests, records, strict=True))
-        least = max(min(request.tree_size or 1, len(record.expected)) for request, record in pairs)
-        free = [(request, record) for request, record in pairs if request.tree_size is None]
-        # Forced tokens make large trees pay, for which the unconstrained rows should not wait.
-        heard = [x for request, x in free if not request.constraint] or [x for _, x in free]
-        offers = [(x.calibration * len(free) / len(heard), x.expected) for x in heard]
-        most = max([least, *(len(expected) for _, expected in offers)])
-        if most == least:
-            return least
-        prices = self._cost.prices(requests, drafted)
-        nodes = max(
-            self._sizes_between(least, most),
-            key=lambda nodes: (len(requests) + _accepted(offers, nodes)) / prices.of(nodes),
-        )
-        self._choices += 1
-        if self._choices % EXPLORE_EVERY == 0:
-            nodes = round_up(max(least, nodes // 2), self._tree_sizes)
-        return nodes
+        """The tree size, from `smallest` up, that gives the batch the most tokens for its time."""
+        largest = max([len(expected) for _, expected in forecasts])
+        if largest <= smallest:
+            return smallest
+        prices = self._cost.prices(requests, drafted=graph_draft_rows)
 
-    def _sizes_between(self, least: int, most: int) -> list[int]:
-        """Of those that a step is padded to, since any other costs as much as the next."""
-        most = round_up(most, self._tree_sizes)
-        return [nodes for nodes in self._tree_sizes if least <= nodes <= most]
+        def tokens_per_time(nodes: int) -> float:
+            return (len(requests) + _expected_accepted(forecasts, nodes)) / prices.of(nodes)
 
-    def _expected(self, scores: list[float]) -> list[float]:
-        best = sorted(scores, reverse=True)[: self._max_nodes - 1]
+        best = max(self._sizes_between(smallest, largest), key=tokens_per_time)
+        self._sizes_chosen += 1
+        if self._sizes_chosen % EXPLORE_EVERY == 0:
+            return round_up(max(smallest, best // 2), self._padded_sizes)
+        return best
+
+    def _sizes_between(self, smallest: int, largest: int) -> list[int]:
+        """Only the sizes that a step is padded to, since any other costs as much as the next."""
+        largest = round_up(largest, self._padded_sizes)
+        return [nodes for nodes in self._padded_sizes if smallest <= nodes <= largest]
+
+    def _expected_by_size(self, draft_scores: list[float]) -> list[float]:
+        """The accepted draft tokens to expect from the root alone, and with each next best node."""
+        best = sorted(draft_scores, reverse=True)[: self._max_nodes - 1]
         return list(accumulate(map(math.exp, best), initial=0.0))
 
 
-def _accepted(offers: list[tuple[float, list[float]]], nodes: int) -> float:
-    """The draft tokens that the rows can expect to keep from trees of this size."""
-    return sum([trust * offer[min(nodes, len(offer)) - 1] for trust, offer in offers])
+def _expected_accepted(forecasts: list[_Forecast], nodes: int) -> float:
+    """The draft tokens that all the rows together can expect to keep from trees of this size."""
+    return sum([weight * expected[min(nodes, len(expected)) - 1] for weight, expected in forecasts])
 
 
-def _scored_paths(chains: Iterable[Chain]) -> dict[TokenPath, float]:
-    """Of the tree that the chains make, in which equal prefixes are one node."""
+def _draft_scores(node_scores: Sequence[float], chains: Iterable[Chain]) -> list[float]:
+    """The scores of a tree's nodes, less its root, and those of the nodes that the chains make."""
+    return [*node_scores[1:], *_path_scores(chains).values()]
+
+
+def _path_scores(chains: Iterable[Chain]) -> dict[TokenPath, float]:
+    """The score of each node of the tree that the chains make. Equal prefixes are one node."""
     best: dict[TokenPath, float] = {}
     for tokens, scores in chains:
         for depth, score in enumerate(scores, start=1):
-            if score > best.get(prefix := tuple(tokens[:depth]), -math.inf):
-                best[prefix] = score
+            path = tuple(tokens[:depth])
+            if score > best.get(path, -math.inf):
+                best[path] = score
     return best
 
 
-def _node_scores(chains: Iterable[Chain]) -> list[float]:
-    return [*_scored_paths(chains).values()]
+def _best_chains(chains: list[Chain], count: int) -> list[Chain]:
+    """At most `count` of them: the first, which is the main chain, and its likeliest branches."""
+    if not chains:
+        return []
+    main = chains[0]
+    branches = sorted(chains[1:], key=partial(_branch_score, main), reverse=True)
+    return [main, *branches][:count]
 
 
-def _branch_score(main: Chain, chain: Chain) -> float:
-    """The score of its first node that the main chain lacks."""
-    cells = zip(chain.tokens, main.tokens, chain.scores, strict=True)
-    return next((score for own, other, score in cells if own != other), chain.scores[-1])
+def _branch_score(main: Chain, branch: Chain) -> float:
+    """The score of the branch's first node that the main chain lacks, or else of its last."""
+    for token, main_token, score in zip(branch.tokens, main.tokens, branch.scores, strict=True):
+        if token != main_token:
+            return score
+    return branch.scores[-1]

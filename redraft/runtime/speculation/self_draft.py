@@ -17,7 +17,9 @@ class SelfDraft:
         self._drafter = StepwiseDrafter(worker, manifest.draft_len, draft_model=False)
 
     def propose(self, requests: Sequence[RequestState], budgets: Mapping[int, Budget]) -> Proposal:
-        return self._drafter.draft([Feed(r, r.cached, r.tokens[-1:]) for r in requests], budgets)
+        # The cache holds all of a request's tokens but the last.
+        feeds = [Feed(request, request.cached, request.tokens[-1:]) for request in requests]
+        return self._drafter.draft(feeds, budgets)
 
     def reset(self) -> None:
-        """It keeps no record of the cache, which is the model's."""
+        """There is nothing to forget, since the only cache is the model's."""
