@@ -15,7 +15,7 @@ from redraft.runtime.inputs.prompts import make_request
 from redraft.tools.prompts import Case
 from redraft.tools.race import Timing, race
 
-BESIDE = 3  # neighbours in a batch
+NEIGHBOURS = 3  # that share a batch with the timed request
 
 
 def question(text, schema):
@@ -25,38 +25,46 @@ def question(text, schema):
     return [{"role": "user", "content": content}]
 
 
-def contender(core, *, constrained=False, tree_size=None, neighbours=None):
-    """Its "prompt" is the number of a task. `neighbours` says whether those are constrained."""
+def contender(core, *, constrained=False, tree_size=None, neighbours=()):
+    """A function that times one task, whose number it is given in place of a prompt.
+
+    `neighbours` has an entry for each other request of the batch: whether that one is constrained.
+    """
 
     def start(task, params, is_constrained):
         text, schema = TASKS[task % len(TASKS)]
-        params = replace(
-            params, tree_size=tree_size, json_schema=schema if is_constrained else None
-        )
+        json_schema = schema if is_constrained else None
+        params = replace(params, tree_size=tree_size, json_schema=json_schema)
         return core.add(make_request(question(text, schema), params, core.manifest, core.tokenizer))
 
-    def run(numbers, params):
-        (task,), others = numbers, range(1, 1 + BESIDE * (neighbours is not None))
-        beside = [start(task + offset, params, neighbours) for offset in others]
-        stream = start(task, params, constrained)
-        while not stream.chunk_count:
+    def run(prompt, params):
+        (task,) = prompt
+        streams = [
+            start(task + offset, params, is_constrained)
+            for offset, is_constrained in enumerate(neighbours, start=1)
+        ]
+        timed = start(task, params, constrained)
+        streams.append(timed)
+        while timed.chunk_count == 0:
             core.step()
-        started, steps = time.perf_counter(), 0
-        # With neighbours it is timed only while all of them run, so that the batches are alike.
-        while not any(each.done for each in (stream, *beside)):
+
+        # It is timed only while all the requests run, so that the batches are alike.
+        started = time.perf_counter()
+        steps = 0
+        while not any(stream.done for stream in streams):
             core.step()
             steps += 1
         seconds = time.perf_counter() - started
-        if (
-            constrained
-            and stream.finished
-            and (done := stream.completion()).finish_reason == "stop"
-        ):
-            jsonschema.validate(json.loads(done.text), TASKS[task][1])
-        for each in (stream, *beside):
-            core.abort(each)
+
+        if constrained and timed.finished:
+            completion = timed.completion()
+            if completion.finish_reason == "stop":
+                _, schema = TASKS[task]
+                jsonschema.validate(json.loads(completion.text), schema)
+        for stream in streams:
+            core.abort(stream)
         core.step()
-        tokens = [token for chunk in stream.chunks() for token in chunk.token_ids]
+        tokens = [token for chunk in timed.chunks() for token in chunk.token_ids]
         return Timing(tokens, steps, 0.0, seconds)
 
     return run
@@ -64,10 +72,8 @@ def contender(core, *, constrained=False, tree_size=None, neighbours=None):
 
 def main():
     arguments = parser_for(__doc__).parse_args()
-    core, params = (
-        opened(arguments, "fp32"),
-        redraft.SamplingParams(max_tokens=arguments.max_tokens),
-    )
+    core = opened(arguments, "fp32")
+    params = redraft.SamplingParams(max_tokens=arguments.max_tokens)
     cases = [Case("all", [task]) for task in range(0, len(TASKS), arguments.every)]
     alone = {
         "constrained, plain": contender(core, constrained=True, tree_size=1),
@@ -75,8 +81,8 @@ def main():
         "unconstrained": contender(core),
     }
     in_a_batch = {
-        f"beside {BESIDE} unconstrained": contender(core, neighbours=False),
-        f"beside {BESIDE} constrained": contender(core, neighbours=True),
+        f"beside {NEIGHBOURS} unconstrained": contender(core, neighbours=[False] * NEIGHBOURS),
+        f"beside {NEIGHBOURS} constrained": contender(core, neighbours=[True] * NEIGHBOURS),
     }
     print_results(race(alone, cases, params, Reporter()))
     print_results(race(in_a_batch, cases, replace(params, max_tokens=32), Reporter()))

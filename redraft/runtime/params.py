@@ -1,4 +1,4 @@
-"""What a request asks for."""
+"""A request's settings, each declared with its rule and its help."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +11,20 @@ from redraft.checks import Flag, Rule, integers, lists, numbers, strings, valida
 from redraft.errors import OptionError
 from redraft.format.tensors import MAX_LOGPROBS
 
-MAX_STOP_STRINGS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
-_GREEDY_BELOW = 1e-5
+# These would overrule a constraint, which decides where the text ends.
+_ENDING_SETTINGS = ("min_tokens", "ignore_eos", "force_eos")
+_GREEDY_BELOW = 1e-5  # a temperature
 
-# From the new token ids so far and the logits [V], as a torch tensor, the logits to use.
+# It takes the new token ids so far and the logits, a torch tensor [V], and returns new logits.
 LogitsProcessor = Callable[[list[int], Any], Any]
 
 TokenId = Annotated[int, integers(0)]
 Bias = Annotated[float, numbers(-100, 100)]
+
+# `stop` takes a list of strings, or just one.
 _Stop = Annotated[str, strings(f"a string of 1 to {MAX_STOP_LENGTH} characters", MAX_STOP_LENGTH)]
 _STOP_LIST = lists(_Stop, "strings", MAX_STOP_STRINGS, "TEXT")
 _STOPS = replace(
@@ -27,10 +32,17 @@ _STOPS = replace(
     prepare=lambda value: _STOP_LIST.prepare([value] if isinstance(value, str) else value),
     documented=_Stop | _STOP_LIST.kind,
 )
+
 _TOKEN_IDS = lists(TokenId, "token ids", metavar="ID,...")
-_MAPPING = "a mapping from token ids to numbers"
-_BIASES = Rule(dict[TokenId, Bias], _MAPPING, lambda v: {} if v is None else v, "ID=BIAS,...")
+_BIASES = Rule(
+    kind=dict[TokenId, Bias],
+    wanted="a mapping from token ids to numbers",
+    prepare=lambda value: {} if value is None else value,
+    metavar="ID=BIAS,...",
+)
 _SCHEMA = Rule(Annotated[dict[str, Any], Field(strict=True)], "a JSON schema, as a dict")
+
+# `choice` keeps None as None, since an empty list of choices is a mistake.
 _CHOICE_LIST = lists(StrictStr, "strings", metavar="TEXT")
 _CHOICES = replace(
     _CHOICE_LIST,
@@ -38,6 +50,7 @@ _CHOICES = replace(
     wanted="a list of one or more strings",
     prepare=lambda value: None if value is None else _CHOICE_LIST.prepare(value),
 )
+
 _PROCESSORS = lists(Callable[..., Any], "functions")
 _ALTERNATIVES = integers(0, MAX_LOGPROBS)
 
@@ -90,16 +103,17 @@ class SamplingParams:
             )
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise OptionError("max_tokens must be at least 1, unless prompt_logprobs is given.")
-        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
-        # A constraint decides where the text ends.
-        given += [
-            n for n in ("min_tokens", "ignore_eos", "force_eos") if given and getattr(self, n)
-        ]
-        if len(given) > 1:
-            raise OptionError(f"{given[1]} cannot be used with {given[0]}. Drop one of the two.")
+        exclusive = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if exclusive:
+            exclusive += [name for name in _ENDING_SETTINGS if getattr(self, name)]
+        if len(exclusive) > 1:
+            raise OptionError(
+                f"{exclusive[1]} cannot be used with {exclusive[0]}. Drop one of the two."
+            )
 
 
 def constraint_name(params: SamplingParams) -> str | None:
+    """Which of CONSTRAINTS is set, if any."""
     return next((name for name in CONSTRAINTS if getattr(params, name) is not None), None)
 
 
@@ -108,6 +122,8 @@ def is_sampled(params: SamplingParams) -> bool:
 
 
 @lru_cache(maxsize=8)
-def stop_tokens(end_tokens: tuple[int, ...], others: tuple[int, ...] | None) -> frozenset[int]:
-    """Cached, so that the requests that share their settings share one set."""
-    return frozenset((*end_tokens, *(others or ())))
+def stop_tokens(
+    end_tokens: tuple[int, ...], stop_token_ids: tuple[int, ...] | None
+) -> frozenset[int]:
+    """All the tokens that end a text. Cached, so that requests with equal settings share a set."""
+    return frozenset(end_tokens).union(stop_token_ids or ())

@@ -6,13 +6,21 @@ from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
 from redraft.runtime.params import SamplingParams
 
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_SETTINGS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", *_PENALTIES)}
-_SETTINGS["max_new_tokens"] = "max_tokens"
+# The keys of generation_config.json that redraft has, and their names in SamplingParams.
+_SETTING_NAMES = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "max_new_tokens": "max_tokens",
+}
 
 
 class SamplingDefaults(NamedTuple):
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # as keywords of SamplingParams
     unusable: dict[str, Any]  # keys that redraft lacks, and values that are out of range
 
 
@@ -21,12 +29,22 @@ def sampling_defaults(manifest: Manifest) -> SamplingDefaults:
     50 does not. As in transformers, `do_sample: false` is greedy whatever the temperature."""
     config = dict(manifest.generation_config or {})
     if isinstance(config.get("do_sample"), bool):
-        config["temperature"] = config.get("temperature", 1.0) if config.pop("do_sample") else 0.0
-    defaults = SamplingDefaults({}, {})
+        do_sample = config.pop("do_sample")
+        config["temperature"] = config.get("temperature", 1.0) if do_sample else 0.0
+    settings = {}
+    unusable = {}
     for key, value in config.items():
-        try:
-            SamplingParams(**{_SETTINGS[key]: value})
-            defaults.settings[_SETTINGS[key]] = value
-        except (KeyError, OptionError):
-            defaults.unusable[key] = value
-    return defaults
+        name = _SETTING_NAMES.get(key)
+        if name is not None and _is_valid(name, value):
+            settings[name] = value
+        else:
+            unusable[key] = value
+    return SamplingDefaults(settings, unusable)
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    try:
+        SamplingParams(**{name: value})
+    except OptionError:
+        return False
+    return True

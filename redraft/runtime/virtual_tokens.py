@@ -11,17 +11,19 @@ from redraft.errors import CheckpointError, ContextError, PromptError
 from redraft.format.manifest import Manifest
 from redraft.format.paths import user_path
 
-PLACEHOLDER = 0  # the id that stands for each, which only the drafters read
+PLACEHOLDER = 0  # the id that stands for a virtual token in a list of ids. Only drafters read it
 
 
 class VirtualTokens(NamedTuple):
-    """First those that go straight into the cache, and then those that the model reads."""
+    """Tokens that have no ids. Those of `layers` come first, and then those of `embeddings`."""
 
-    layers: Tensor | None = None  # [L, 2 * key-value heads, tokens, head size]
-    embeddings: Tensor | None = None  # [tokens, H]
+    # Keys and values, which go straight into the cache: [L, 2 * key-value heads, tokens, head size]
+    layers: Tensor | None = None
+    embeddings: Tensor | None = None  # which the model reads in a prefill: [tokens, H]
 
     @property
     def cached(self) -> int:
+        """How many go straight into the cache."""
         return 0 if self.layers is None else self.layers.shape[2]
 
     @property
@@ -29,17 +31,22 @@ class VirtualTokens(NamedTuple):
         return self.cached + (0 if self.embeddings is None else len(self.embeddings))
 
     def embeddings_between(self, start: int, end: int) -> Tensor | None:
+        """The embeddings that lie between two positions of the prompt. None if it is past them."""
         if self.embeddings is None or start >= self.length:
             return None
         return self.embeddings[start - self.cached : end - self.cached]
 
     def salted(self, salt: bytes) -> bytes:
-        """A salt that covers these too. Its length tells it from a text's and from a block's."""
+        """A cache salt that covers these tokens too, since their placeholders are all alike.
+
+        Its length differs from that of a text's salt and of a block's hash, so it is never either.
+        """
         if not self.length:
             return salt
         digest = hashlib.sha384(repr((salt, self.cached, self.length)).encode())
         for tensor in (self.layers, self.embeddings):
-            digest.update(b"" if tensor is None else tensor.numpy().data)
+            if tensor is not None:
+                digest.update(tensor.numpy().data)
         return digest.digest()
 
 
@@ -49,36 +56,45 @@ NO_VIRTUAL_TOKENS = VirtualTokens()
 def virtual_tokens(
     prefix: str | os.PathLike[str] | None, embeddings: Any, manifest: Manifest
 ) -> VirtualTokens:
+    """Read the tuned prefix in the folder `prefix`, and put the given embeddings after it."""
     if prefix is None and embeddings is None:
         return NO_VIRTUAL_TOKENS
     from redraft.checkpoints.prefix import Prefix, read_prefix  # slow to import
     from redraft.models.spec import from_json
 
-    tuned, dtype = Prefix(), getattr(torch, manifest.step["dtype"])
+    tuned = Prefix()
     if prefix is not None:
         try:
             tuned = read_prefix(user_path(prefix), from_json(manifest.step["decoder"]))
         except CheckpointError as mistake:
             raise PromptError(f"The prompt's prefix cannot be used. {mistake}") from mistake
-    parts = [] if tuned.embeddings is None else [tuned.embeddings]
-    parts += [] if embeddings is None else [_checked(embeddings, manifest)]
-    found = VirtualTokens(tuned.layers, torch.cat(parts) if parts else None)  # which copies them
-    if not all(tensor is None or tensor.to(dtype).isfinite().all() for tensor in found):
-        raise PromptError(
-            f"The prompt's prefix or prompt_embeds has a value that is not finite in "
-            f"{manifest.recipe.dtype}. Correct it."
-        )
-    return found
+    parts = []
+    if tuned.embeddings is not None:
+        parts.append(tuned.embeddings)
+    if embeddings is not None:
+        parts.append(_checked_embeddings(embeddings, manifest))
+    # `cat` copies them, so the caller may go on to change its tensor.
+    virtual = VirtualTokens(tuned.layers, torch.cat(parts) if parts else None)
+
+    dtype = getattr(torch, manifest.step["dtype"])
+    for tensor in (virtual.layers, virtual.embeddings):
+        if tensor is not None and not tensor.to(dtype).isfinite().all():
+            raise PromptError(
+                f"The prompt's prefix or prompt_embeds has a value that is not finite in "
+                f"{manifest.recipe.dtype}. Correct it."
+            )
+    return virtual
 
 
-def _checked(embeddings: Any, manifest: Manifest) -> Tensor:
+def _checked_embeddings(embeddings: Any, manifest: Manifest) -> Tensor:
+    """The embeddings as an fp32 tensor on the CPU: [tokens, H]."""
     width = manifest.step["decoder"]["hidden_size"]
     wanted = f"prompt_embeds must be a tensor or an array of floats, of shape [tokens, {width}]"
     try:
         tensor = torch.as_tensor(embeddings).detach()
     except (RuntimeError, TypeError, ValueError) as cause:
         raise PromptError(f"{wanted}: {cause}") from None
-    if not (tensor.is_floating_point() and tensor.shape[1:] == (width,) and len(tensor)):
+    if not tensor.is_floating_point() or tensor.shape[1:] != (width,) or len(tensor) == 0:
         raise PromptError(f"{wanted}, not {tensor.dtype} of {list(tensor.shape)}.")
     if len(tensor) >= manifest.max_seq_len:
         raise ContextError(

@@ -64,6 +64,8 @@ EDGES = [
     (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, [str(BIG), "-5"], [str(2**63)]),
     (INTEGER | {"minimum": 0, "maximum": 2**64 - 1}, [str(BIG)], [str(2**64), "-1"]),
     ({"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, ["-1.5"], ["4e38"]),
+    (INTEGER | {"maximum": 10**400}, [str(BIG), "-5"], []),
+    ({"type": "number", "minimum": -1e308, "exclusiveMinimum": 0}, ["0.5", "7"], ["-5", "0"]),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, ["0.5"], ["0.0", "-0", "0.51"]),
     (
         {"allOf": [{"type": "number", "minimum": -1.25}, {"exclusiveMaximum": -1}]},

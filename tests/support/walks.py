@@ -13,7 +13,7 @@ import numpy as np
 from redraft import SamplingParams
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.runtime.inputs.encoding import Encoded
-from redraft.runtime.inputs.prompts import _constraint
+from redraft.runtime.inputs.prompts import _make_constraint
 from redraft.runtime.thinking import Thinking
 from tests.support import tiny
 
@@ -46,7 +46,7 @@ def tokenizer():
 def start(thinking=Thinking(), **constraint):  # noqa: B008
     manifest = SimpleNamespace(vocab_size=tokenizer().size, end_tokens=[tiny.END])
     prompt, params = Encoded([], True, thinking, b""), SamplingParams(**constraint)
-    return _constraint(*constraint, prompt, params, manifest, tokenizer(), None)
+    return _make_constraint(*constraint, prompt, params, manifest, tokenizer(), None)
 
 
 def allowed(place):

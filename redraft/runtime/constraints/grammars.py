@@ -1,7 +1,7 @@
 """Compiling a request's constraint with llguidance, within limits, while its caller waits.
 
 llguidance is native code, which can neither be stopped nor kept from overflowing its stack. So each
-new grammar is first tried in a process of its own.
+new grammar is first tried in a process of its own, which runs trial.py.
 """
 
 import json
@@ -10,8 +10,8 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -22,58 +22,55 @@ from llguidance import LLMatcher, LLParserLimits
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import BusyError, OptionError
 from redraft.format.manifest import Manifest
-from redraft.runtime.constraints.constraint import LONGEST_FORCED, fault_of
+from redraft.runtime.constraints.constraint import LONGEST_FORCED, LONGEST_REASON, fault_of
 from redraft.runtime.constraints.json_rules import JsonRules
 from redraft.runtime.constraints.schemas import enforce
 from redraft.runtime.constraints.vocabulary import Vocabulary
 
 MAX_CHARACTERS = 256_000
-MAX_SECONDS = 5  # of the processor's, for the trial. The real compilation takes as long again
-MAX_BYTES = 512_000_000
-MAX_AT_ONCE = 16
-_PATIENCE = 6  # times MAX_SECONDS by the clock, since a trial yields to all other work
-_WAIT_FOR_A_TURN = 1.0  # seconds
-_REMEMBERED = 64
-_LONGEST_REASON = 400
-# An object with n optional properties needs 4n items in a row.
-_LIMITS: dict[str, Any] = {
+MAX_SECONDS = 5  # of CPU time, for the trial. The real compilation takes as long again
+MAX_BYTES = 512_000_000  # of memory, for the trial
+MAX_AT_ONCE = 16  # compilations
+_WALL_CLOCK_FACTOR = 6  # times MAX_SECONDS, since a trial yields to all other work
+_SECONDS_TO_WAIT_FOR_A_TURN = 1.0
+_CACHED_GRAMMARS = 64  # for each tokenizer
+_PARSER_LIMITS: dict[str, Any] = {
     "verbose_errors": False,
-    "max_items_in_row": 8200,
+    "max_items_in_row": 8200,  # an object with n optional properties needs 4n
     "step_max_items": 200_000,
 }
-_TEMPERATURE = re.compile(r"^\s*\w+\[[^\]\n]*\btemperature\s*=", re.MULTILINE)
+_RULE_WITH_TEMPERATURE = re.compile(r"^\s*\w+\[[^\]\n]*\btemperature\s*=", re.MULTILINE)
 
-_by_tokenizer: WeakKeyDictionary[Tokenizer, "_Compiler"] = WeakKeyDictionary()
-_making = threading.Lock()
+# For each tokenizer, a cached function from a constraint's name and text to its compilation.
+_caches: WeakKeyDictionary[Tokenizer, Callable[[str, str], "_Compilation"]] = WeakKeyDictionary()
+_caches_lock = threading.Lock()
 _turns = threading.Semaphore(MAX_AT_ONCE)
 
 
-class Compiled(NamedTuple):
-    matcher: LLMatcher
+class CompiledGrammar(NamedTuple):
+    matcher: LLMatcher  # at the start of the text
     vocabulary: Vocabulary
-    rules: JsonRules | None  # for a JSON schema
+    rules: JsonRules | None  # that the host must enforce, for a JSON schema
 
 
-def compile_constraint(name: str, value: Any, tokenizer: Tokenizer, manifest: Manifest) -> Compiled:
-    """`name` is the field of SamplingParams."""
+def compile_constraint(
+    name: str, value: Any, tokenizer: Tokenizer, manifest: Manifest
+) -> CompiledGrammar:
+    """`name` is the field of SamplingParams that holds `value`. The matcher is the caller's own."""
     text = _as_text(name, value)
-    with _making:
-        if tokenizer not in _by_tokenizer:
-            _by_tokenizer[tokenizer] = _Compiler(
-                tokenizer, manifest.vocab_size, manifest.end_tokens
-            )
-        job = _by_tokenizer[tokenizer].job(name, text)
-    with job.lock:  # so that repeats share one compilation
-        outcome = job.run()
-    if isinstance(outcome, str):
-        raise OptionError(outcome)
-    return outcome._replace(matcher=outcome.matcher.deep_copy())
+    with _caches_lock:
+        if tokenizer not in _caches:
+            new_compilation = partial(_Compilation, vocabulary=_vocabulary_of(tokenizer, manifest))
+            _caches[tokenizer] = lru_cache(_CACHED_GRAMMARS)(new_compilation)
+        compilation = _caches[tokenizer](name, text)
+    grammar = compilation.result()
+    return grammar._replace(matcher=grammar.matcher.deep_copy())
 
 
 def _as_text(name: str, value: Any) -> str:
     try:
         text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
-        text.encode()
+        text.encode()  # which refuses a lone surrogate
     except (TypeError, ValueError, RecursionError) as cause:
         raise OptionError(f"{name} is not valid JSON or text ({cause}). Correct it.") from None
     if len(text) > MAX_CHARACTERS:
@@ -83,72 +80,89 @@ def _as_text(name: str, value: Any) -> str:
     return text
 
 
-class _Compiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
-        try:
-            if not end_tokens:
-                raise ValueError("it has no end token")
-            size = max(vocab_size, tokenizer.size)
-            vocabulary = Vocabulary(tokenizer.pipeline(), size, end_tokens)
-        except ValueError as cause:
-            raise OptionError(
-                f"This model's tokenizer cannot be used with a constraint: {_reason(cause)}. "
-                "Leave the constraint out."
-            ) from cause
-        self.job = lru_cache(_REMEMBERED)(lambda name, text: _Job(name, text, vocabulary))
+def _vocabulary_of(tokenizer: Tokenizer, manifest: Manifest) -> Vocabulary:
+    try:
+        if not manifest.end_tokens:
+            raise ValueError("it has no end token")
+        size = max(manifest.vocab_size, tokenizer.size)
+        return Vocabulary(tokenizer.pipeline(), size, manifest.end_tokens)
+    except ValueError as cause:
+        raise OptionError(
+            f"This model's tokenizer cannot be used with a constraint: {_reason(cause)}. "
+            "Leave the constraint out."
+        ) from cause
 
 
-class _Job:
+class _Compilation:
+    """One constraint, which is compiled once for all the requests that have it."""
+
     def __init__(self, name: str, text: str, vocabulary: Vocabulary) -> None:
         self._name = name
         self._text = text
         self._vocabulary = vocabulary
-        self._outcome: Compiled | str | None = None
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
+        self._outcome: CompiledGrammar | str | None = None  # a string is a refusal's message
 
-    def run(self) -> Compiled | str:
-        """The matcher, or why there is none."""
-        if self._outcome is None:
-            if not _turns.acquire(timeout=_WAIT_FOR_A_TURN):
-                raise _busy()
-            try:
-                self._outcome = self._compile()
-            except OptionError as refusal:
-                self._outcome = str(refusal)
-            except (ValueError, RecursionError) as cause:
-                self._outcome = f"{self._name} cannot be used: {_reason(cause)}. Change it."
-            finally:
-                _turns.release()
+    def result(self) -> CompiledGrammar:
+        """The grammar, or an OptionError. Both are remembered, but a BusyError is not."""
+        with self._lock:
+            if self._outcome is None:
+                self._outcome = self._compile_in_turn()
+        if isinstance(self._outcome, str):
+            raise OptionError(self._outcome)
         return self._outcome
 
-    def _compile(self) -> Compiled:
-        text, rules = self._text, None
+    def _compile_in_turn(self) -> CompiledGrammar | str:
+        if not _turns.acquire(timeout=_SECONDS_TO_WAIT_FOR_A_TURN):
+            raise _busy()
+        try:
+            return self._compile()
+        except OptionError as refusal:
+            return str(refusal)
+        except (ValueError, RecursionError) as cause:
+            return f"{self._name} cannot be used: {_reason(cause)}. Change it."
+        finally:
+            _turns.release()
+
+    def _compile(self) -> CompiledGrammar:
+        source_format = self._name
+        source = self._text
+        rules = None
         if self._name == "json_schema":
-            schema, rules = enforce(json.loads(text))
-            text = json.dumps(schema)
+            schema, rules = enforce(json.loads(self._text))
+            source = json.dumps(schema)
         elif self._name == "choice":
-            spelt = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
-            text = f"start: {' | '.join(spelt)}"
-        elif self._name == "grammar" and _TEMPERATURE.search(text):
+            literals = [json.dumps(choice, ensure_ascii=False) for choice in json.loads(self._text)]
+            source_format = "lark"
+            source = f"start: {' | '.join(literals)}"
+        elif self._name == "grammar" and _RULE_WITH_TEMPERATURE.search(self._text):
             raise ValueError("a rule's temperature is not supported")
-        grammar = _tried("lark" if self._name == "choice" else self._name, text)
-        limits = LLParserLimits(**_LIMITS)
+
+        grammar = _try_in_child(source_format, source)
+        limits = LLParserLimits(**_PARSER_LIMITS)
         matcher = LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0, limits=limits)
-        for fault in filter(None, [_first_fault(matcher), *matcher.get_grammar_warnings()]):
-            raise ValueError(fault)
-        return Compiled(matcher, self._vocabulary, rules)
+        for problem in (_fault_at_first_token(matcher), *matcher.get_grammar_warnings()):
+            if problem:
+                raise ValueError(problem)
+        return CompiledGrammar(matcher, self._vocabulary, rules)
 
 
-def _tried(form: str, text: str) -> str:
-    """The grammar as llguidance takes it, once a child has compiled it and lived."""
-    job = {"format": form, "text": text, "limits": _LIMITS, "longest_forced": LONGEST_FORCED}
-    job |= {"memory": MAX_BYTES, "seconds": MAX_SECONDS}
+def _try_in_child(source_format: str, source: str) -> str:
+    """Return the grammar as llguidance takes it, once a child has compiled it and survived."""
+    job = {
+        "format": source_format,
+        "text": source,
+        "limits": _PARSER_LIMITS,
+        "longest_forced": LONGEST_FORCED,
+        "memory": MAX_BYTES,
+        "seconds": MAX_SECONDS,
+    }
     try:
         child = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("trial.py"))],
             input=json.dumps(job).encode(),
             capture_output=True,
-            timeout=_PATIENCE * MAX_SECONDS,
+            timeout=_WALL_CLOCK_FACTOR * MAX_SECONDS,
             start_new_session=True,  # so that a signal to the server does not fail a request
         )
     except subprocess.TimeoutExpired:
@@ -167,15 +181,19 @@ def _tried(form: str, text: str) -> str:
     return outcome["grammar"]
 
 
-def _first_fault(matcher: LLMatcher) -> str:
-    """Some faults show only at the first token. A rollback finds the rules that would take
-    text back or count tokens, which a stream and a tree do not allow."""
-    trial = matcher.deep_copy()
-    if fault := fault_of(trial):
+def _fault_at_first_token(matcher: LLMatcher) -> str:
+    """What goes wrong when a copy takes one token and rolls it back. Empty if nothing does.
+
+    The rollback fails for rules that take text back or count tokens, which neither a stream nor a
+    tree can allow.
+    """
+    copy = matcher.deep_copy()
+    if fault := fault_of(copy):
         return fault
-    allowed = np.unpackbits(np.frombuffer(trial.compute_bitmask(), np.uint8), bitorder="little")
-    trial.rollback(trial.try_consume_tokens([int(allowed.argmax())]))
-    return fault_of(trial)
+    allowed = np.unpackbits(np.frombuffer(copy.compute_bitmask(), np.uint8), bitorder="little")
+    consumed = copy.try_consume_tokens([int(allowed.argmax())])
+    copy.rollback(consumed)
+    return fault_of(copy)
 
 
 def _busy() -> BusyError:
@@ -183,4 +201,5 @@ def _busy() -> BusyError:
 
 
 def _reason(cause: Exception) -> str:
-    return " ".join(str(cause).split())[:_LONGEST_REASON].rstrip(".")
+    """An error's message on one short line, to go inside a sentence."""
+    return " ".join(str(cause).split())[:LONGEST_REASON].rstrip(".")

@@ -1,7 +1,8 @@
 """Integers that llguidance would round, since it keeps a schema's numbers as doubles.
 
-A bound moves inwards to the next double. A constant becomes the range between the doubles around
-it, and the host makes a number that has begun as that range does go on as the constant.
+A large bound moves inwards to the next double. A large constant becomes the range between the
+doubles around it. Once a number has the first digits of that range, the host's own rules allow only
+the digits of the constant.
 """
 
 import math
@@ -10,145 +11,177 @@ from typing import Any
 
 from redraft.errors import OptionError
 from redraft.runtime.constraints.json_rules import Constants
+from redraft.runtime.constraints.schema_parts import (
+    LOWER,
+    UPPER,
+    BoundSide,
+    GeneratedSchema,
+    Schema,
+    is_number,
+    nested_values,
+)
 
-_EXACT = 2**53  # up to which a double holds every integer
-_LARGEST = 2**63 - 1024  # that llguidance can write a range to
-_LEAST_PREFIX = 12  # digits, so that no other number begins like a constant by chance
-_FEW = 64  # integers between two bounds, which are then taken as constants
-_LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
-
-
-class LargeNumbers:
-    def __init__(self) -> None:
-        self.constants: Constants = {}
-        self._key: bytes | None = None  # of the part that is being rewritten
-        self._made: set[int] = set()  # the ids of the ranges, which need no second look
-
-    def rewrite(self, part: dict[str, Any], place: str, key: bytes | None) -> None:
-        if id(part) in self._made:
-            return
-        self._key = key
-        bounds = [part[key] for key in (*_LOWER, *_UPPER) if _is_number(part.get(key))]
-        values = [part["const"]] if "const" in part else part.get("enum")
-        if isinstance(values, list) and any(map(_holds_large, values)):
-            self._rewrite_constants(part, values, place)
-        elif any(abs(bound) > _EXACT for bound in bounds):
-            self._rewrite_bounds(part, place)
-
-    def _rewrite_constants(self, part: dict[str, Any], values: list[Any], place: str) -> None:
-        large = [value for value in values if _holds_large(value)]
-        has_others = part.keys() & {"multipleOf", "$ref", "allOf", "anyOf", "oneOf"}
-        if has_others or {"const", "enum"} <= part.keys() or not all(map(_is_number, large)):
-            raise _too_large(place)
-        low, high = _integer_bounds(part)
-        ranges = self._ranges([value for value in large if low <= value <= high], place)
-        small = {key: part.pop(key) for key in (*_LOWER, *_UPPER) if key in part}
-        small["enum"] = [value for value in values if not _holds_large(value)]
-        part.pop("const" if "const" in part else "enum")
-        part["anyOf"] = [*ranges, small] if small["enum"] else ranges
-
-    def _rewrite_bounds(self, part: dict[str, Any], place: str) -> None:
-        low, high = _integer_bounds(part)
-        if high - low < _FEW and low <= high:
-            return self._as_constants(part, low, high, place)
-        if (
-            low > _LARGEST
-            or high < -_LARGEST
-            or (low <= high < math.inf and _double_at_most(high) < low)
-        ):
-            raise _too_large(place)
-        is_far = low > _EXACT or high < -_EXACT  # where llguidance writes only integers rightly
-        if is_far and part.get("type") == "number":
-            part["type"] = "integer"
-        elif is_far and part.get("type") != "integer":
-            raise _too_large(place)
-        for keywords, bound, sign in ((_LOWER, low, -1), (_UPPER, high, 1)):
-            is_large = any(
-                _is_number(part.get(key)) and abs(part[key]) > _EXACT for key in keywords
-            )
-            if is_large or is_far:
-                inward = _double_at_most(min(sign * bound, _LARGEST))
-                if part.get("type") != "integer":  # a power of ten is exact in any notation
-                    inward = 10 ** (len(str(inward)) - 1)
-                part.pop(keywords[1], None)
-                part[keywords[0]] = sign * inward
-
-    def _as_constants(self, part: dict[str, Any], low: Any, high: Any, place: str) -> None:
-        if part.keys() & {"const", "enum"}:
-            raise _too_large(place)
-        part["enum"] = [*range(low, high + 1)]
-        self._rewrite_constants(part, part["enum"], place)
-
-    def _ranges(self, values: list[int], place: str) -> list[dict[str, Any]]:
-        ranges = {}
-        by_prefix: dict[bytes, set[bytes]] = {}
-        for value in values:
-            low, high = _double_at_most(value), -_double_at_most(-value)
-            prefix = str(value)[:-4]
-            if max(-low, high) > _LARGEST or not (str(low)[:-4] == prefix == str(high)[:-4]):
-                prefix = os.path.commonprefix([str(low), str(high)])  # noqa: RUF071
-            if max(-low, high) > _LARGEST or len(prefix) < _LEAST_PREFIX:
-                raise _too_large(place)
-            ranges[low, high] = {"type": "integer", "minimum": low, "maximum": high}
-            by_prefix.setdefault(prefix.encode(), set()).add(str(value).encode())
-        new = {prefix: {self._key: frozenset(values)} for prefix, values in by_prefix.items()}
-        add_constants(self.constants, new, place)
-        self._made.update(map(id, ranges.values()))
-        return [*ranges.values()]
+_EXACT = 2**53  # up to which a double holds every integer. Any number beyond it is "large"
+_LARGEST = 2**63 - 1024  # the furthest bound that llguidance can make a range to
+_SHORTEST_PREFIX = 12  # digits, so that no other number begins like a constant by chance
+_NARROW_RANGE = 64  # a range with at most this many integers is taken as a list of constants
+_BOUND_KEYWORDS = (*LOWER.keywords, *UPPER.keywords)
+_COMBINING_KEYWORDS = {"multipleOf", "$ref", "allOf", "anyOf", "oneOf"}
 
 
-def add_constants(known: Constants, new: Constants, place: str) -> None:
-    """The host tells fields apart by their keys alone, so others' numbers must not begin alike."""
-    for prefix, by_key in new.items():
-        for key, values in by_key.items():
-            for other_key, others in known.setdefault(prefix, {}).items():
-                if others != values and (key == other_key or None in (key, other_key)):
-                    raise _too_large(place)
-            known[prefix][key] = values
+def rewrite_large_numbers(schema: Schema, location: str, key: bytes | None) -> Constants:
+    """Rewrite one subschema in place, and return the constants that the host must then enforce.
+
+    `key` is the one that its value is written under, if that is known.
+    """
+    if _holds_large_integer(_listed_values(schema)):
+        return _replace_constants_with_ranges(schema, location, key)
+    if not any(_is_large(schema.get(keyword)) for keyword in _BOUND_KEYWORDS):
+        return {}
+
+    low, high = _integer_range(schema)
+    if low <= high < low + _NARROW_RANGE:
+        if "const" in schema or "enum" in schema:
+            raise _too_large(location)
+        schema["enum"] = list(range(low, high + 1))
+        return _replace_constants_with_ranges(schema, location, key)
+    _move_bounds_inwards(schema, low, high, location)
+    return {}
 
 
-def _integer_bounds(part: dict[str, Any]) -> tuple[Any, Any]:
-    """The least and the greatest integer within its bounds, or else infinity."""
+def add_constants(known: Constants, new: Constants, location: str) -> None:
+    """Add `new` to `known`, unless the host could not tell their numbers apart.
 
-    def greatest(inclusive: str, exclusive: str, sign: int) -> Any:
-        limits = [math.inf]
-        if _is_number(part.get(inclusive)):
-            bound = sign * part[inclusive]
-            # Draft 4 has a flag in the place of a second bound.
-            limits.append(
-                math.ceil(bound) - 1 if part.get(exclusive) is True else math.floor(bound)
-            )
-        if _is_number(part.get(exclusive)):
-            limits.append(math.ceil(sign * part[exclusive]) - 1)
-        return min(limits)
+    The host knows a field only by its key. So different constants that begin alike are refused if
+    they may lie under the same key.
+    """
+    for prefix, new_by_key in new.items():
+        for key, numbers in new_by_key.items():
+            known_by_key = known.setdefault(prefix, {})
+            for known_key, known_numbers in known_by_key.items():
+                may_share_key = key == known_key or key is None or known_key is None
+                if may_share_key and known_numbers != numbers:
+                    raise _too_large(location)
+            known_by_key[key] = numbers
 
-    return -greatest(*_LOWER, -1), greatest(*_UPPER, 1)
+
+def _listed_values(schema: Schema) -> list[Any]:
+    """Its `const`, or else the values of its `enum`."""
+    if "const" in schema:
+        return [schema["const"]]
+    values = schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def _replace_constants_with_ranges(schema: Schema, location: str, key: bytes | None) -> Constants:
+    """Turn its `const` or `enum` into an `anyOf`, and return the large constants that it had."""
+    values = _listed_values(schema)
+    large_values = [value for value in values if _holds_large_integer(value)]
+    small_values = [value for value in values if not _holds_large_integer(value)]
+    is_combined = schema.keys() & _COMBINING_KEYWORDS or ("const" in schema and "enum" in schema)
+    if is_combined or not all(is_number(value) for value in large_values):
+        raise _too_large(location)
+
+    ranges: dict[tuple[int, int], Schema] = {}
+    by_prefix: dict[bytes, set[bytes]] = {}
+    low, high = _integer_range(schema)
+    for value in large_values:
+        if not low <= value <= high:
+            continue
+        below = _double_at_most(value)
+        above = -_double_at_most(-value)
+        prefix = _shared_prefix(value, below, above)
+        if max(-below, above) > _LARGEST or len(prefix) < _SHORTEST_PREFIX:
+            raise _too_large(location)
+        ranges[below, above] = GeneratedSchema(type="integer", minimum=below, maximum=above)
+        by_prefix.setdefault(prefix.encode(), set()).add(str(value).encode())
+
+    # The bounds have been applied to the large values, so they stay only with the small ones.
+    bounds = {keyword: schema.pop(keyword) for keyword in _BOUND_KEYWORDS if keyword in schema}
+    del schema["const" if "const" in schema else "enum"]
+    schema["anyOf"] = list(ranges.values())
+    if small_values:
+        schema["anyOf"].append(bounds | {"enum": small_values})
+    return {prefix: {key: frozenset(numbers)} for prefix, numbers in by_prefix.items()}
+
+
+def _shared_prefix(value: int, below: int, above: int) -> str:
+    """The first digits of every number from `below` to `above`: all but four, if those agree."""
+    prefix = str(value)[:-4]
+    if str(below)[:-4] == prefix == str(above)[:-4]:
+        return prefix
+    return os.path.commonprefix([str(below), str(above)])  # noqa: RUF071
+
+
+def _move_bounds_inwards(schema: Schema, low: Any, high: Any, location: str) -> None:
+    """Replace large bounds with ones that a double holds. `low` to `high` is the integer range."""
+    has_no_double = low <= high < math.inf and _double_at_most(high) < low
+    if low > _LARGEST or high < -_LARGEST or has_no_double:
+        raise _too_large(location)
+
+    # Where every allowed number is large, llguidance writes only integers rightly.
+    is_all_large = low > _EXACT or high < -_EXACT
+    if is_all_large:
+        if schema.get("type") not in ("number", "integer"):
+            raise _too_large(location)
+        schema["type"] = "integer"
+
+    for side, bound in ((LOWER, low), (UPPER, high)):
+        numeric = [keyword for keyword in side.keywords if is_number(schema.get(keyword))]
+        large = [keyword for keyword in numeric if _is_large(schema[keyword])]
+        if len(numeric) == 2 and len(large) == 1 and schema.get("type") != "integer":
+            del schema[large[0]]  # The small bound is the tighter, and is exact as it is.
+        elif large or is_all_large:
+            _replace_bound(schema, side, bound)
+
+
+def _replace_bound(schema: Schema, side: BoundSide, bound: Any) -> None:
+    """Give one side a single, inclusive bound that is exact and no further out than `bound`."""
+    reach = _double_at_most(min(side.outward * bound, _LARGEST))
+    if schema.get("type") != "integer":
+        reach = 10 ** (len(str(reach)) - 1)  # a power of ten is exact in any notation
+    schema.pop(side.exclusive, None)
+    schema[side.inclusive] = side.outward * reach
+
+
+def _integer_range(schema: Schema) -> tuple[Any, Any]:
+    """The least and the greatest integer within its bounds. An open side gives infinity."""
+    return -_reach(schema, LOWER), _reach(schema, UPPER)
+
+
+def _reach(schema: Schema, side: BoundSide) -> Any:
+    """The outermost integer that one side's bounds allow, measured in its outward direction."""
+    inclusive: Any = schema.get(side.inclusive)
+    exclusive: Any = schema.get(side.exclusive)
+    reach = math.inf
+    if is_number(inclusive):
+        if exclusive is True:  # draft 4 has this flag in place of a second bound
+            exclusive = inclusive
+        else:
+            reach = math.floor(side.outward * inclusive)
+    if is_number(exclusive):
+        reach = min(reach, math.ceil(side.outward * exclusive) - 1)
+    return reach
 
 
 def _double_at_most(value: int) -> int:
+    """The greatest integer up to `value` that a double holds. Beyond 2^64 it is of no use."""
     if abs(value) > 2**64:
         return value
     rounded = float(value)
     return int(rounded if rounded <= value else math.nextafter(rounded, -math.inf))
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _is_large(value: Any) -> bool:
+    return is_number(value) and abs(value) > _EXACT
 
 
-def _holds_large(value: Any) -> bool:
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, int) and abs(value) > _EXACT:
-            return True
-        if isinstance(value, dict | list):
-            waiting += value.values() if isinstance(value, dict) else value
-    return False
+def _holds_large_integer(value: Any) -> bool:
+    return any(isinstance(inner, int) and abs(inner) > _EXACT for inner in nested_values(value))
 
 
-def _too_large(place: str) -> OptionError:
+def _too_large(location: str) -> OptionError:
     return OptionError(
-        f"{place} has an integer beyond 2^53 that redraft cannot enforce exactly there. "
+        f"{location} has an integer beyond 2^53 that redraft cannot enforce exactly there. "
         "Make it a string."
     )

@@ -7,55 +7,59 @@ import json
 import re
 import reprlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-from urllib.parse import unquote
+from typing import NamedTuple
 
 from redraft.errors import OptionError
-from redraft.runtime.constraints.fractions import rewrite_fractional_bounds
-from redraft.runtime.constraints.json_rules import JsonRules, spelling_of
-from redraft.runtime.constraints.large_numbers import LargeNumbers
-
-Schema = dict[str, Any]
+from redraft.runtime.constraints.fractional_bounds import rewrite_fractional_bounds
+from redraft.runtime.constraints.json_rules import Constants, JsonRules, spelling_of
+from redraft.runtime.constraints.large_numbers import add_constants, rewrite_large_numbers
+from redraft.runtime.constraints.schema_parts import (
+    PROPERTY_KEYWORDS,
+    Schema,
+    nested_values,
+    resolve_pointer,
+    walk_schema,
+)
 
 # With free whitespace a small model may write nothing else, and few tokens would be forced.
-_STYLE = {
+_LLGUIDANCE_SETTINGS = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
     "json_allow_general_unicode_escapes": True,
 }
-_HOLD_A_SCHEMA = {"items", "additionalItems", "additionalProperties"}
-_HOLD_LISTS = {"anyOf", "allOf", "oneOf", "prefixItems", "items"}
-_HOLD_NAMED = {"properties", "patternProperties"}
-_DEFINITIONS = {"$defs", "definitions"}
 # The assertions of any draft that llguidance lacks, and the key that would change its settings.
-_UNENFORCED = {
-    *("not", "if", "contains", "uniqueItems", "propertyNames", "dependencies", "dependentRequired"),
-    *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef"),
-    *("$recursiveRef", "extends", "disallow", "divisibleBy", "x-guidance"),
-}
-# Those that mean nothing without one of the above, and notes that llguidance would stumble on.
-_DROPPED = {"then", "else", "minContains", "maxContains", "contentSchema"}
+_UNENFORCEABLE = {
+    "not", "if", "contains", "uniqueItems", "propertyNames", "dependencies", "dependentRequired",
+    "dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
+    "extends", "disallow", "divisibleBy", "x-guidance",
+}  # fmt: skip
+# Keywords that mean nothing without one of the above, and notes that llguidance would refuse.
+_ALWAYS_DROPPED = {"then", "else", "minContains", "maxContains", "contentSchema"}
 _DRAFTS = ("draft-04", "draft-06", "draft-07", "draft/2019-09", "draft/2020-12")
+_REFERENCE_TO_A_PROPERTY = re.compile(r'"\$ref": "[^"]*/properties/')
 
-_LEAP_ENDING = "([02468][48]|[2468]0|[13579][26])"
+_LEAP_ENDING = "([02468][48]|[2468]0|[13579][26])"  # the last two digits of a leap year, but 00
 _LEAP_YEAR = f"([0-9]{{2}}{_LEAP_ENDING}|([02468][048]|[13579][26])00)"
 _NOT_YEAR_ZERO = "^([1-9]|0[1-9]|00[1-9]|000[1-9])"
+# A date in a leap year, or not in February, or not on the 29th.
 _REAL_DAY = f"^({_LEAP_YEAR}-|.{{5}}(.[^2]|1.)-|.{{8}}([^2]|2[^9]))"
 _UUID = (
     "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-VERSION[0-9a-fA-F]{3}-VARIANT[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
 )
 _DAYS = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_KEY_FORMATS = {
+# Whole patterns for formats. llguidance takes no format for a key, and knows no version of a UUID.
+_FORMAT_PATTERNS = {
     "date": f"^([1-9][0-9]{{3}}-({_DAYS})|((19|20){_LEAP_ENDING}|2000)-02-29)$",
     "uuid": re.sub("VERSION|VARIANT", "[0-9a-fA-F]", _UUID),
     **{
-        f"uuid{n}": _UUID.replace("VERSION", str(n)).replace("VARIANT", "[89abAB]")
-        for n in range(1, 9)
+        f"uuid{version}": _UUID.replace("VERSION", str(version)).replace("VARIANT", "[89abAB]")
+        for version in range(1, 9)
     },
 }
-# The formats that llguidance knows, with patterns for what it lets through, as 29 February 2023.
-_FORMATS: dict[str, tuple[str, ...]] = {
+# The formats that llguidance knows. The patterns rule out what it wrongly lets through, such as
+# 29 February 2023, or a 60th second.
+_LLGUIDANCE_FORMATS: dict[str, tuple[str, ...]] = {
     "date": (_NOT_YEAR_ZERO, _REAL_DAY),
     "date-time": (_NOT_YEAR_ZERO, _REAL_DAY, "^.{17}[0-5]"),
     "time": ("^.{6}[0-5]",),
@@ -69,174 +73,137 @@ class Enforced(NamedTuple):
 
 
 def enforce(schema: Schema, name: str = "json_schema") -> Enforced:
-    """`name` is what a refusal calls the schema."""
+    """Rewrite a copy of the schema, or refuse it. `name` is what a refusal calls the schema."""
     try:
-        root = json.loads(json.dumps(schema, allow_nan=False))
+        text = json.dumps(schema, allow_nan=False)
+        root = json.loads(text)
     except (TypeError, ValueError, RecursionError) as cause:
         raise OptionError(f"{name} is not valid JSON ({cause}). Correct it.") from None
-    numbers, escaped_keys = LargeNumbers(), set[bytes]()
-    key_patterns = False
     # Through such a reference, a property's schema may apply under any key.
-    shares_properties = re.search(r'"\$ref": "[^"]*/properties/', json.dumps(root)) is not None
-    for place, part, base, key in _parts(root, name):
-        _drop_what_asserts_nothing(part)
-        _rewrite_property_names(part, base)
-        for keyword in sorted(part.keys() & _UNENFORCED):
-            raise OptionError(
-                f"{place} has the keyword {reprlib.repr(keyword)}, which redraft cannot enforce. "
-                "Remove it."
-            )
-        _rewrite_format(part)
-        numbers.rewrite(part, place, None if shares_properties else key)
-        rewrite_fractional_bounds(part)
-        key_patterns |= "patternProperties" in part
-        escaped_keys.update(key for key in map(spelling_of, _named_keys(part)) if b"\\" in key)
-    rules = JsonRules(frozenset(escaped_keys), key_patterns, numbers.constants)
-    return Enforced(root | {"x-guidance": _STYLE}, rules)
+    keys_are_known = _REFERENCE_TO_A_PROPERTY.search(text) is None
+
+    constants: Constants = {}
+    escaped_keys: set[bytes] = set()
+    has_key_patterns = False
+    for location, subschema, base, key in walk_schema(root, name):
+        _drop_what_asserts_nothing(subschema)
+        _rewrite_property_names(subschema, base)
+        _refuse_unenforceable(subschema, location)
+        _rewrite_format(subschema)
+        new_constants = rewrite_large_numbers(subschema, location, key if keys_are_known else None)
+        add_constants(constants, new_constants, location)
+        rewrite_fractional_bounds(subschema)
+
+        if "patternProperties" in subschema:
+            has_key_patterns = True
+        for spelling in map(spelling_of, _named_keys(subschema)):
+            if b"\\" in spelling:
+                escaped_keys.add(spelling)
+
+    rules = JsonRules(frozenset(escaped_keys), has_key_patterns, constants)
+    return Enforced(root | {"x-guidance": _LLGUIDANCE_SETTINGS}, rules)
 
 
-class _Part(NamedTuple):
-    place: str
-    schema: Any
-    base: Schema  # that its pointers start from: the nearest schema with an id
-    key: bytes | None = None  # that its value lies under, in the nearest object, if only one can
+def _drop_what_asserts_nothing(schema: Schema) -> None:
+    """Remove keywords that llguidance would refuse, where they make no difference."""
+    if schema.get("not") in ({}, True):  # This is how zod writes "never".
+        schema["enum"] = []
+        del schema["not"]
+
+    dropped = set(_ALWAYS_DROPPED)
+    if schema.get("not") is False:
+        dropped.add("not")
+    if "then" not in schema and "else" not in schema:
+        dropped.add("if")
+    if not schema.get("uniqueItems") or schema.get("maxItems") in (0, 1):
+        dropped.add("uniqueItems")
+    for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
+        if not schema.get(keyword):
+            dropped.add(keyword)
+    for keyword in ("unevaluatedItems", "unevaluatedProperties"):
+        if schema.get(keyword) in ({}, True):
+            dropped.add(keyword)
+    dialect = str(schema.get("$schema"))
+    if not any(f"json-schema.org/{draft}/schema" in dialect for draft in _DRAFTS):
+        dropped.add("$schema")
+
+    for keyword in dropped:
+        schema.pop(keyword, None)
 
 
-def _parts(root: Schema, name: str) -> Iterator[_Part]:
-    """Each subschema that can apply, once. The caller may change one before its own are found."""
-    waiting = [_Part(name, root, root)]
-    definitions: list[_Part] = []  # which apply only if a reference names them
-    seen: dict[int, Schema] = {}
-    has_anchors = False
-    while waiting or (has_anchors and definitions):
-        part = (waiting or definitions).pop()
-        schema = part.schema
-        if not isinstance(schema, dict) or id(schema) in seen:
-            continue
-        seen[id(schema)] = schema
-        bases = [part.base]
-        if isinstance(schema.get("$id", schema.get("id")), str):
-            part = part._replace(base=schema)
-            bases.append(schema)  # the drafts differ on which of these two keys makes a base
-        yield part
-        for keyword, value in schema.items():
-            found = definitions if keyword in _DEFINITIONS else waiting
-            found += _subschemas(part, keyword, value)
-        if isinstance(reference := schema.get("$ref"), str):
-            waiting += [_Part(reference, _pointed_at(b, reference), b) for b in (root, *bases)]
-            has_anchors |= not (reference == "#" or reference.startswith("#/"))
-
-
-def _subschemas(part: _Part, keyword: str, value: Any) -> Iterator[_Part]:
-    place = f"{part.place[:200]}.{keyword}"
-    if keyword in _HOLD_NAMED | _DEFINITIONS and isinstance(value, dict):
-        for name, schema in value.items():
-            key = spelling_of(name) if keyword == "properties" else None
-            yield _Part(f"{place}.{name[:100]}", schema, part.base, key)
-    elif keyword in _HOLD_LISTS and isinstance(value, list):
-        for index, schema in enumerate(value):
-            yield part._replace(place=f"{place}[{index}]", schema=schema)
-    elif keyword in _HOLD_A_SCHEMA:
-        key = None if keyword == "additionalProperties" else part.key
-        yield _Part(place, value, part.base, key)
-
-
-def _pointed_at(schema: Any, reference: str) -> Any:
-    try:
-        for step in unquote(reference.partition("#")[2]).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            schema = schema[int(key) if isinstance(schema, list) else key]
-    except (LookupError, TypeError, ValueError):
-        return None  # for the library to refuse
-    return schema
-
-
-def _drop_what_asserts_nothing(part: Schema) -> None:
-    if part.get("not") in ({}, True):  # as zod writes "never"
-        part["enum"] = []
-        del part["not"]
-    is_idle = {
-        "uniqueItems": not part.get("uniqueItems") or part.get("maxItems") in (0, 1),
-        "if": not part.keys() & {"then", "else"},
-        "not": part.get("not") is False,
-        "$schema": not any(
-            f"json-schema.org/{d}/schema" in str(part.get("$schema")) for d in _DRAFTS
-        ),
-        **{
-            key: not part.get(key)
-            for key in ("dependencies", "dependentRequired", "dependentSchemas")
-        },
-        **{
-            key: part.get(key) in ({}, True)
-            for key in ("unevaluatedItems", "unevaluatedProperties")
-        },
-    }
-    for keyword in _DROPPED | {keyword for keyword, idle in is_idle.items() if idle}:
-        part.pop(keyword, None)
-
-
-def _rewrite_property_names(part: Schema, root: Schema) -> None:
-    """A record whose keys are any strings, some strings, or those of a pattern."""
-    names = part.get("propertyNames")
+def _rewrite_property_names(schema: Schema, base: Schema) -> None:
+    """Say with other keywords what `propertyNames` says. Where that cannot be done, it stays."""
+    names = schema.get("propertyNames")
     if isinstance(names, dict) and names.keys() == {"$ref"}:
-        names = _pointed_at(root, str(names["$ref"]))
+        names = resolve_pointer(base, str(names["$ref"]))
     if names is True:
         names = {}
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
-    rules = {key: names[key] for key in names.keys() - {"type", "title", "description"}}
-    if rules and part.keys() & _HOLD_NAMED:
+    assertions = {key: names[key] for key in names.keys() - {"type", "title", "description"}}
+    if assertions and schema.keys() & PROPERTY_KEYWORDS:
         return
-    values = part.get("additionalProperties", True)
-    match [*rules.items()]:
+
+    match list(assertions.items()):
         case []:
             pass
         case [("enum", [*keys])] if all(isinstance(key, str) for key in keys):
-            _also(part, {"properties": dict.fromkeys(keys, True), "additionalProperties": False})
+            _allow_only_keys(schema, keys)
         case [("const", str(key))]:
-            _also(part, {"properties": {key: True}, "additionalProperties": False})
+            _allow_only_keys(schema, [key])
         case [("pattern", str(pattern))]:
-            part |= {"patternProperties": {pattern: values}, "additionalProperties": False}
-        case [("format", str(form))] if form in _KEY_FORMATS:
-            part |= {
-                "patternProperties": {_KEY_FORMATS[form]: values},
-                "additionalProperties": False,
-            }
-        case _ if rules.keys() <= {"minLength", "maxLength"}:
-            lengths = f"^.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
-            part |= {"patternProperties": {lengths: values}, "additionalProperties": False}
+            _allow_only_keys_matching(schema, pattern)
+        case [("format", str(format_name))] if format_name in _FORMAT_PATTERNS:
+            _allow_only_keys_matching(schema, _FORMAT_PATTERNS[format_name])
+        case _ if assertions.keys() <= {"minLength", "maxLength"}:
+            shortest = assertions.get("minLength", 0)
+            longest = assertions.get("maxLength", "")
+            _allow_only_keys_matching(schema, f"^.{{{shortest},{longest}}}$")
         case _:
             return
-    del part["propertyNames"]
+    del schema["propertyNames"]
 
 
-def _rewrite_format(part: Schema) -> None:
-    """By the standard, a format that is not known asserts nothing."""
-    name = str(part.pop("format", None))
-    patterns = _FORMATS.get(name, ())
-    if name in _FORMATS:
-        part["format"] = name
-    elif name in _KEY_FORMATS:  # pydantic's versions of a UUID
-        patterns = (_KEY_FORMATS[name],)
-    for pattern in patterns:
-        _also(part, {"pattern": pattern})
+def _allow_only_keys(schema: Schema, keys: list[str]) -> None:
+    properties = dict.fromkeys(keys, True)
+    _also_require(schema, {"properties": properties, "additionalProperties": False})
 
 
-def _also(part: Schema, other: Schema) -> None:
-    if isinstance(others := part.setdefault("allOf", []), list):
-        others.append(other)
+def _allow_only_keys_matching(schema: Schema, pattern: str) -> None:
+    schema["patternProperties"] = {pattern: schema.get("additionalProperties", True)}
+    schema["additionalProperties"] = False
 
 
-def _named_keys(part: Schema) -> Iterator[str]:
-    """Those of its properties, and of any object in its constants."""
+def _refuse_unenforceable(schema: Schema, location: str) -> None:
+    if keywords := schema.keys() & _UNENFORCEABLE:
+        raise OptionError(
+            f"{location} has the keyword {reprlib.repr(min(keywords))}, which redraft cannot "
+            "enforce. Remove it."
+        )
+
+
+def _rewrite_format(schema: Schema) -> None:
+    """Make a known format exact. Drop any other, since by the standard it asserts nothing."""
+    name = str(schema.pop("format", None))
+    if name in _LLGUIDANCE_FORMATS:
+        schema["format"] = name
+        for pattern in _LLGUIDANCE_FORMATS[name]:
+            _also_require(schema, {"pattern": pattern})
+    elif name in _FORMAT_PATTERNS:  # pydantic's versions of a UUID
+        _also_require(schema, {"pattern": _FORMAT_PATTERNS[name]})
+
+
+def _also_require(schema: Schema, extra: Schema) -> None:
+    all_of = schema.setdefault("allOf", [])
+    if isinstance(all_of, list):  # llguidance will refuse anything else
+        all_of.append(extra)
+
+
+def _named_keys(schema: Schema) -> Iterator[str]:
+    """The keys of its properties, and those of any object in its constants."""
     for keyword in ("properties", "required"):
-        if isinstance(part.get(keyword), dict | list):
-            yield from (key for key in part[keyword] if isinstance(key, str))
-    waiting = [part.get("const"), part.get("enum")]
-    while waiting:
-        value = waiting.pop()
+        if isinstance(schema.get(keyword), dict | list):
+            yield from (key for key in schema[keyword] if isinstance(key, str))
+    for value in nested_values([schema.get("const"), schema.get("enum")]):
         if isinstance(value, dict):
             yield from value
-        waiting += (
-            value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        )

@@ -15,20 +15,24 @@ from typing import Any
 import llguidance
 
 _STACK_BYTES = 2 << 20  # a quarter of a thread's, so what passes here has room to spare there
-_WALK = 32  # bytes that are written at random, since some faults show only on the way
+_WALK_BYTES = 32  # that are written at random, since some faults show only on the way
 
 
 def try_grammar(job: dict[str, Any]) -> dict[str, str]:
+    """Compile the grammar, and write a few bytes under it, to see whether llguidance survives."""
     grammar = llguidance.grammar_from(job["format"], job["text"])
     limits = llguidance.LLParserLimits(**job["limits"])
     tokenizer = llguidance.LLTokenizer("byte")
     matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     rng = random.Random(0)
-    for _ in range(_WALK):
+    for _ in range(_WALK_BYTES):
         if len(matcher.compute_ff_bytes()) > job["longest_forced"] or matcher.is_stopped():
             break
-        allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:255]) if bias]
-        matcher.consume_tokens(rng.sample(allowed, min(len(allowed), 1)))
+        biases = matcher.compute_logit_bias()[:255]  # the byte 0xFF marks a special token
+        allowed = [byte for byte, bias in enumerate(biases) if bias]
+        if not allowed:
+            break
+        matcher.consume_tokens([rng.choice(allowed)])
     return {"grammar": grammar}
 
 
@@ -46,6 +50,7 @@ def main() -> None:
             outcome = {"fault": str(cause)}
         print(json.dumps(outcome))
 
+    # It runs in a thread, since that is how Python lets a stack's size be chosen.
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=report).start()
 

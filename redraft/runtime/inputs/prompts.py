@@ -8,7 +8,7 @@ from redraft import checks
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import OptionError
 from redraft.format.manifest import Manifest
-from redraft.runtime.constraints.answer import Answer
+from redraft.runtime.constraints.answer import AnswerState
 from redraft.runtime.constraints.constraint import Constraint
 from redraft.runtime.constraints.json_rules import JsonCursor, JsonRules
 from redraft.runtime.inputs.encoding import NO_TOKENIZER, Encoded, Prompt, encode, outside
@@ -16,13 +16,17 @@ from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name,
 from redraft.runtime.request import Request
 
 _DEFAULTS = SamplingParams()
-# The settings that need each optional input. An engine that an earlier release built may lack one.
-_FEATURES = {
+# The settings that need each optional input of the graph. An older engine may lack an input.
+_SETTINGS_BY_INPUT = {
     "logprob_rows": ("logprobs",),
     "mask_rows": CONSTRAINTS,
     "control_rows": (
-        *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-        *("logit_bias", "banned_token_ids", "min_tokens"),
+        "repetition_penalty",
+        "frequency_penalty",
+        "presence_penalty",
+        "logit_bias",
+        "banned_token_ids",
+        "min_tokens",
     ),
 }
 
@@ -34,7 +38,10 @@ def make_request(
     tokenizer: Tokenizer | None,
     folder: Path | None = None,
 ) -> Request:
-    """A refusal names paths only if `folder` is given, since a server's callers see it too."""
+    """Encode a prompt, check its settings against the engine, and compile any constraint.
+
+    A refusal names the engine's paths only if `folder` is given, since a server's clients see it.
+    """
     if not isinstance(params, SamplingParams):
         raise checks.refusal("params", "a redraft.SamplingParams", params)
     encoded = encode(prompt, manifest, tokenizer)
@@ -49,8 +56,9 @@ def check_settings(
     tokenizer: Tokenizer | None,
     folder: Path | None = None,
 ) -> None:
+    """Refuse the settings that this engine cannot honour for this prompt."""
     _check_params(params, manifest, room=manifest.max_seq_len - prompt.length)
-    _check_features(prompt, params, manifest, folder)
+    _check_engine_features(prompt, params, manifest, folder)
     if prompt.virtual.length and params.prompt_logprobs is not None:
         raise OptionError("prompt_logprobs needs a prompt of tokens alone. Leave out one or other.")
     if params.stop and tokenizer is None:
@@ -64,14 +72,15 @@ def request_for(
     tokenizer: Tokenizer | None,
     shown_special_tokens: Collection[int] = (),
     json_rules: JsonRules | None = None,  # for the JSON within a grammar
-    sample: int = 0,
+    sample: int = 0,  # which of the prompt's samples this is
 ) -> Request:
-    """For a prompt and settings that have been checked."""
+    """The request for settings that `check_settings` has passed. It compiles any constraint."""
     constraint = None
-    if name := constraint_name(params):
+    name = constraint_name(params)
+    if name is not None:
         if tokenizer is None:
             raise OptionError(f"{NO_TOKENIZER}, so it cannot honour {name}. Leave that out.")
-        constraint = _constraint(name, prompt, params, manifest, tokenizer, json_rules)
+        constraint = _make_constraint(name, prompt, params, manifest, tokenizer, json_rules)
     return Request(
         prompt.tokens,
         params,
@@ -84,7 +93,7 @@ def request_for(
     )
 
 
-def _constraint(
+def _make_constraint(
     name: str,
     prompt: Encoded,
     params: SamplingParams,
@@ -92,67 +101,85 @@ def _constraint(
     tokenizer: Tokenizer,
     json_rules: JsonRules | None,
 ) -> Constraint:
-    from redraft.runtime.constraints.grammars import compile_constraint
+    """The constraint in the setting `name`, in its state at the end of the prompt."""
+    from redraft.runtime.constraints.grammars import compile_constraint  # which loads llguidance
 
-    matcher, vocabulary, rules = compile_constraint(
-        name, getattr(params, name), tokenizer, manifest
+    grammar = compile_constraint(name, getattr(params, name), tokenizer, manifest)
+    rules = grammar.rules or json_rules
+    cursor = JsonCursor.start(rules) if rules else None
+    start = AnswerState(grammar.matcher, grammar.vocabulary, cursor)
+    blank_line_tokens = tokenizer.encode("\n\n", add_special_tokens=False)
+    return Constraint(
+        start=start,
+        answer=_continued_answer(start, prompt.answer_so_far, is_json=name == "json_schema"),
+        vocab_size=manifest.vocab_size,
+        end_tokens=stop_tokens(tuple(manifest.end_tokens), params.stop_token_ids),
+        thinking=prompt.thinking,
+        blank_line=blank_line_tokens[0] if len(blank_line_tokens) == 1 else None,
     )
-    rules = rules or json_rules
-    start = Answer(matcher, vocabulary, JsonCursor.start(rules) if rules else None)
-    # What a continued message has so far is the start of the text, or else a preamble to it.
-    begun = start.after_text(prompt.answer_so_far.encode())
-    unfinished = _unfinished_json(prompt.answer_so_far) if name == "json_schema" else ""
-    if begun is None and unfinished:
-        begun = start.after_text(unfinished.encode())
-    if begun is None and unfinished:
+
+
+def _continued_answer(start: AnswerState, text: str, *, is_json: bool) -> AnswerState:
+    """The state after `text`, which is what a message that the model continues has so far.
+
+    A text that does not fit the constraint is taken as a preamble, and the answer starts after it.
+    If that text ends in unfinished JSON, however, then the JSON must fit.
+    """
+    state = start.after_text(text.encode())
+    if state is not None:
+        return state
+    unfinished = _unfinished_json(text) if is_json else ""
+    if not unfinished:
+        return start
+    state = start.after_text(unfinished.encode())
+    if state is None:
         raise OptionError(
             "The message to continue does not begin a text that fits json_schema. Write it on one "
             "line, with the properties in order and a space after each comma and colon."
         )
-    endings = stop_tokens(tuple(manifest.end_tokens), params.stop_token_ids)
-    gap = tokenizer.encode("\n\n", add_special_tokens=False)
-    blank_line = gap[0] if len(gap) == 1 else -1
-    return Constraint(
-        start, begun or start, manifest.vocab_size, endings, prompt.thinking, blank_line
-    )
+    return state
 
 
 def _unfinished_json(text: str) -> str:
-    """From the first bracket that is never closed."""
-    opened = []
+    """The text from the first bracket that is never closed. Empty if there is none."""
+    open_positions = []
     for bracket in re.finditer(r"[][{}]", text):
         if bracket[0] in "[{":
-            opened.append(bracket.start())
-        elif opened:
-            opened.pop()
-    return text[opened[0] :] if opened else ""
+            open_positions.append(bracket.start())
+        elif open_positions:
+            open_positions.pop()
+    return text[open_positions[0] :] if open_positions else ""
 
 
 def encode_prompt(prompt: Prompt, manifest: Manifest, tokenizer: Tokenizer | None) -> list[int]:
     return encode(prompt, manifest, tokenizer).tokens
 
 
-def _check_features(
+def _check_engine_features(
     prompt: Encoded, params: SamplingParams, manifest: Manifest, folder: Path | None
 ) -> None:
+    """Refuse a setting that needs an input which this engine's graph lacks."""
     inputs = {spec.name for spec in manifest.signature.inputs}
-    lacking = [
-        name
-        for needed, names in _FEATURES.items()
-        for name in names
-        if needed not in inputs and getattr(params, name) != getattr(_DEFAULTS, name)
-    ]
+    unsupported = []
+    for input_name, settings in _SETTINGS_BY_INPUT.items():
+        if input_name not in inputs:
+            unsupported += [name for name in settings if _is_set(params, name)]
     if prompt.virtual.length and "prompt_embeds" not in inputs:
-        lacking.append("prefix or prompt_embeds")
-    if lacking:
-        how = f" with:\n{manifest.recipe.command(folder)}" if folder else "."
+        unsupported.append("prefix or prompt_embeds")
+    if unsupported:
+        ending = f" with:\n{manifest.recipe.command(folder)}" if folder else "."
         raise OptionError(
-            f"This engine was built without support for {lacking[0]}. "
-            f"Leave that out, or rebuild the engine{how}"
+            f"This engine was built without support for {unsupported[0]}. "
+            f"Leave that out, or rebuild the engine{ending}"
         )
 
 
+def _is_set(params: SamplingParams, name: str) -> bool:
+    return getattr(params, name) != getattr(_DEFAULTS, name)
+
+
 def _check_params(params: SamplingParams, manifest: Manifest, room: int) -> None:
+    """Check the settings against the engine's sizes. `room` is the tokens left for the answer."""
     if (params.tree_size or 1) > manifest.max_nodes:
         raise OptionError(
             f"tree_size is {params.tree_size}, above this engine's max_nodes of "
@@ -164,17 +191,18 @@ def _check_params(params: SamplingParams, manifest: Manifest, room: int) -> None
             "Lower it, or rebuild with a larger --max-seq-len."
         )
     for name in ("logit_bias", "banned_token_ids", "stop_token_ids"):
-        if (largest := max(getattr(params, name), default=0)) >= manifest.vocab_size:
+        largest = max(getattr(params, name), default=0)
+        if largest >= manifest.vocab_size:
             raise OptionError(f"{name} holds {outside(largest, manifest)}")
     banned = set(params.banned_token_ids or ())
     if len(banned) == manifest.vocab_size:
         raise OptionError("banned_token_ids bans every token. Leave at least one.")
-    endings = {*manifest.end_tokens, *(params.stop_token_ids or ())}
-    if params.min_tokens and len(banned | endings) == manifest.vocab_size:
+    end_tokens = {*manifest.end_tokens, *(params.stop_token_ids or ())}
+    if params.min_tokens and len(banned | end_tokens) == manifest.vocab_size:
         raise OptionError(
             "min_tokens cannot be met: every token is in banned_token_ids or ends the text."
         )
-    if params.force_eos and not set(manifest.end_tokens) - banned:
+    if params.force_eos and banned.issuperset(manifest.end_tokens):
         raise OptionError(
             "force_eos needs an end token, and this model has none that is not banned."
         )

@@ -8,16 +8,19 @@ from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.runtime.outputs.stop_automaton import StopAutomaton
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
-_CHARACTER_BYTES = 4
+_MAX_CHARACTER_TOKENS = 4  # one for each byte of the longest character
 _LONGEST_WINDOW = 32
 
 
 class Detokenizer:
-    """Decodes a short window of tokens, since a token's text depends on the one before it."""
+    """Decodes a short window of tokens, since a token's text depends on the one before it.
+
+    The window begins with a context, whose text has been emitted, and goes on with the new tokens.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._restart(_context_of(prompt, tokenizer))
+        self._restart_window(_context_of(prompt, tokenizer))
 
     def push(self, token: int) -> str:
         """Return the whole characters that `token` adds."""
@@ -25,33 +28,34 @@ class Detokenizer:
             return ""
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
-        whole = text.rstrip(_UNFINISHED)
-        if whole == text:
-            new = text[self._shown :]
-            self._restart(self._window[self._context :])
+        finished_text = text.rstrip(_UNFINISHED)
+        if finished_text == text:
+            new_text = text[self._emitted_characters :]
+            self._restart_window(self._window[self._context_tokens :])
         elif len(self._window) < _LONGEST_WINDOW:
-            new = whole[self._shown :]
-            self._shown += len(new)
+            new_text = finished_text[self._emitted_characters :]
+            self._emitted_characters += len(new_text)
         else:  # A long run with no clean end. Only its last character can still be completed.
-            new = text[self._shown : -1]
-            self._restart(self._window[-_CHARACTER_BYTES:])
-            self._shown -= 1
-        return new
+            new_text = text[self._emitted_characters : -1]
+            self._restart_window(self._window[-_MAX_CHARACTER_TOKENS:])
+            self._emitted_characters -= 1
+        return new_text
 
     def flush(self) -> str:
-        return self._tokenizer.decode(self._window)[self._shown :]
+        """Return the unfinished characters that are left at the end of the text."""
+        return self._tokenizer.decode(self._window)[self._emitted_characters :]
 
-    def _restart(self, context: list[int]) -> None:
+    def _restart_window(self, context: list[int]) -> None:
         self._window = context
-        self._context = len(context)  # the window's first tokens, whose text has been shown
-        self._shown = len(self._tokenizer.decode(context))  # characters of the window's text
+        self._context_tokens = len(context)
+        self._emitted_characters = len(self._tokenizer.decode(context))  # of the window's text
 
 
 def _context_of(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
     """The prompt's shortest tail that decodes to whole characters, less its special tokens."""
     ordinary = (token for token in reversed(prompt) if token not in tokenizer.special_tokens)
     tail: list[int] = []
-    for token in islice(ordinary, _CHARACTER_BYTES):
+    for token in islice(ordinary, _MAX_CHARACTER_TOKENS):
         tail.insert(0, token)
         if _UNFINISHED not in tokenizer.decode(tail):
             return tail
@@ -62,32 +66,40 @@ class StopStrings:
     """Passes text through, holding back whatever may turn out to begin a stop string."""
 
     def __init__(self, automaton: StopAutomaton | None) -> None:
-        self._automaton = automaton
+        self._automaton = automaton  # None if there are no stop strings
         self._state = 0
-        self._held: deque[str] = deque()  # what each character shows: nothing, in a special token
-        self.found = False
+        # An entry for each character that is held back. Those of a special token are empty.
+        self._held: deque[str] = deque()
+        self.found = False  # whether a stop string has ended the text
 
-    def push(self, piece: str, *, armed: bool, special: str = "") -> str:
-        """Return the text that is safe to show. Unless `armed`, a stop that ends here is passed.
+    def push(self, text: str, *, armed: bool, special: str = "") -> str:
+        """Return the text that is safe to show. Unless `armed`, a stop that ends here is ignored.
 
         `special` spells a special token that follows. It is never shown, and takes part in the
         search only if a stop string holds all of it, so that "|" does not stop at <|im_start|>.
         """
-        if (automaton := self._automaton) is None:
-            return piece
-        special = special if special and automaton.mentions(special) else ""
-        starts = []
-        for index, letter in enumerate(piece + special):
-            self._state = automaton.advance(self._state, letter)
-            self._held.append(letter if index < len(piece) else "")
-            if armed and (length := automaton.matched[self._state]):
-                starts.append(len(self._held) - length)
-        safe = min(starts, default=len(self._held) - automaton.begun[self._state])
-        text = "".join(self._held.popleft() for _ in range(safe))
-        if starts:
-            self.found = True
-            self._held.clear()
-        return text
+        automaton = self._automaton
+        if automaton is None:
+            return text
+        searched = text + special if special and automaton.is_within_a_stop(special) else text
+        stop_starts = []  # as indexes into `_held`
+        for index, character in enumerate(searched):
+            self._state = automaton.advance(self._state, character)
+            self._held.append(character if index < len(text) else "")
+            match_length = automaton.match_length[self._state]
+            if armed and match_length > 0:
+                stop_starts.append(len(self._held) - match_length)
+
+        if not stop_starts:
+            return self._release(len(self._held) - automaton.partial_length[self._state])
+        self.found = True
+        before_stop = self._release(min(stop_starts))
+        self._held.clear()
+        return before_stop
 
     def flush(self) -> str:
+        """Return what is still held back at the end of the text."""
         return "".join(self._held)
+
+    def _release(self, count: int) -> str:
+        return "".join([self._held.popleft() for _ in range(count)])
