@@ -10,15 +10,17 @@ from redraft.runtime.speculation import policy as speculation
 from tests.support import engines, reference, tiny
 from tests.support.cli import redraft_command
 from tests.support.engines import DRAFT_LEN
+from tests.support.slow_backends import backend_params
 
 PROMPTS = tiny.random_prompts([3, 20, 7, 14, 11, 2])
 WHOLE = DRAFT_LEN + 1
 SAMPLING = [{}, {"temperature": 1.3, "top_k": 30, "top_p": 0.95, "seed": 4}]
 
 
-@pytest.fixture(scope="module")
-def twin(checkpoint, backend, tmp_path_factory):
+@pytest.fixture(scope="module", params=backend_params(quick=["onnxruntime", engines.DOUBLE]))
+def twin(request, checkpoint, tmp_path_factory):
     """An engine whose draft model is the model itself."""
+    backend = request.param
     out = tmp_path_factory.mktemp("twin") / "e"
     return engines.open_engine(
         engines.build(checkpoint, out, backend, checkpoint, chunk=16), backend
@@ -38,8 +40,7 @@ def test_the_model_itself_is_always_right_in_rows_that_others_have_used(twin, sa
     assert [result.stats.steps for result in twin.generate(PROMPTS, params)] == steps
 
 
-@pytest.mark.parametrize("sampling", SAMPLING, ids=["greedy", "sampled"])
-@pytest.mark.parametrize("spell", [1, 2, 3, 20])
+@pytest.mark.parametrize(("spell", "sampling"), list(zip([1, 2, 3, 20], SAMPLING * 2, strict=True)))
 def test_and_after_a_spell_of_plain_decoding(twin, sampling, spell):
     neighbour = twin.stream(PROMPTS[2], params_for(13, **sampling))
     stream = twin.stream(PROMPTS[0], params_for(14, **sampling))

@@ -11,15 +11,35 @@ import pytest
 from redraft import SamplingParams
 from tests.support import engines, reference, tiny
 from tests.support.controls import CONTROLS, PROMPT, settings
+from tests.support.slow_backends import backend_params
 
 PROMPTS = tiny.random_prompts([1, 5, 16, 17, 33, 48, 62, 63])
 # Room for 9 blocks: fewer than two requests at full length, so that some are preempted.
 CACHES = {"linear": {}, "paged": {"kv_cache": "paged", "cache_memory": 10 * 8192e-9 * 1.001}}
+# What `make test` runs: each drafter, each cache and each back end at least once.
+QUICK = {
+    ("bigram", "linear"): ["torch"],
+    ("bigram", "paged"): [engines.DOUBLE],
+    ("model", "paged"): ["onnxruntime"],
+    ("self", "linear"): ["onnxruntime"],
+    ("ngram", "paged"): ["onnxruntime"],
+    ("none", "linear"): ["onnxruntime"],
+}
 
 
-@pytest.fixture(scope="module", params=itertools.product(engines.DRAFTERS, CACHES), ids="-".join)
-def engine(request, model, backend, tmp_path_factory):
-    (drafter, cache), folder = request.param, tmp_path_factory.mktemp("every")
+def combinations():
+    for drafter, cache in itertools.product(engines.DRAFTERS, CACHES):
+        quick = QUICK.get((drafter, cache), [])
+        # These two add nothing to the step that the others do not run on torch.
+        omit = ["torch"] if drafter in ("ngram", "none") else []
+        for case in backend_params(drafter, cache, quick=quick, omit=omit):
+            yield pytest.param(case.values, marks=case.marks, id="-".join(case.values))
+
+
+@pytest.fixture(scope="module", params=list(combinations()))
+def engine(request, model, tmp_path_factory):
+    backend, drafter, cache = request.param
+    folder = tmp_path_factory.mktemp("every")
     with engines.engine_for(model, folder, backend, drafter, chunk=16, **CACHES[cache]) as engine:
         yield engine
 

@@ -5,8 +5,10 @@ import pytest
 from redraft import RedraftError, SamplingParams
 from redraft.format.manifest import Manifest
 from tests.support import engines, reference, tiny
+from tests.support.slow_backends import backend_params
 
 
+@pytest.mark.parametrize("backend", backend_params(quick=["torch"]))
 def test_the_drafter_shrinks_and_the_text_stays(model, checkpoint, drafter, backend, tmp_path):
     whole = engines.build(checkpoint, tmp_path / "whole", "torch", drafter)
     folder = engines.build(checkpoint, tmp_path / "e", backend, drafter, draft_quantize="int8")

@@ -13,6 +13,7 @@ from redraft.runtime.speculation.host_drafter import Budget
 from redraft.runtime.speculation.stepwise import Feed, StepwiseDrafter
 from redraft.runtime.worker.batch import Output, StepResult
 from tests.support import engines, tiny
+from tests.support.slow_backends import backend_params
 
 
 @pytest.fixture(scope="module")
@@ -25,17 +26,23 @@ def padded_model(model):
     return padded
 
 
-@pytest.mark.parametrize("cache", ["linear", "paged"])
+@pytest.mark.parametrize(
+    ("backend", "cache"),
+    backend_params("linear", quick=["onnxruntime", "torch"])
+    + backend_params("paged", quick=["torch", engines.DOUBLE]),
+)
 def test_skipping_what_adds_nothing_is_always_right(padded_model, backend, tmp_path, cache):
     params = SamplingParams(max_tokens=41, ignore_eos=True, tree_size=4, temperature=1, seed=0)
-    with engines.engine_for(padded_model, tmp_path, backend, "self", kv_cache=cache) as engine:
+    options = {"kv_cache": cache, "chunk": 16}
+    with engines.engine_for(padded_model, tmp_path, backend, "self", **options) as engine:
         results = engine.generate(tiny.random_prompts([3, 18]), params)
     assert [result.stats.steps for result in results] == [10, 10]
 
 
+@pytest.mark.parametrize("backend", backend_params(quick=["onnxruntime", "torch"]))
 def test_the_sublayers_are_really_skipped(model, backend, tmp_path):
     params = SamplingParams(max_tokens=61, ignore_eos=True, tree_size=4)
-    with engines.engine_for(model, tmp_path, backend, "self") as engine:
+    with engines.engine_for(model, tmp_path, backend, "self", chunk=16) as engine:
         assert 1.2 < engine.generate([[7]], params)[0].stats.tokens_per_step < 3.5
 
 

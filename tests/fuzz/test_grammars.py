@@ -78,6 +78,7 @@ def test_a_hostile_constraint_is_refused_and_leaves_nothing(server, constraint, 
     assert complete(server).is_success and not server.process.children()
 
 
+@pytest.mark.slow
 def test_slow_schemas_hold_up_no_other_request(server):
     with ThreadPoolExecutor(2) as pool:
         padded = [SLOW | {"title": str(i) * 70_000} for i in range(2)]  # so their bodies are large
@@ -105,9 +106,10 @@ def mutated(schema, rng):
     return schema | {rng.choice(keywords): rng.choice(odd)}
 
 
-def test_seeded_constraints_give_a_valid_text_or_a_refusal(server):
+@pytest.mark.parametrize("seeds", [3, pytest.param(30, marks=pytest.mark.slow)])
+def test_seeded_constraints_give_a_valid_text_or_a_refusal(server, seeds):
     rng, finished = random.Random(0), 0
-    for seed in range(30):
+    for seed in range(seeds):
         schema, pattern = random_schema(rng), random_pattern(rng)
         lark = f'start: "(" start ")" | /{pattern}/'
         for kind, value in (
@@ -130,7 +132,7 @@ def test_seeded_constraints_give_a_valid_text_or_a_refusal(server):
                 assert re.fullmatch(
                     pattern if kind == "regex" else rf"\(*(?:{pattern})\)*", choice["text"]
                 )
-    assert finished > 40
+    assert finished > 4 * seeds / 3
 
 
 def test_a_number_past_a_doubles_range_in_a_tool_is_a_400(server):

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from redraft import RedraftError, SamplingParams
+from redraft.runtime.constraints import grammars
 from redraft.runtime.inputs.prompts import make_request
 from redraft.runtime.speculation.host_tree import merge
 from tests.support import engines, reference, tiny
@@ -73,18 +74,22 @@ def check_batch(engine, prompts, params):
     return results
 
 
-def test_random_schemas_in_mixed_batches(engine, model):
-    prompts, params = random_batch(seed=0, count=40)
+@pytest.mark.parametrize("count", [8, pytest.param(40, marks=pytest.mark.slow)])
+def test_random_schemas_in_mixed_batches(engine, model, count):
+    prompts, params = random_batch(seed=0, count=count)
     results = check_batch(engine, prompts, params)
     for prompt, own, result in [*zip(prompts, params, results, strict=True)][:12]:
         expected = by_reference if own.json_schema else lambda m, _, *r: reference.generate(m, *r)
         assert result.token_ids == expected(model, engine, prompt, own)
 
 
-@pytest.mark.parametrize("drafter", ["model", "self", "ngram"])
+@pytest.mark.parametrize(
+    "drafter",
+    ["model", *(pytest.param(drafter, marks=pytest.mark.slow) for drafter in ("self", "ngram"))],
+)
 def test_with_a_drafter_on_the_host_and_preemption(model, tmp_path, drafter):
     paged = {"kv_cache": "paged", "cache_memory": 6e-5, "chunk": 16}
-    with engines.engine_for(model, tmp_path, "torch", drafter, **paged) as engine:
+    with engines.engine_for(model, tmp_path, "onnxruntime", drafter, **paged) as engine:
         check_batch(engine, *random_batch(seed=len(drafter), count=16))
 
 
@@ -207,6 +212,14 @@ def test_one_blank_line_may_follow_the_thought(thinker):
 def test_what_cannot_be_enforced_is_refused_by_name(reciter, options, words):
     with pytest.raises(RedraftError, match=words):
         reciter.generate("a", SamplingParams(**options))
+
+
+def test_a_schema_that_is_slow_to_compile_is_refused(reciter, monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_SECONDS", 1)
+    monkeypatch.setattr(grammars, "_WALL_CLOCK_FACTOR", 120)  # for a busy machine
+    schema = {"type": "object", "patternProperties": {f"^k{i}_[a-z]+$": {} for i in range(1500)}}
+    with pytest.raises(RedraftError, match="takes over 1 s to compile"):
+        reciter.generate("a", SamplingParams(json_schema=schema))
 
 
 def test_a_property_may_be_named_like_a_keyword(reciter):
