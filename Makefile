@@ -40,7 +40,7 @@ test: install
 	$(PYTEST) -m "not slow"
 
 test-quick: install
-	$(PYTEST) $(QUICK_TESTS) -k "not (onnxruntime or tensorrt)"
+	$(PYTEST) $(QUICK_TESTS) -m "not slow" -k "not (onnxruntime or tensorrt)"
 
 fuzz: install
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/fuzz

@@ -20,7 +20,7 @@ from redraft.runtime.request import Request
 from redraft.runtime.request_state import RequestState
 from redraft.runtime.scheduler import FreedRow, Schedule, Scheduler
 from redraft.runtime.speculation.drafters import check_drafter, host_drafter
-from redraft.runtime.speculation.host_tree import Node, host_tree
+from redraft.runtime.speculation.host_tree import HostNode, host_tree
 from redraft.runtime.speculation.policy import Speculator
 from redraft.runtime.worker.batch import (
     Batch,
@@ -70,7 +70,8 @@ class EngineCore:
         self._arrivals: deque[RequestState] = deque()  # added since the last step, by any thread
         self._live: dict[RequestState, None] = {}  # in order of arrival
         self._batch: Batch | None = None  # submitted, and not yet collected
-        self._involved: Sequence[RequestState] = ()  # in that batch, or in the work at hand
+        self._batch_requests: Sequence[RequestState] = ()
+        self._at_risk: Sequence[RequestState] = ()  # the suspects, if the work at hand fails
         self._unpublished: Sequence[RequestState] = ()
         self._was_interrupted = False
 
@@ -87,7 +88,11 @@ class EngineCore:
     def add(self, request: Request) -> OutputStream:
         """Queue a request. Its results come in the stream that is returned."""
         state = RequestState(request, self.manifest, self.tokenizer)
-        self._arrivals.append(state)
+        try:
+            self._arrivals.append(state)
+        except KeyboardInterrupt:  # the caller will never get the stream, so it cannot abort it
+            state.stream.abort()
+            raise
         return state.stream
 
     def abort(self, stream: OutputStream) -> None:
@@ -109,10 +114,10 @@ class EngineCore:
                 self._collect()
             self._publish()
         except Exception as cause:
-            if not self._involved or not self._worker_still_works():
+            if not self._at_risk or not self._worker_still_works():
                 raise
             _log.warning("A step failed. Its requests are tried one by one.", exc_info=True)
-            self._faults.record_failure(self._involved, cause)
+            self._faults.record_failure(self._at_risk, cause)
             self._start_over()
         self._was_interrupted = False
 
@@ -144,9 +149,9 @@ class EngineCore:
         self._worker.close()
 
     def _schedule(self) -> Schedule[RequestState]:
-        self._involved = list(self._scheduler.rows)
+        self._at_risk = list(self._scheduler.rows)
         self._take_arrivals()
-        schedule = self._scheduler.schedule(may_admit=not self._faults.has_suspect(self._involved))
+        schedule = self._scheduler.schedule(may_admit=not self._faults.has_suspect(self._at_risk))
         for request in schedule.ended:
             del self._live[request]
         self._faults.clear(schedule.ended)
@@ -163,13 +168,13 @@ class EngineCore:
             self._free_row(freed)
         admitted = schedule.admitted
         if admitted:
-            self._involved = [admitted]
+            self._at_risk = [admitted]
             admitted.stream.admitted(cached_tokens=admitted.cached)
             self._worker.apply(admitted.admission())
         for block in schedule.new_blocks:
             self._worker.apply(ClearBlock(block))
-        if admitted and admitted.cached < admitted.request.virtual.cached:
-            self._write_prefix(admitted, row=self._scheduler.decoding)
+        if admitted and admitted.cached < admitted.virtual.cached:
+            self._write_prefix(admitted, self._scheduler.prefill_row)
 
     def _free_row(self, freed: FreedRow) -> None:
         self._worker.apply(ClearRow(freed.row))
@@ -178,7 +183,7 @@ class EngineCore:
 
     def _write_prefix(self, request: RequestState, row: int) -> None:
         """Put a tuned prefix in the cache, except for the part that shared blocks hold."""
-        layers = request.request.virtual.layers
+        layers = request.virtual.layers
         assert layers is not None
         rest = layers[:, :, request.cached :]
         self._worker.apply(WritePrefix(Place(row, request.blocks, request.cached), rest))
@@ -186,18 +191,19 @@ class EngineCore:
 
     def _submit(self, schedule: Schedule[RequestState]) -> None:
         if schedule.prefill:
-            self._involved = [schedule.prefill]
-            make_batch = self._scoring_batch
-            if not schedule.prefill.needs_every_logit:
-                make_batch = self._prefill_batch
-            self._batch = make_batch(schedule.prefill, row=self._scheduler.decoding)
+            self._at_risk = [schedule.prefill]
+            if schedule.prefill.needs_every_logit:
+                self._batch = self._scoring_batch(schedule.prefill, self._scheduler.prefill_row)
+            else:
+                self._batch = self._prefill_batch(schedule.prefill, self._scheduler.prefill_row)
         elif schedule.decode:
-            self._involved = schedule.decode
+            self._at_risk = schedule.decode
             if self._drafter:
                 self._publish()  # drafting takes several calls, and the text should not wait
             self._batch = self._speculator.decode_batch(schedule.decode)
         else:
             return
+        self._batch_requests = self._at_risk
         self._worker.submit(self._batch)
 
     def _prefill_batch(self, request: RequestState, row: int) -> Batch:
@@ -210,13 +216,13 @@ class EngineCore:
         drafts = self._speculator.drafts_after_prefill(request, batch=row + 1)
         trees = {}
         if request.has_host_tree:
-            trees[0] = host_tree(request.tokens[-1], [Node((), 0.0, request.constraint)])
+            trees[0] = host_tree(request.tokens[-1], [HostNode((), 0.0, request.constraint)])
         return batch._replace(picks=True, draft_rows=[0] if drafts else [], trees=trees)
 
     def _scoring_batch(self, request: RequestState, row: int) -> Batch:
         """The prompt's next chunk, with the logits or the log-probabilities at every position."""
         longest = self.manifest.signature.profiles["prompt"]["scored"].max
-        if request.request.scored:
+        if request.scored:
             end = min(request.cached + longest, len(request.tokens))
             return _chunk_batch(request, row, end)._replace(kind="score")
         # The last token predicts none of the prompt. A plain prefill takes it afterwards.
@@ -231,7 +237,7 @@ class EngineCore:
             return
         self._batch = None
         result = self._worker.collect()
-        requests = self._involved
+        requests = self._batch_requests
         self._unpublished = requests
 
         if batch.kind == "decode":
@@ -259,7 +265,7 @@ class EngineCore:
 
     def _is_shareable(self, request: RequestState, output: Output) -> bool:
         """Whether later requests may reuse what this one has just cached."""
-        if not output.finite or request.request.scored:
+        if not output.finite or request.scored:
             return False
         if self._is_hybrid:  # its blocks hold a prefix's keys, but not its recurrent states
             return False
@@ -286,7 +292,7 @@ class EngineCore:
 
     def _publish(self) -> None:
         for request in self._unpublished:
-            request.output.publish()
+            request.output_processor.publish()
         self._unpublished = ()
         self._speculator.reflect()
 
@@ -329,5 +335,5 @@ def _chunk_batch(request: RequestState, row: int, end: int) -> Batch:
         tokens=[request.tokens[start:end]],
         picks=False,
         next_tokens=request.tokens[end : end + 1],
-        embeddings=request.request.virtual.embeddings_between(start, end),
+        embeddings=request.virtual.embeddings_between(start, end),
     )

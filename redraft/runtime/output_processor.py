@@ -145,7 +145,7 @@ class OutputProcessor:
                 hidden_text = ""
             may_stop = generated > self._request.params.min_tokens
             text = self._stop_strings.push(text, armed=may_stop, special=hidden_text)
-        if stops or self._stop_strings.found:
+        if stops or self._stop_strings.has_stopped:
             return text + self._stop_strings.flush(), "stop"
         if is_full:
             return text + self._stop_strings.flush(), "length"

@@ -20,9 +20,11 @@ class RequestState:
     """Only the thread that steps the core may touch it. Clients read its `stream`."""
 
     def __init__(self, request: Request, manifest: Manifest, tokenizer: Tokenizer | None) -> None:
-        self.request = request
         self.params = request.params
+        self.virtual = request.virtual
         self.salt = request.salt
+        self.scored = request.scored
+        self.uses_ngrams = request.uses_ngrams
         self.seed = _seed_of(request)
         self.prompt_length = request.prompt_length
 
@@ -37,15 +39,15 @@ class RequestState:
         self.cached = 0  # how many of `tokens` the cache holds
         self.blocks: list[int] = []
 
-        self.output = OutputProcessor(request, self.tokens, manifest, tokenizer)
-        self.stream = self.output.stream
+        self.output_processor = OutputProcessor(request, self.tokens, manifest, tokenizer)
+        self.stream = self.output_processor.stream
         if request.params.prompt_logprobs is not None:
             self.add_prompt_logprobs([])  # a prompt of one token has them all already
 
     @property
     def needs_every_logit(self) -> bool:
         """Whether its prompt is yet to be scored, so that no cached prefix can be reused."""
-        return self.request.scored or self.output.awaits_prompt_logprobs
+        return self.scored or self.output_processor.awaits_prompt_logprobs
 
     @property
     def generated(self) -> int:
@@ -62,8 +64,8 @@ class RequestState:
             seed=self.seed,
             tokens=list(self.tokens),
             prompt_length=self.prompt_length,
-            max_tokens=self.output.max_tokens,
-            virtual_tokens=self.request.virtual.length,
+            max_tokens=self.output_processor.max_tokens,
+            virtual_tokens=self.virtual.length,
         )
 
     def stop_speculating(self) -> None:
@@ -76,7 +78,7 @@ class RequestState:
 
     def add_prompt_logprobs(self, logprobs: Sequence[TokenLogprobs]) -> None:
         """Take those that the chunk after the cached tokens predicts."""
-        self.output.add_prompt_logprobs(self.cached + 1, logprobs)
+        self.output_processor.add_prompt_logprobs(self.cached + 1, logprobs)
 
     def accept(self, step: Output) -> None:
         """Append a step's tokens, and pass them on to be turned into text."""
@@ -93,10 +95,10 @@ class RequestState:
         self.tokens += step.tokens
         # Only a step's last token can complete a constraint, since no node of a tree does.
         completes = self.constraint is not None and self.constraint.is_complete
-        self.output.add(step, completes_constraint=completes)
+        self.output_processor.add(step, completes_constraint=completes)
 
     def _constraint_after(self, constraint: Constraint, tokens: list[int]) -> Constraint:
-        room = self.output.max_tokens - self.generated
+        room = self.output_processor.max_tokens - self.generated
         banned = self.params.banned_token_ids or ()
         for token in tokens[:room]:
             if token in banned:  # it was picked because every allowed token is banned

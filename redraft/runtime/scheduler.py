@@ -21,7 +21,7 @@ class Scheduled(BlockHolder, Protocol):
 RequestT = TypeVar("RequestT", bound=Scheduled)
 
 
-class RowMove(NamedTuple):
+class Relocation(NamedTuple):
     source: int
     target: int
     cached: int  # the tokens to copy
@@ -31,7 +31,7 @@ class FreedRow(NamedTuple):
     """A row to clear, and the moves that then close the gap, in order."""
 
     row: int
-    moves: list[RowMove]
+    moves: list[Relocation]
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,10 @@ class Scheduler(Generic[RequestT]):
         self._by_age: list[RequestT] = []  # the requests in rows, the newest last
         self._is_prefills_turn = True
         self._queue_grew = False
+
+    @property
+    def prefill_row(self) -> int:
+        return self.decoding
 
     def add(self, request: RequestT) -> None:
         self.waiting.append(request)
@@ -162,7 +166,7 @@ class Scheduler(Generic[RequestT]):
         for source in sources:
             if source != gap:
                 self.rows[gap] = self.rows[source]
-                moves.append(RowMove(source, gap, self.rows[gap].cached))
+                moves.append(Relocation(source, gap, self.rows[gap].cached))
                 gap = source
         self.rows.pop()
         return FreedRow(freed, moves)

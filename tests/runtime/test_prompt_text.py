@@ -69,9 +69,9 @@ def test_stops_that_are_passed_over_hide_no_later_one(parts, stops):
         starts = [(whole + part).find(s, max(0, len(whole) - len(s) + 1)) for s in stops if armed]
         whole += part
         if found := [start for start in starts if start >= 0]:
-            assert matcher.found and shown == whole[: min(found)]
+            assert matcher.has_stopped and shown == whole[: min(found)]
             return
-    assert not matcher.found and shown + matcher.flush() == whole
+    assert not matcher.has_stopped and shown + matcher.flush() == whole
 
 
 @pytest.mark.parametrize("written", ["a" * 3000, ("a" * 900 + "b") * 3, "ab" * 1500], ids=len)

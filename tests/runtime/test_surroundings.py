@@ -47,7 +47,7 @@ def test_requests_share_their_stop_tokens(reciter):
     core, params = engines.core_of(reciter), redraft.SamplingParams(stop_token_ids=range(99))
     first, second = (make_request(text, params, core.manifest, core.tokenizer) for text in "ab")
     states = [RequestState(request, core.manifest, core.tokenizer) for request in (first, second)]
-    assert states[0].output._stop_tokens is states[1].output._stop_tokens
+    assert states[0].output_processor._stop_tokens is states[1].output_processor._stop_tokens
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnxruntime"])

@@ -73,12 +73,12 @@ def test_stop_strings_match_a_search_of_the_whole_text(parts, stops):
     for part in parts:
         shown, text = shown + matcher.push(part, armed=True), text + part
         if found := [text.find(stop) for stop in stops if stop in text]:
-            assert matcher.found and shown == text[: min(found)]
+            assert matcher.has_stopped and shown == text[: min(found)]
             return
         held = min(
             i
             for i in range(len(text) + 1)
             if i == len(text) or any(s.startswith(text[i:]) for s in stops)
         )
-        assert not matcher.found and shown == text[:held]
+        assert not matcher.has_stopped and shown == text[:held]
     assert shown + matcher.flush() == text

@@ -70,7 +70,7 @@ class StopStrings:
         self._state = 0
         # An entry for each character that is held back. Those of a special token are empty.
         self._held: deque[str] = deque()
-        self.found = False  # whether a stop string has ended the text
+        self.has_stopped = False  # whether a stop string has ended the text
 
     def push(self, text: str, *, armed: bool, special: str = "") -> str:
         """Return the text that is safe to show. Unless `armed`, a stop that ends here is ignored.
@@ -92,7 +92,7 @@ class StopStrings:
 
         if not stop_starts:
             return self._release(len(self._held) - automaton.partial_length[self._state])
-        self.found = True
+        self.has_stopped = True
         before_stop = self._release(min(stop_starts))
         self._held.clear()
         return before_stop

@@ -17,7 +17,7 @@ from redraft.runtime.worker.batch import HostTree, TokenPath
 _MIN_ALLOWED_MASS = 0.1
 
 
-class Node(NamedTuple):
+class HostNode(NamedTuple):
     path: TokenPath  # the tokens that lead to it from the root
     score: float  # the log-probability of that path
     constraint: Constraint | None  # its state after that path
@@ -25,20 +25,20 @@ class Node(NamedTuple):
 
 def merge(
     path_scores: Mapping[TokenPath, float], root: Constraint | None, depth: int
-) -> list[Node]:
+) -> list[HostNode]:
     """The root and the drafted nodes, best first, so that any first few of them are a tree.
 
     `root` is the constraint's state at the root, and `depth` is as deep as forced tokens may go.
     """
     if root is None:
-        nodes = [Node((), 0.0, None)]
-        nodes += [Node(path, score, None) for path, score in path_scores.items()]
+        nodes = [HostNode((), 0.0, None)]
+        nodes += [HostNode(path, score, None) for path, score in path_scores.items()]
     else:
         nodes = _constrained_nodes(path_scores, root, depth)
     return sorted(nodes, key=lambda node: (-node.score, len(node.path)))
 
 
-def host_tree(root_token: int, nodes: Sequence[Node]) -> HostTree:
+def host_tree(root_token: int, nodes: Sequence[HostNode]) -> HostTree:
     """The nodes as a worker takes them: their tokens, their parents' indexes and their masks."""
     index_of = {node.path: index for index, node in enumerate(nodes)}
     tokens = [root_token]
@@ -52,7 +52,7 @@ def host_tree(root_token: int, nodes: Sequence[Node]) -> HostTree:
 
 def _constrained_nodes(
     path_scores: Mapping[TokenPath, float], root: Constraint, depth: int
-) -> list[Node]:
+) -> list[HostNode]:
     # By a parent's path: the probability of each drafted token, given that path.
     drafted_after: defaultdict[TokenPath, dict[int, float]] = defaultdict(dict)
     for path, score in path_scores.items():
@@ -60,14 +60,14 @@ def _constrained_nodes(
         parent_score = path_scores.get(parent_path, 0.0)
         drafted_after[parent_path][path[-1]] = math.exp(min(score - parent_score, 0.0))
 
-    nodes = [Node((), 0.0, root)]
+    nodes = [HostNode((), 0.0, root)]
     for node in nodes:  # The list grows as it is read, which makes this a breadth-first walk.
         if len(node.path) < depth:
             nodes += _children(node, drafted_after[node.path])
     return nodes
 
 
-def _children(parent: Node, drafted: Mapping[int, float]) -> list[Node]:
+def _children(parent: HostNode, drafted: Mapping[int, float]) -> list[HostNode]:
     """The token that the constraint forces here, or else the drafted tokens that it allows."""
     assert parent.constraint is not None
     probabilities = parent.constraint.forced_token() or drafted
@@ -84,5 +84,5 @@ def _children(parent: Node, drafted: Mapping[int, float]) -> list[Node]:
     children = []
     for token, constraint in allowed.items():
         score = parent.score + math.log(min(probabilities[token] / allowed_mass, 1.0))
-        children.append(Node((*parent.path, token), score, constraint))
+        children.append(HostNode((*parent.path, token), score, constraint))
     return children

@@ -29,7 +29,7 @@ class NgramDrafter:
             if index is None or index.tokens is not request.tokens:  # the request is new here
                 index = NgramIndex(request.tokens)
                 self._indexes[request.seq_slot] = index
-            count = self._max_chains if request.request.uses_ngrams else 0
+            count = self._max_chains if request.uses_ngrams else 0
             chains[row] = index.chains(count, budget.length)
         return Proposal(chains)
 

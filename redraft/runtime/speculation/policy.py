@@ -19,7 +19,7 @@ from typing import NamedTuple
 from redraft.format.manifest import Manifest
 from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Budget, HostDrafter, Proposal
-from redraft.runtime.speculation.host_tree import Node, host_tree, merge
+from redraft.runtime.speculation.host_tree import HostNode, host_tree, merge
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from redraft.runtime.speculation.step_cost import Sparsity, StepCost
 from redraft.runtime.worker.batch import Batch, Chain, Output, Place, StepResult, TokenPath
@@ -132,7 +132,7 @@ class Speculator:
             chains[row] = _best_chains([*proposed, *chains[row]], self._max_chains)
 
         # The graph merges a row's chains into its tree, unless the host has to know that tree.
-        host_nodes: dict[int, list[Node]] = {}
+        host_nodes: dict[int, list[HostNode]] = {}
         for row, request in enumerate(requests):
             state = states[row]
             if request.has_host_tree:
@@ -270,10 +270,10 @@ class Speculator:
 
     def _merge_on_host(
         self, request: RequestState, state: _DraftState, chains: Iterable[Chain]
-    ) -> list[Node]:
+    ) -> list[HostNode]:
         """One tree of the graph's draft and the chains, within the constraint, best nodes first."""
         if request.tree_size == 1 or self._max_nodes == 1:
-            return [Node((), 0.0, request.constraint)]
+            return [HostNode((), 0.0, request.constraint)]
         path_scores = _path_scores(chains)
         for path, score in zip(state.node_paths[1:], state.node_scores[1:], strict=True):
             path_scores[path] = max(score, path_scores.get(path, score))
