@@ -1,21 +1,24 @@
 """When `--backend auto` takes torch on a GPU that has TensorRT."""
 
-from redraft.backends import BackendChoice
+from redraft.backends import TORCH, BackendChoice
 from redraft.format.recipe import PLAN_OPTIONS, Recipe
 from redraft.models.decoder import DecoderConfig
 
 
 def may_use_torch(recipe: Recipe) -> bool:
-    """An option that only a plan reads asks for one, as naming the back end does."""
+    """False if the user asked for a plan: by naming the back end, or with a plan's option."""
     has_plan_option = any(getattr(recipe, name) is not None for name in PLAN_OPTIONS)
     return recipe.backend == "auto" and not has_plan_option and not recipe.keep_onnx
 
 
-def best_for(
+def avoid_poor_plan(
     recipe: Recipe, choice: BackendChoice, model: DecoderConfig | None = None
 ) -> BackendChoice:
-    """`choice`, unless it is for a plan that would be slow or might not load."""
-    if choice.backend != "tensorrt" or not may_use_torch(recipe):
+    """Return `choice`, or torch in the place of a plan that would be slow or might not load.
+
+    `model` is None until the checkpoint has been read.
+    """
+    if not choice.traits.compiles_plan or not may_use_torch(recipe):
         return choice
     if recipe.ranks > 1:
         return on_torch("since TensorRT may refuse to load a plan that is split with --tp-size")
@@ -27,4 +30,4 @@ def best_for(
 
 
 def on_torch(reason: str) -> BackendChoice:
-    return BackendChoice("torch", for_gpu=True, library=None, reason=reason)
+    return BackendChoice(TORCH.name, for_gpu=True, library=None, reason=reason)

@@ -16,71 +16,98 @@ from redraft.plugins.quantized import BLOCK
 from redraft.step.config import StepConfig
 from redraft.step.step import Step
 
-_HEAD, _EMBEDDING = "decoder.head.", "decoder.embedding.weight"
+_LM_HEAD = "decoder.head."
+_LM_HEAD_WEIGHT = "decoder.head.weight"
+_EMBEDDING_WEIGHT = "decoder.embedding.weight"
 
 
-def over_ranks(step: StepConfig, ranks: int) -> StepConfig:
+def with_ranks(step: StepConfig, ranks: int) -> StepConfig:
+    """The config of one rank's step, when the model is split over `ranks`."""
     return replace(step, decoder=replace(step.decoder, ranks=ranks))
 
 
 def check_ranks(step: StepConfig, ranks: int) -> None:
-    if ranks > 1 and (obstacle := _obstacle(step, ranks)):
-        sizes = [str(size) for size in range(2, MAX_RANKS + 1) if not _obstacle(step, size)]
+    """Refuse a --tp-size that does not divide the model, and list those that do."""
+    if ranks == 1:
+        return
+    obstacle = _indivisible_part(step, ranks)
+    if obstacle:
+        sizes = [str(size) for size in range(2, MAX_RANKS + 1) if not _indivisible_part(step, size)]
         remedy = f"Use one of {', '.join(sizes)}." if sizes else "No size would, so drop it."
         raise OptionError(f"--tp-size {ranks} does not divide this model: see {obstacle}. {remedy}")
 
 
-def _obstacle(step: StepConfig, ranks: int) -> str | None:
-    distinct = tuple(dict.fromkeys(step.decoder.layers))
+def _indivisible_part(step: StepConfig, ranks: int) -> str | None:
+    """Words for the part of the model that cannot be split over `ranks`, if there is one."""
+    distinct_layers = tuple(dict.fromkeys(step.decoder.layers))
     try:
         with torch.device("meta"):
-            own = Decoder(replace(step.decoder, layers=distinct, ranks=ranks), 1)
+            decoder = Decoder(replace(step.decoder, layers=distinct_layers, ranks=ranks), 1)
     except Indivisible as cause:
         return str(cause)
-    for layer, spec in zip(own.layers, distinct, strict=True):
+    for layer, spec in zip(decoder.layers, distinct_layers, strict=True):
         for name, matrix in matrices_of(layer).items():
-            form = dict(spec.forms).get(name, step.form)
-            if form and name in SUMMED and matrix.in_features % (block := form.block or BLOCK):
-                return f"its quantized blocks of {block}, which would be cut in {name}"
+            scheme = dict(spec.forms).get(name, step.form)
+            # The matrices whose outputs the ranks sum are cut by column, as blocks are.
+            if scheme and name in SUMMED:
+                block = scheme.block or BLOCK
+                if matrix.in_features % block:
+                    return f"its quantized blocks of {block}, which would be cut in {name}"
     return None
 
 
 def shard(weights: Weights, step: StepConfig, rank: int) -> Iterator[tuple[str, Tensor]]:
-    """From the whole step's weights, already quantized, so every size runs the same numbers."""
-    model, wanted = step.decoder, Step(step).state_dict()
+    """Yield one rank's part of each of the whole step's weights.
+
+    They are already quantized, so every --tp-size runs the same numbers.
+    """
+    model = step.decoder
+    shapes = {name: tensor.shape for name, tensor in Step(step).state_dict().items()}
     with torch.device("meta"):
-        whole, own = Decoder(replace(model, ranks=1), 1), Decoder(model, 1)
+        whole_decoder = Decoder(replace(model, ranks=1), 1)
+        rank_decoder = Decoder(model, 1)
+
     for name, weight in weights:
-        if name == _EMBEDDING and model.tied_head and (head := f"{_HEAD}weight") in wanted:
-            yield head, _vocabulary_part(weight, len(wanted[head]), rank)
-        owner, _, kind = name.removeprefix("decoder.").rpartition(".")
-        shape = wanted[name].shape
-        if name.startswith(_HEAD):
+        # Every rank keeps the whole embedding, so a tied LM head needs a copy of its own part.
+        if name == _EMBEDDING_WEIGHT and model.tied_head and _LM_HEAD_WEIGHT in shapes:
+            yield _LM_HEAD_WEIGHT, _vocabulary_part(weight, shapes[_LM_HEAD_WEIGHT][0], rank)
+
+        module, _, kind = name.removeprefix("decoder.").rpartition(".")
+        shape = shapes[name]
+        if name.startswith(_LM_HEAD):
             weight = _vocabulary_part(weight, shape[0], rank)
-        elif kind == "bias" and name.startswith("decoder.") and owner.endswith(SUMMED):
-            weight = weight * (rank == 0)  # so that the sum has it once
-        elif len(weight) != shape[0]:
-            sizes = _segments(whole, owner, kind, len(weight))
-            parts = zip(weight.split(sizes), _segments(own, owner, kind, shape[0]), strict=True)
-            weight = torch.cat([_part(rows, size, rank, model.ranks) for rows, size in parts])
-        elif weight.shape != shape:
-            weight = _part(weight.T, shape[1], rank, model.ranks).T.contiguous()
+        elif kind == "bias" and name.startswith("decoder.") and module.endswith(SUMMED):
+            if rank != 0:  # the sum over the ranks must have the bias once
+                weight = weight * 0
+        elif len(weight) != shape[0]:  # cut by row, in each of the matrices that it joins
+            segments = weight.split(_segment_sizes(whole_decoder, module, kind, len(weight)))
+            part_sizes = _segment_sizes(rank_decoder, module, kind, shape[0])
+            parts = [
+                _rank_part(segment, size, rank, model.ranks)
+                for segment, size in zip(segments, part_sizes, strict=True)
+            ]
+            weight = torch.cat(parts)
+        elif weight.shape != shape:  # cut by column
+            weight = _rank_part(weight.T, shape[1], rank, model.ranks).T.contiguous()
         yield name, weight
-    if model.alibi:
+
+    if model.alibi:  # whose slopes depend on a head's index in the whole model
         yield "decoder.first_head", torch.tensor([rank * model.attentions[0].heads // model.ranks])
 
 
-def _part(rows: Tensor, size: int, rank: int, ranks: int) -> Tensor:
-    """With fewer parts than ranks, as of key-value heads, neighbours get the same."""
-    return rows.split(size)[rank * (len(rows) // size) // ranks]
+def _rank_part(rows: Tensor, size: int, rank: int, ranks: int) -> Tensor:
+    """This rank's `size` rows. With fewer key-value heads than ranks, neighbours get the same."""
+    part_count = len(rows) // size
+    return rows.split(size)[rank * part_count // ranks]
 
 
 def _vocabulary_part(rows: Tensor, size: int, rank: int) -> Tensor:
-    """The last rank's is filled up with copies, whose logits are dropped."""
+    """This rank's `size` rows. The last rank's are padded with copies, whose logits are dropped."""
     return rows[torch.arange(rank * size, (rank + 1) * size).clamp(max=len(rows) - 1)]
 
 
-def _segments(decoder: nn.Module, owner: str, kind: str, rows: int) -> list[int]:
-    if kind == "convolution":  # over a recurrent layer's inputs, less their gates
-        return _segments(decoder, f"{owner}.inputs", "weight", rows)[:-1]
-    return getattr(decoder.get_submodule(owner), "segments", [rows])
+def _segment_sizes(decoder: nn.Module, module: str, kind: str, rows: int) -> list[int]:
+    """The rows of each matrix that a weight joins, such as the queries', keys' and values'."""
+    if kind == "convolution":  # it is over a recurrent layer's inputs, except the last: the gates
+        return _segment_sizes(decoder, f"{module}.inputs", "weight", rows)[:-1]
+    return getattr(decoder.get_submodule(module), "segments", [rows])

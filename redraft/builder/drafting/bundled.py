@@ -13,28 +13,35 @@ from redraft.progress import Reporter
 _LEAST_AGREEMENT = 0.2
 
 
-def choose_bundled(checkpoint: Checkpoint, reporter: Reporter, *, insist: bool) -> Source | None:
-    """With `insist`, take the best whose sizes fit, however badly it does."""
-    fitting = bundled_for(checkpoint)
-    if insist and not fitting:
-        raise OptionError(
-            f"No bundled drafter has the hidden size and vocabulary of {checkpoint.source.name}. "
-            "Use --drafter ngram, or train one with `redraft train`."
-        )
-    for drafter in fitting:
+def choose_bundled(checkpoint: Checkpoint, reporter: Reporter, *, required: bool) -> Source | None:
+    """The bundled drafter that was trained for this model, or else the best in a short trial.
+
+    The result is None if no drafter does well enough, unless one is `required`.
+    """
+    candidates = bundled_for(checkpoint)  # those of the model's hidden size and vocabulary
+    if not candidates:
+        if required:
+            raise OptionError(
+                "No bundled drafter has the hidden size and vocabulary of "
+                f"{checkpoint.source.name}. Use --drafter ngram, or train one with `redraft train`."
+            )
+        return None
+    for drafter in candidates:
         if drafter.provenance.base_fingerprint == checkpoint.fingerprint:
             reporter.say("Drafter: the bundled ReDrafter")
             return drafter.source
-    if not fitting:
-        return None
+
     with reporter.task("Trying the bundled drafter"):
-        agreement = Trial(checkpoint).agreement
-        trials = [(agreement(each.config, each.weights(checkpoint)), each) for each in fitting]
-    share, best = max(trials, key=lambda trial: trial[0])
-    if share < _LEAST_AGREEMENT and not insist:
+        trial = Trial(checkpoint)
+        agreements = [
+            trial.agreement(drafter.config, drafter.weights(checkpoint)) for drafter in candidates
+        ]
+    best_agreement = max(agreements)
+    if best_agreement < _LEAST_AGREEMENT and not required:
         return None
+    best = candidates[agreements.index(best_agreement)]
     reporter.say(
         f"Drafter: the bundled ReDrafter of {best.provenance.base_model}, which predicts "
-        f"{share:.0%} of this model's tokens in a short trial."
+        f"{best_agreement:.0%} of this model's tokens in a short trial."
     )
     return best.source

@@ -19,26 +19,29 @@ from redraft.models.drafters.dflash import DFlashConfig
 from redraft.models.families import FAMILIES, MULTIMODAL
 
 # The runtime uses only as much of a draft as pays, so these defaults are generous.
-_NGRAM_DRAFT_LEN, _STEPWISE_DRAFT_LEN = 10, 8
+_NGRAM_DRAFT_LEN = 10
+_STEPWISE_DRAFT_LEN = 8  # for `self` and a draft model, which take one call for each token
 _NGRAM_CHAINS = 2  # beside a drafter inside the graph
-# By the kind of head, and whether it is for a GPU. EAGLE-3's authors use W = 10, D = 8 and M = 60.
-# Each of its depths reads the whole head, where DFlash's depths share one pass.
-_HEAD_TREES = {
-    ("eagle3", True): TreeShape(10, 7, 60),
-    ("eagle3", False): TreeShape(4, 5, 16),
-    ("dflash", True): TreeShape(8, 15, 64),
-    ("dflash", False): TreeShape(4, 8, 16),
+# By the kind of draft head. EAGLE-3's authors use W = 10, D = 8 and M = 60. Each of its depths
+# reads the whole draft head, where DFlash's depths share one pass.
+_GPU_HEAD_TREES = {
+    "eagle3": TreeShape(beams=10, draft_len=7, max_nodes=60),
+    "dflash": TreeShape(beams=8, draft_len=15, max_nodes=64),
+}
+_CPU_HEAD_TREES = {
+    "eagle3": TreeShape(beams=4, draft_len=5, max_nodes=16),
+    "dflash": TreeShape(beams=4, draft_len=8, max_nodes=16),
 }
 _PAST_THE_END = 128  # positions that a tree and then a draft can reach beyond max_seq_len
 
 
 class DrafterKind(NamedTuple):
     configure: Callable[[BuildContext], SpeculativeConfig]
-    # For a kind that --drafter gives as a folder: whether a config.json is its own.
-    claims: Callable[[dict[str, Any]], bool] | None = None
+    # For a kind that --drafter gives as a folder: whether a config.json is of this kind.
+    matches_config: Callable[[dict[str, Any]], bool] | None = None
 
 
-def _none(build: BuildContext) -> SpeculativeConfig:
+def _configure_none(build: BuildContext) -> SpeculativeConfig:
     for name in TreeShape._fields:
         if getattr(build.recipe, name) is not None:
             raise OptionError(
@@ -48,82 +51,79 @@ def _none(build: BuildContext) -> SpeculativeConfig:
     return SpeculativeConfig(TreeShape(beams=1, draft_len=0, max_nodes=1), chains=0)
 
 
-def _ngram(build: BuildContext) -> SpeculativeConfig:
+def _configure_ngram(build: BuildContext) -> SpeculativeConfig:
     """The runtime looks n-grams up beside every drafter, so this only makes room for them."""
     tree = build.tree(_NGRAM_DRAFT_LEN)
     return SpeculativeConfig(tree, chains=tree.beams)
 
 
-def _self(build: BuildContext) -> SpeculativeConfig:
-    tree, checkpoint = build.tree(_STEPWISE_DRAFT_LEN), build.checkpoint
+def _configure_self(build: BuildContext) -> SpeculativeConfig:
+    """The model drafts for itself without some sublayers: those of --skip, or calibrated ones."""
+    checkpoint = build.checkpoint
+    tree = build.tree(_STEPWISE_DRAFT_LEN)
     _refuse_hybrid(checkpoint)
-    if (given := build.recipe.skip) is None:
-        skippable = partial(calibrate, checkpoint, tree.draft_len, build.for_gpu, build.reporter)
+    if build.recipe.skip is None:
+        find_skippable = partial(
+            calibrate, checkpoint, tree.draft_len, build.for_gpu, build.reporter
+        )
     else:
-        skippable = partial(parse_skips, given, len(checkpoint.config.decoder.layers))
-    return SpeculativeConfig(tree, chains=tree.beams, skippable=skippable)
+        layer_count = len(checkpoint.config.decoder.layers)
+        find_skippable = partial(parse_skips, build.recipe.skip, layer_count)
+    return SpeculativeConfig(tree, chains=tree.beams, find_skippable=find_skippable)
 
 
-def _refuse_hybrid(drafting: Checkpoint) -> None:
-    if drafting.config.decoder.is_hybrid:
-        raise OptionError(
-            f"{drafting.source.name} cannot draft, for itself or another model: its recurrent "
-            "layers cannot take a wrong guess back. Use --drafter ngram, a ReDrafter or a head."
-        )
-
-
-def _redrafter(build: BuildContext) -> SpeculativeConfig:
+def _configure_redrafter(build: BuildContext) -> SpeculativeConfig:
     assert build.source is not None
-    drafter, checkpoint = StoredDrafter(build.source), build.checkpoint
-    drafter.check_fits(checkpoint)
-    tree = build.tree(most_beams=drafter.config.draft_vocab_size)
-    _warn_of_misuse(build, drafter.provenance, tree)
-    weights = partial(drafter.weights, checkpoint)
-    return SpeculativeConfig(tree, _NGRAM_CHAINS, drafter.config, weights)
+    stored = StoredDrafter(build.source)
+    stored.check_fits(build.checkpoint)
+    tree = build.tree(most_beams=stored.config.draft_vocab_size)
+    _warn_if_unlike_training(build, stored.provenance, tree)
+    return SpeculativeConfig(
+        tree,
+        chains=_NGRAM_CHAINS,
+        graph_drafter=stored.config,
+        load_weights=partial(stored.weights, build.checkpoint),
+    )
 
 
-def _warn_of_misuse(build: BuildContext, made_for: Provenance, tree: TreeShape) -> None:
-    was_tried = build.source is not None and build.source.name == "bundled"
-    fingerprint = made_for.base_fingerprint
-    if fingerprint is not None and fingerprint != build.checkpoint.fingerprint and not was_tried:
-        build.reporter.say(
-            f"Warning: the drafter was trained for other weights ({made_for.base_model}). "
-            "The text will be right, but it may come slowly."
-        )
-    trained = made_for.trained_depth
-    if build.recipe.draft_len and isinstance(trained, int) and tree.draft_len > trained:
-        build.reporter.say(
-            f"Warning: the drafter was trained {trained} tokens deep, and guesses worse below."
-        )
-
-
-def _head(build: BuildContext) -> SpeculativeConfig:
+def _configure_draft_head(build: BuildContext) -> SpeculativeConfig:
+    """For EAGLE-3 and DFlash."""
     assert build.source is not None
     stored = StoredDraftHead(build.source, build.checkpoint)
     for warning in stored.warnings:
         build.reporter.say(warning)
     config = stored.config(positions=build.max_seq_len + _PAST_THE_END)
-    usual = _HEAD_TREES[stored.kind, build.for_gpu]
-    deepest = config.deepest if isinstance(config, DFlashConfig) else None
-    usual = usual._replace(draft_len=min(usual.draft_len, deepest or usual.draft_len))
-    tree = replace(build, usual=usual).tree(most_beams=config.draft_vocab_size)
-    if deepest is not None and tree.draft_len > deepest:
+
+    default_trees = _GPU_HEAD_TREES if build.for_gpu else _CPU_HEAD_TREES
+    default_tree = default_trees[stored.kind]
+    # A DFlash head drafts one block of tokens, and can go no deeper.
+    depth_limit = config.deepest if isinstance(config, DFlashConfig) else None
+    if depth_limit and depth_limit < default_tree.draft_len:
+        default_tree = default_tree._replace(draft_len=depth_limit)
+    tree = replace(build, default_tree=default_tree).tree(most_beams=config.draft_vocab_size)
+    if depth_limit is not None and tree.draft_len > depth_limit:
         raise OptionError(
-            f"--draft-len is {tree.draft_len}, but this DFlash head drafts {deepest} tokens at "
+            f"--draft-len is {tree.draft_len}, but this DFlash head drafts {depth_limit} tokens at "
             "most. Lower it."
         )
-    _warn_of_misuse(build, stored.provenance, tree)
-    weights = partial(stored.weights, config, build.max_seq_len)
-    if len(stored.readings) > 1:
-        config = choose_taps(build.checkpoint, config, stored.readings, weights, build.reporter)
-    return SpeculativeConfig(tree, _NGRAM_CHAINS, config, weights)
+    _warn_if_unlike_training(build, stored.provenance, tree)
+
+    load_weights = partial(stored.weights, config, build.max_seq_len)
+    if len(stored.readings) > 1:  # its config.json leaves it open which layers it taps
+        config = choose_taps(
+            build.checkpoint, config, stored.readings, load_weights, build.reporter
+        )
+    return SpeculativeConfig(
+        tree, chains=_NGRAM_CHAINS, graph_drafter=config, load_weights=load_weights
+    )
 
 
-def _draft_model(build: BuildContext) -> SpeculativeConfig:
+def _configure_draft_model(build: BuildContext) -> SpeculativeConfig:
     assert build.source is not None
-    draft, tree = Checkpoint(build.source), build.tree(_STEPWISE_DRAFT_LEN)
+    draft = Checkpoint(build.source)
+    tree = build.tree(_STEPWISE_DRAFT_LEN)
     _refuse_hybrid(draft)
-    # Some of these have the config of a plain model, so only their tensors tell.
+    # Some older EAGLE heads have the config of a plain model, so only their tensors tell.
     if len(draft.config.decoder.layers) == 1 and "fc.weight" in TensorFiles(draft.source).stored:
         raise relative_refusal(draft.source.name, "EAGLE-1 or EAGLE-2")
     if difference := _vocabulary_difference(build.checkpoint, draft):
@@ -134,30 +134,69 @@ def _draft_model(build: BuildContext) -> SpeculativeConfig:
     return SpeculativeConfig(tree, chains=tree.beams, draft_model=draft)
 
 
+def _refuse_hybrid(drafting_model: Checkpoint) -> None:
+    if drafting_model.config.decoder.is_hybrid:
+        raise OptionError(
+            f"{drafting_model.source.name} cannot draft, for itself or another model: its "
+            "recurrent layers cannot take a wrong guess back. Use --drafter ngram, a ReDrafter or "
+            "a head."
+        )
+
+
+def _warn_if_unlike_training(build: BuildContext, provenance: Provenance, tree: TreeShape) -> None:
+    """Warn if the drafter was trained for other weights, or less deep than --draft-len."""
+    # A bundled drafter for other weights has been through a trial, whose result was reported.
+    is_bundled = build.source is not None and build.source.name == "bundled"
+    is_for_other_weights = (
+        provenance.base_fingerprint is not None
+        and provenance.base_fingerprint != build.checkpoint.fingerprint
+    )
+    if is_for_other_weights and not is_bundled:
+        build.reporter.say(
+            f"Warning: the drafter was trained for other weights ({provenance.base_model}). "
+            "The text will be right, but it may come slowly."
+        )
+    depth = provenance.trained_depth
+    if build.recipe.draft_len and isinstance(depth, int) and tree.draft_len > depth:
+        build.reporter.say(
+            f"Warning: the drafter was trained {depth} tokens deep, and guesses worse below."
+        )
+
+
 def _vocabulary_difference(model: Checkpoint, draft: Checkpoint) -> str | None:
-    ours, theirs = model.load_tokenizer(), draft.load_tokenizer()
-    sizes = [c.config.decoder.vocab_size for c in (model, draft)]
-    if ours is None and theirs is None:
-        same = sizes[0] == sizes[1]
-        return None if same else "their vocabularies differ in size, and neither has a tokenizer"
-    if ours is None or theirs is None:
+    """Words for the first difference between the two vocabularies, or None if they match."""
+    model_tokenizer = model.load_tokenizer()
+    draft_tokenizer = draft.load_tokenizer()
+    if model_tokenizer is None and draft_tokenizer is None:
+        if model.config.decoder.vocab_size == draft.config.decoder.vocab_size:
+            return None
+        return "their vocabularies differ in size, and neither has a tokenizer"
+    if model_tokenizer is None or draft_tokenizer is None:
         return "only one of them has a tokenizer, so their vocabularies cannot be compared"
-    spelling, other = ours.vocabulary(), theirs.vocabulary()
-    for token in sorted(spelling.keys() | other.keys()):
-        if (mine := spelling.get(token)) != (its := other.get(token)):
-            return f"token {token} is {its!r} in its vocabulary, and {mine!r} in the model's"
+    model_vocabulary = model_tokenizer.vocabulary()
+    draft_vocabulary = draft_tokenizer.vocabulary()
+    for token in sorted(model_vocabulary.keys() | draft_vocabulary.keys()):
+        model_text = model_vocabulary.get(token)
+        draft_text = draft_vocabulary.get(token)
+        if model_text != draft_text:
+            return (
+                f"token {token} is {draft_text!r} in its vocabulary, and {model_text!r} in the "
+                "model's"
+            )
     return None
 
 
 DRAFTERS = {
-    "none": DrafterKind(_none),
-    "ngram": DrafterKind(_ngram),
-    "self": DrafterKind(_self),
-    "redrafter": DrafterKind(_redrafter, lambda raw: raw.get("model_type") == MODEL_TYPE),
+    "none": DrafterKind(_configure_none),
+    "ngram": DrafterKind(_configure_ngram),
+    "self": DrafterKind(_configure_self),
+    "redrafter": DrafterKind(
+        _configure_redrafter, lambda config: config.get("model_type") == MODEL_TYPE
+    ),
     # These two come before "model", since their configs name a family too.
-    "eagle3": DrafterKind(_head, lambda raw: head_kind(raw) == "eagle3"),
-    "dflash": DrafterKind(_head, lambda raw: head_kind(raw) == "dflash"),
+    "eagle3": DrafterKind(_configure_draft_head, lambda config: head_kind(config) == "eagle3"),
+    "dflash": DrafterKind(_configure_draft_head, lambda config: head_kind(config) == "dflash"),
     "model": DrafterKind(
-        _draft_model, lambda raw: raw.get("model_type") in [*FAMILIES, *MULTIMODAL]
+        _configure_draft_model, lambda config: config.get("model_type") in [*FAMILIES, *MULTIMODAL]
     ),
 }

@@ -25,9 +25,11 @@ For example, with a target of 20 degrees, the heating starts at 19.5 and stops a
 
 
 def sample_text(checkpoint: Checkpoint) -> Tensor:
+    """The chat's token ids, or random ones if the checkpoint has no tokenizer."""
     count = min(_TOKENS, checkpoint.config.max_positions)
     vocab_size = checkpoint.config.decoder.vocab_size
-    if (tokenizer := checkpoint.load_tokenizer()) is None:
+    tokenizer = checkpoint.load_tokenizer()
+    if tokenizer is None:
         return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(0))
     tokens = tokenizer.encode_turns([{"role": "user", "content": _QUESTION}])
     tokens += tokenizer.encode(_ANSWER, add_special_tokens=False)

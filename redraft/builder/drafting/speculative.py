@@ -25,37 +25,50 @@ class BuildContext:
     recipe: Recipe
     checkpoint: Checkpoint
     source: Source | None  # the drafter's own folder
-    usual: TreeShape  # for this kind of machine
+    default_tree: TreeShape  # for a GPU or for a CPU
     max_seq_len: int
     for_gpu: bool
     reporter: Reporter
 
-    def tree(self, draft_len: int | None = None, most_beams: int = MAX_BEAMS) -> TreeShape:
-        """The recipe's shape, with the usual one, or else `draft_len`, where it is silent."""
+    def tree(self, default_draft_len: int | None = None, most_beams: int = MAX_BEAMS) -> TreeShape:
+        """The tree that the recipe asks for, with defaults where it is silent.
+
+        A drafter with a small vocabulary passes that size as `most_beams`.
+        """
         recipe = self.recipe
-        beams = recipe.beams or min(self.usual.beams, most_beams)
-        draft_len = recipe.draft_len or draft_len or self.usual.draft_len
-        full = 1 + beams * draft_len
+        beams = recipe.beams or min(self.default_tree.beams, most_beams)
+        draft_len = recipe.draft_len or default_draft_len or self.default_tree.draft_len
+        most_nodes = 1 + beams * draft_len  # if no two beams share a prefix
         if beams > most_beams:
             raise OptionError(
                 f"--beams is {beams}, but the drafter knows {most_beams} tokens. Lower it."
             )
         if recipe.max_nodes == 1:
             raise OptionError("--max-nodes 1 leaves no room for a guess. Use --drafter none.")
-        if recipe.max_nodes is not None and recipe.max_nodes > full:
+        if recipe.max_nodes is not None and recipe.max_nodes > most_nodes:
             raise OptionError(
                 f"--max-nodes is {recipe.max_nodes}, but {beams} beams of {draft_len} tokens give "
-                f"at most {full} nodes. Lower it, or raise --beams or --draft-len."
+                f"at most {most_nodes} nodes. Lower it, or raise --beams or --draft-len."
             )
-        usual = max(self.usual.max_nodes, draft_len + 1)
-        return TreeShape(beams, draft_len, recipe.max_nodes or min(usual, full))
+        default_nodes = max(self.default_tree.max_nodes, draft_len + 1)  # room for one whole beam
+        return TreeShape(beams, draft_len, recipe.max_nodes or min(default_nodes, most_nodes))
+
+
+def _no_weights() -> Mapping[str, Tensor]:
+    return {}
+
+
+def _nothing_skippable() -> tuple[str, ...]:
+    return ()
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
+    """The two callables are slow, so the builder calls them only once the options are checked."""
+
     tree: TreeShape
-    chains: int  # how many the host may supply
+    chains: int  # how many chains of draft tokens the host may add to a tree
     graph_drafter: GraphDrafterConfig | None = None
-    weights: Callable[[], Mapping[str, Tensor]] = dict  # its weights
-    skippable: Callable[[], tuple[str, ...]] = tuple  # finds the sublayers that a call can skip
+    load_weights: Callable[[], Mapping[str, Tensor]] = _no_weights  # the graph drafter's
+    find_skippable: Callable[[], tuple[str, ...]] = _nothing_skippable  # sublayers, for `self`
     draft_model: Checkpoint | None = None  # which gets a graph of its own

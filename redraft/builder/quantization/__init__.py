@@ -1,1 +1,1 @@
-"""Choosing the form in which each matrix is stored."""
+"""Choosing the scheme in which each matrix is stored."""

@@ -8,38 +8,55 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.quantization import matrices_of
 from redraft.models.spec import QuantScheme
 
-_MOST_GROWTH = 0.2  # of the quantized weights' bytes: the layers' and the head's
+_MOST_GROWTH = 0.2  # of the quantized weights' bytes: the layers' and the LM head's
 
 
 def with_sensitive_in_int8(model: DecoderConfig, block: int, dtype: torch.dtype) -> DecoderConfig:
-    """Take them in order, as far as the bytes allow. No text is run, so no build waits for it."""
+    """Give int8 to the matrices that int4 hurts most, as far as _MOST_GROWTH allows.
+
+    Their order is fixed, so a build runs no calibration text.
+    """
     with torch.device("meta"):
-        layers = [matrices_of(layer) for layer in Decoder(model, 1).layers]
-    scale = dtype.itemsize / block
-    sizes = {(i, name): m.weight.numel() for i, own in enumerate(layers) for name, m in own.items()}
-    before = sum(sizes.values()) * (0.5 + scale) + model.vocab_size * model.hidden_size
-    room, chosen = _MOST_GROWTH * before, []
-    for matrix in _by_sensitivity(len(layers)):
-        # ONNX Runtime gives int8 a scale for every 64 weights, which is the most that any has.
-        if matrix in sizes and (cost := sizes[matrix] * (0.5 - scale / 2)) <= room:
-            room -= cost
-            chosen.append(matrix)
-    return replace(
-        model,
-        layers=tuple(
-            replace(
-                layer, forms=tuple((n, QuantScheme("int8")) for n in own if (index, n) in chosen)
-            )
-            for index, (layer, own) in enumerate(zip(model.layers, layers, strict=True))
-        ),
-    )
+        matrices_by_layer = [matrices_of(layer) for layer in Decoder(model, 1).layers]
+    weight_counts = {
+        (index, name): matrix.weight.numel()
+        for index, matrices in enumerate(matrices_by_layer)
+        for name, matrix in matrices.items()
+    }
+    # These three are bytes for each weight. ONNX Runtime gives int8 a scale for every 64 weights,
+    # which is half as many as int4 has, and the most that any back end gives it.
+    scale_bytes = dtype.itemsize / block
+    int4_bytes = 0.5 + scale_bytes
+    extra_int8_bytes = 0.5 - scale_bytes / 2
+
+    int8_lm_head_bytes = model.vocab_size * model.hidden_size
+    budget = _MOST_GROWTH * (sum(weight_counts.values()) * int4_bytes + int8_lm_head_bytes)
+    chosen = set()
+    for matrix in _by_sensitivity(len(model.layers)):
+        if matrix not in weight_counts:
+            continue
+        cost = weight_counts[matrix] * extra_int8_bytes
+        if cost <= budget:
+            budget -= cost
+            chosen.add(matrix)
+
+    layers = []
+    for index, layer in enumerate(model.layers):
+        names = [name for name in matrices_by_layer[index] if (index, name) in chosen]
+        layers.append(replace(layer, forms=tuple((name, QuantScheme("int8")) for name in names)))
+    return replace(model, layers=tuple(layers))
 
 
-def _by_sensitivity(layers: int) -> list[tuple[int, str]]:
-    """For their size, rounding hurts most in the last MLP, and then in the queries, keys and
-    values. The other MLPs' outputs follow, from both ends inwards."""
-    last, backwards = layers - 1, range(layers - 1, -1, -1)
+def _by_sensitivity(layer_count: int) -> list[tuple[int, str]]:
+    """Matrices as (layer, name), from the most sensitive. A model may lack some of them.
+
+    For their size, rounding hurts most in the last MLP, and then in the queries, keys and values.
+    The other MLPs' outputs follow, from both ends of the model inwards.
+    """
+    last = layer_count - 1
+    backwards = range(last, -1, -1)
     inwards = sorted(backwards, key=lambda index: min(index, last - index))
     ranked = [(last, f"mlp.{name}") for name in ("down", "gate_up", "up")]
     ranked += [(index, "attention.qkv") for index in backwards]
-    return list(dict.fromkeys([*ranked, *((index, "mlp.down") for index in inwards)]))
+    ranked += [(index, "mlp.down") for index in inwards if index != last]
+    return ranked

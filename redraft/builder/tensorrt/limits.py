@@ -14,61 +14,90 @@ from redraft.step.config import StepConfig
 
 MOST_ELEMENTS = 2**31 - 1
 
+_BATCH_FLAG = "--max-batch-size"
+_NODES_FLAG = "--max-nodes"
+_DEPTH_FLAG = "--draft-len"
+_LENGTH_FLAG = "--max-seq-len"
+_MEMORY_FLAG = "--cache-memory"
 
-class Largest(NamedTuple):
-    what: str
+
+class LargeTensor(NamedTuple):
+    description: str
     elements: int
-    flags: tuple[str, ...]  # that it grows with
-
-
-def largest_tensors(config: StepConfig, signature: Signature) -> list[Largest]:
-    """Of each kind of tensor that passes through a limited layer, the largest in any profile."""
-    batch, chunk = signature.largest["batch"], signature.profiles["prompt"]["nodes"].max
-    nodes, decoder = batch * config.max_nodes, config.decoder
-    per_token = max(cache.heads * cache.slot_size for cache in config.token_caches)
-    slots = next(int(spec.axes[2]) for spec in signature.inputs if spec.role == "cache")
-    context = batch * config.capacity * per_token // 2
-    noise = int(signature.tensors["noise"].axes[1]) * batch * decoder.vocab_size
-    rows, tree, length = "--max-batch-size", "--max-nodes", "--max-seq-len"
-    memory = "--cache-memory"
-    trees = (rows, tree) if config.max_nodes > 1 else (rows,)
-    found = [
-        Largest("the logits", nodes * decoder.vocab_size, trees),
-        Largest("the noise", noise, (rows, "--draft-len") if config.draft_len else (rows,)),
-        Largest("a decode step's attention mask", nodes * config.capacity, (*trees, length)),
-        Largest("a prompt's attention mask", chunk * config.capacity, (length,)),
-    ]
-    for mlp in {layer.mlp for layer in decoder.layers if isinstance(layer.mlp, ExpertsSpec)}:
-        elements = mlp.count * 2 * mlp.size * decoder.hidden_size // decoder.ranks
-        found.append(Largest("a layer's experts", elements, ()))
-    has_int8 = any(cache.int8 for cache in config.token_caches)  # keys and values in one tensor
-    if not config.cache_blocks:
-        return [*found, Largest("a layer's cached keys", context, (rows, length))]
-    halves = 2 if has_int8 else 1
-    pool = Largest("a layer's pool of blocks", halves * slots * per_token // 2, (memory,))
-    if config.block_size == TILE and not pool_is_too_large(config, signature):
-        mask = Largest("the mask over the pool", _pool_mask(signature), (rows, memory))
-        return [*found, pool, mask]
-    return [*found, pool, Largest("a layer's gathered keys", halves * context, (rows, length))]
-
-
-def pool_is_too_large(config: StepConfig, signature: Signature) -> bool:
-    """To be read in place, which takes a mask over all of it."""
-    return config.block_size == TILE and _pool_mask(signature) > MOST_ELEMENTS
-
-
-def _pool_mask(signature: Signature) -> int:
-    slots = next(int(spec.axes[2]) for spec in signature.inputs if spec.role == "cache")
-    return slots * max(query_axes(axes)["packed_nodes"].max for axes in signature.profiles.values())
+    flags: tuple[str, ...]  # the options that it grows with
 
 
 def check_sizes(config: StepConfig, signature: Signature) -> None:
-    what, elements, flags = max(largest_tensors(config, signature), key=lambda t: t.elements)
-    if elements > MOST_ELEMENTS:
-        raise PlanLimitError(
-            f"With these limits {what} would have {elements:,} elements, "
-            f"{elements / MOST_ELEMENTS:.3g} times the {MOST_ELEMENTS:,} that TensorRT allows.",
-            f"Lower {' or '.join(flags)} by that factor."
-            if flags
-            else "Raise --tp-size, or use --backend torch.",
-        )
+    """Refuse the plan if its largest tensor is over the limit, and name the options to lower."""
+    largest = max(largest_tensors(config, signature), key=lambda tensor: tensor.elements)
+    if largest.elements <= MOST_ELEMENTS:
+        return
+    if largest.flags:
+        remedy = f"Lower {' or '.join(largest.flags)} by that factor."
+    else:
+        remedy = "Raise --tp-size, or use --backend torch."
+    raise PlanLimitError(
+        f"With these limits {largest.description} would have {largest.elements:,} elements, "
+        f"{largest.elements / MOST_ELEMENTS:.3g} times the {MOST_ELEMENTS:,} that TensorRT allows.",
+        remedy,
+    )
+
+
+def largest_tensors(config: StepConfig, signature: Signature) -> list[LargeTensor]:
+    """Of each kind of tensor that passes through a limited layer, the largest in any profile."""
+    decoder = config.decoder
+    batch = signature.largest["batch"]
+    batch_nodes = batch * config.max_nodes
+    prompt_chunk = signature.profiles["prompt"]["nodes"].max
+    noise_positions = int(signature.tensors["noise"].axes[1])
+    node_flags = (_BATCH_FLAG, _NODES_FLAG) if config.max_nodes > 1 else (_BATCH_FLAG,)
+    noise_flags = (_BATCH_FLAG, _DEPTH_FLAG) if config.draft_len else (_BATCH_FLAG,)
+    tensors = [
+        LargeTensor("the logits", batch_nodes * decoder.vocab_size, node_flags),
+        LargeTensor("the noise", noise_positions * batch * decoder.vocab_size, noise_flags),
+        LargeTensor(
+            "a decode step's attention mask",
+            batch_nodes * config.capacity,
+            (*node_flags, _LENGTH_FLAG),
+        ),
+        LargeTensor("a prompt's attention mask", prompt_chunk * config.capacity, (_LENGTH_FLAG,)),
+    ]
+    for mlp in {layer.mlp for layer in decoder.layers if isinstance(layer.mlp, ExpertsSpec)}:
+        gate_and_up = mlp.count * 2 * mlp.size * decoder.hidden_size // decoder.ranks
+        tensors.append(LargeTensor("a layer's experts", gate_and_up, flags=()))
+    return tensors + _cache_tensors(config, signature)
+
+
+def _cache_tensors(config: StepConfig, signature: Signature) -> list[LargeTensor]:
+    """A layer's cache, and what attention makes in order to read a paged one."""
+    slot_elements = max(cache.heads * cache.slot_size for cache in config.token_caches)
+    # Keys and values are two tensors in a plan, except in an int8 cache.
+    if not any(cache.int8 for cache in config.token_caches):
+        slot_elements //= 2
+    batch_context = signature.largest["batch"] * config.capacity * slot_elements
+    context_flags = (_BATCH_FLAG, _LENGTH_FLAG)
+    if not config.cache_blocks:
+        return [LargeTensor("a layer's cached keys", batch_context, context_flags)]
+
+    pool_elements = _pool_slots(signature) * slot_elements
+    pool = LargeTensor("a layer's pool of blocks", pool_elements, (_MEMORY_FLAG,))
+    if config.block_size == TILE and not pool_is_too_large(config, signature):  # read in place
+        mask_elements = _pool_mask_elements(signature)
+        mask = LargeTensor("the mask over the pool", mask_elements, (_BATCH_FLAG, _MEMORY_FLAG))
+        return [pool, mask]
+    return [pool, LargeTensor("a layer's gathered keys", batch_context, context_flags)]
+
+
+def pool_is_too_large(config: StepConfig, signature: Signature) -> bool:
+    """Whether the mask over the whole pool, which reading it in place needs, is over the limit."""
+    return config.block_size == TILE and _pool_mask_elements(signature) > MOST_ELEMENTS
+
+
+def _pool_mask_elements(signature: Signature) -> int:
+    queries = max(query_axes(axes)["packed_nodes"].max for axes in signature.profiles.values())
+    return queries * _pool_slots(signature)
+
+
+def _pool_slots(signature: Signature) -> int:
+    pool = next(spec for spec in signature.inputs if spec.role == "cache")
+    return int(pool.axes[2])  # of [1, heads, slots, head size]

@@ -10,12 +10,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redraft import backends
 from redraft.backends import RTX
 from redraft.builder.tensorrt.kernel_log import read_kernel_log
-from redraft.builder.tensorrt.targets import asked_of_rtx
+from redraft.builder.tensorrt.targets import rtx_targets
 from redraft.errors import PlanError
 from redraft.format.kernel_list import write_kernels
 from redraft.format.manifest import GRAPH, KERNELS, PLAN
@@ -35,76 +35,88 @@ _TENSORRT_DTYPES = {
 
 
 class Compiled(NamedTuple):
-    version: str
-    fusion_failed: bool = False
+    version: str  # TensorRT's
+    fusion_failed: bool = False  # so attention was compiled as separate ops
 
 
 def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recipe) -> Compiled:
+    """Write the plan and its list of kernels beside the ONNX graph in `folder`."""
     profiles = [
         {spec.name: spec.bounds(profile) for spec in signature.inputs}
         for profile in signature.profiles.values()
     ]
     with tempfile.TemporaryDirectory() as scratch:
-        report_path = Path(scratch, "report.json")
         log_path = Path(scratch, "log.txt")
         job = {
             "graph": str(folder / GRAPH),
             "plan": str(folder / PLAN),
-            "report": str(report_path),
+            "report": str(Path(scratch, "report.json")),
             "log": str(log_path),
             "profiles": profiles,
-            "targets": asked_of_rtx(recipe),
+            "targets": rtx_targets(recipe),
             "opt_level": recipe.opt_level,
-            "workspace": recipe.workspace and int(recipe.workspace * 1e9),
-            "timing_cache": str(_timing_cache()),
+            "workspace": int(recipe.workspace * 1e9) if recipe.workspace else None,
+            "timing_cache": str(timing_cache_path()),
         }
-        child = subprocess.run(
-            [sys.executable, "-P", str(Path(__file__).with_name("plan_compiler.py"))],
-            input=json.dumps(job),
-            env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(library == RTX))},
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if not report_path.exists():
-            last_words = " ".join(child.stderr.strip().splitlines()[-1:])
-            if failure := system_error(RuntimeError(last_words)):  # the report could not be written
-                raise OSError(failure.errno, failure.strerror, str(report_path))
+        report = _run_compiler(job, library)
+        if "errno" in report:
+            raise OSError(report["errno"], os.strerror(report["errno"]), job["plan"])
+        if "error" in report:
+            remedy = "Raise --workspace, try" if recipe.workspace else "Try"
             raise PlanError(
-                f"TensorRT stopped with status {child.returncode}. {last_words}",
-                "If memory ran out, use --quantize, a 16-bit --dtype, or a lower --max-batch-size.",
+                f"TensorRT could not compile the step: {report['error']}",
+                f"{remedy} another --dtype, or --backend torch.",
             )
-        report = json.loads(report_path.read_text())
-        log = log_path.read_text() if "tensors" in report else ""
-    if "errno" in report:
-        raise OSError(report["errno"], os.strerror(report["errno"]), job["plan"])
-    if "error" in report:
-        remedy = "Raise --workspace, try" if recipe.workspace else "Try"
-        raise PlanError(
-            f"TensorRT could not compile the step: {report['error']}",
-            f"{remedy} another --dtype, or --backend torch.",
-        )
+        log = log_path.read_text()
     check_network(report["tensors"], signature)
     if kernels := read_kernel_log(log, signature):
         write_kernels(kernels, folder / KERNELS)
     return Compiled(report["version"], report["fusion_failed"])
 
 
-def _timing_cache() -> Path:
+def _run_compiler(job: dict[str, Any], library: str) -> dict[str, Any]:
+    """Run plan_compiler.py on the job, and return its report. Raise if it leaves none."""
+    child = subprocess.run(
+        [sys.executable, "-P", str(Path(__file__).with_name("plan_compiler.py"))],
+        input=json.dumps(job),
+        env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1" if library == RTX else "0"},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    report_path = Path(job["report"])
+    if report_path.exists():
+        return json.loads(report_path.read_text())
+    error_lines = child.stderr.strip().splitlines()
+    last_error = error_lines[-1] if error_lines else ""
+    os_error = system_error(RuntimeError(last_error))
+    if os_error:  # the report could not be written
+        raise OSError(os_error.errno, os_error.strerror, str(report_path))
+    raise PlanError(
+        f"TensorRT stopped with status {child.returncode}. {last_error}",
+        "If memory ran out, use --quantize, a 16-bit --dtype, or a lower --max-batch-size.",
+    )
+
+
+def timing_cache_path() -> Path:
     """Standard TensorRT's measurements of its kernels, which every build on this GPU shares."""
     return cache_folder() / f"timing-{backends.gpu_target() or 'sm_'}.cache"
 
 
-def check_network(found: dict[str, tuple[str, list[int]]], signature: Signature) -> None:
-    """The network that TensorRT parsed must have the tensors that the manifest will declare."""
+def check_network(network: dict[str, tuple[str, list[int]]], signature: Signature) -> None:
+    """The network that TensorRT parsed must have the tensors that the manifest will declare.
+
+    `network` gives the dtype and the shape of each input and output, with -1 for a dynamic size.
+    """
     declared = signature.tensors
-    if odd := sorted(found.keys() ^ declared.keys()):
-        raise PlanError(f"TensorRT's network and the manifest do not both have {odd[0]}.")
-    for name, (dtype, shape) in found.items():
+    unmatched = sorted(network.keys() ^ declared.keys())
+    if unmatched:
+        raise PlanError(f"TensorRT's network and the manifest do not both have {unmatched[0]}.")
+    for name, (dtype, shape) in network.items():
         spec = declared[name]
-        wanted = [-1 if isinstance(axis, str) else axis for axis in spec.axes]
-        if (_TENSORRT_DTYPES.get(dtype), shape) != (spec.dtype, wanted):
+        declared_shape = [-1 if isinstance(axis, str) else axis for axis in spec.axes]
+        if _TENSORRT_DTYPES.get(dtype) != spec.dtype or shape != declared_shape:
             raise PlanError(
                 f"TensorRT's network has {name} as {dtype} {shape}, but the manifest declares "
-                f"{spec.dtype} {wanted}."
+                f"{spec.dtype} {declared_shape}."
             )

@@ -15,38 +15,50 @@ from polygraphy.logger import G_LOGGER
 
 
 def compile_job(job: dict[str, Any], log: list[str], *, decompose: bool) -> dict[str, Any]:
-    trt = importlib.import_module(_library())
+    """Write the plan and the log, and return the report. `log` fills as TensorRT works.
+
+    With `decompose`, attention that has no fused kernel is compiled as separate ops.
+    """
+    trt = importlib.import_module("tensorrt_rtx" if settings.USE_TENSORRT_RTX else "tensorrt")
     builder, network, parser = backend.network_from_onnx_path(job["graph"], strongly_typed=True)
     if decompose:
         backend.set_decomposable_attentions((builder, network, parser))
-    tensors = [network.get_input(i) for i in range(network.num_inputs)]
-    tensors += [network.get_output(i) for i in range(network.num_outputs)]
-    found = {tensor.name: (tensor.dtype.name, list(tensor.shape)) for tensor in tensors}
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    tensors = {tensor.name: (tensor.dtype.name, list(tensor.shape)) for tensor in inputs + outputs}
 
-    profiles = [backend.Profile() for _ in job["profiles"]]
-    for profile, shapes in zip(profiles, job["profiles"], strict=True):
-        for name, bounds in shapes.items():
-            profile.add(name, *map(tuple, bounds))
-    options = {"profiles": profiles, "builder_optimization_level": job["opt_level"]}
+    options = {
+        "profiles": [_profile(bounds) for bounds in job["profiles"]],
+        "builder_optimization_level": job["opt_level"],
+    }
     if job["workspace"]:
         options["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: job["workspace"]}
     if settings.USE_TENSORRT_RTX:
         from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
 
-        config = CreateConfigRTX(**options, **_rtx_targets(job["targets"]))(builder, network)
+        config = CreateConfigRTX(**options, **_rtx_target_options(job["targets"]))(builder, network)
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # without it, no CUDA graphs
         timings = None  # touching its timing cache would make it look for a GPU
     else:
         config = backend.CreateConfig(**options)(builder, network)
         timings = load_timings(config, Path(job["timing_cache"]))
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+
     log.clear()
     with backend.engine_bytes_from_network((builder, network, parser), config) as plan:
         Path(job["plan"]).write_bytes(plan)
     if timings is not None:
         save_timings(config, Path(job["timing_cache"]))
     Path(job["log"]).write_text("\n".join(log))
-    return {"tensors": found, "fusion_failed": decompose, "version": trt.__version__}
+    return {"tensors": tensors, "fusion_failed": decompose, "version": trt.__version__}
+
+
+def _profile(bounds: dict[str, list[list[int]]]) -> Any:
+    """An optimisation profile, from each input's smallest, most usual and largest shape."""
+    profile = backend.Profile()
+    for name, (smallest, usual, largest) in bounds.items():
+        profile.add(name, min=tuple(smallest), opt=tuple(usual), max=tuple(largest))
+    return profile
 
 
 def load_timings(config: Any, path: Path) -> Any:
@@ -61,6 +73,7 @@ def load_timings(config: Any, path: Path) -> Any:
 
 
 def save_timings(config: Any, path: Path) -> None:
+    """Replace the file in one step, since another build may be reading it."""
     partial = path.with_suffix(f".{os.getpid()}")
     with suppress(OSError):  # the next build will only be slower
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,15 +81,33 @@ def save_timings(config: Any, path: Path) -> None:
         partial.replace(path)
 
 
-def _rtx_targets(targets: list[str]) -> dict[str, Any]:
+def _rtx_target_options(targets: list[str]) -> dict[str, Any]:
     if targets == ["current"]:
         return {"use_gpu": True}
-    numbers = [divmod(int(target.removeprefix("sm_")), 10) for target in targets]
-    return {"compute_capabilities": numbers}
+    capabilities = [divmod(int(target.removeprefix("sm_")), 10) for target in targets]
+    return {"compute_capabilities": capabilities}
 
 
-def _library() -> str:
-    return "tensorrt_rtx" if settings.USE_TENSORRT_RTX else "tensorrt"
+def _compile_fused_or_decomposed(
+    job: dict[str, Any], log: list[str], errors: list[str]
+) -> dict[str, Any]:
+    """Which attention kernels exist varies with the library and the GPU, so try for them first."""
+    try:
+        return compile_job(job, log, decompose=False)
+    except PolygraphyException:
+        if not any("attention" in error.lower() for error in errors):
+            raise
+        errors.clear()
+        return compile_job(job, log, decompose=True)
+
+
+def _cause(errors: list[str], failure: Exception) -> str:
+    """The one of TensorRT's errors that explains the failure, on one line."""
+    # The parser gives its reason after a dump of the node. Otherwise the first error is the
+    # cause, and without a GPU a line about the driver often follows it.
+    parser_reasons = [error for error in errors if error.startswith("In node")]
+    best_first = [*parser_reasons, *errors, str(failure)]
+    return " ".join(best_first[0].split())
 
 
 def main() -> None:
@@ -86,19 +117,9 @@ def main() -> None:
     G_LOGGER.extra_verbose = lambda message, *args, **kwargs: log.append(str(message))
     G_LOGGER.error = lambda message, *args, **kwargs: errors.append(str(message))
     try:
-        try:
-            report = compile_job(job, log, decompose=False)
-        except PolygraphyException:
-            # Which attention kernels exist varies with the library and the GPU.
-            if not any("attention" in error.lower() for error in errors):
-                raise
-            errors.clear()
-            report = compile_job(job, log, decompose=True)
+        report = _compile_fused_or_decomposed(job, log, errors)
     except PolygraphyException as failure:
-        # The parser gives its reason after a dump of the node. Otherwise the first error is the
-        # cause, and without a GPU a line about the driver often follows it.
-        reasons = [error for error in errors if error.startswith("In node")]
-        report = {"error": " ".join([*reasons, *errors, str(failure)][0].split())}
+        report = {"error": _cause(errors, failure)}
     except OSError as failure:
         if failure.errno is None:
             raise

@@ -14,25 +14,35 @@ _FIRST_IN_PLACE = (8, 9)
 
 
 def choose_targets(recipe: Recipe, choice: BackendChoice) -> list[str]:
-    """The GPUs that the plan will be for. Refuse those that its compiler cannot serve."""
-    if choice.library is None:
+    """The GPUs that the plan will be for, such as ["sm_89"], or none if there is no plan.
+
+    GPUs that the compiler cannot serve, or that lack what the recipe needs, are refused.
+    """
+    if not choice.traits.compiles_plan:
         return []
-    targets = _targets(recipe, choice)
-    if recipe.ranks > 1 and (old := _older_than(_FIRST_WITH_COLLECTIVES, targets)):
+    if choice.library == RTX and recipe.targets != [CURRENT]:
+        _check_rtx_targets(recipe)
+        targets = rtx_targets(recipe)
+    else:
+        targets = [_local_target(recipe.targets)]
+
+    without_collectives = _older_than(_FIRST_WITH_COLLECTIVES, targets)
+    if recipe.ranks > 1 and without_collectives:
         raise OptionError(
-            f"TensorRT has no collectives for {old[0]}: they begin at sm_80. Drop --tp-size, or "
-            "use --backend torch."
+            f"TensorRT has no collectives for {without_collectives[0]}: they begin at sm_80. Drop "
+            "--tp-size, or use --backend torch."
         )
-    if recipe.fp8_flag and (old := _older_than(_FIRST_WITH_FP8, targets)):
+    without_fp8 = _older_than(_FIRST_WITH_FP8, targets)
+    if recipe.fp8_flag and without_fp8:
         remedy = "name only later GPUs in --gpu-targets, " if choice.library == RTX else ""
         raise OptionError(
-            f"TensorRT has no fp8 kernels for {old[0]}: they begin at sm_89. Drop "
+            f"TensorRT has no fp8 kernels for {without_fp8[0]}: they begin at sm_89. Drop "
             f"{recipe.fp8_flag} for int8 or int4, {remedy}or use --backend torch."
         )
     return targets
 
 
-def have_fp8(targets: list[str]) -> bool:
+def all_have_fp8(targets: list[str]) -> bool:
     return bool(targets) and not _older_than(_FIRST_WITH_FP8, targets)
 
 
@@ -41,36 +51,48 @@ def copying_targets(targets: list[str]) -> list[str]:
     return _older_than(_FIRST_IN_PLACE, targets)
 
 
-def asked_of_rtx(recipe: Recipe) -> list[str]:
-    """By default this machine's GPU, or else every GPU that reads a cache in place."""
+def rtx_targets(recipe: Recipe) -> list[str]:
+    """The GPUs that TensorRT-RTX is asked to compile for.
+
+    By default that is this machine's GPU, or else every GPU that reads a cache in place.
+    """
     if recipe.targets:
         return recipe.targets
-    if (gpu := backends.gpu_target()) in RTX_TARGETS:
-        return [str(gpu)]
-    return [target for target in RTX_TARGETS if not copying_targets([target])]
-
-
-def _targets(recipe: Recipe, choice: BackendChoice) -> list[str]:
     gpu = backends.gpu_target()
-    wanted = recipe.targets
-    if wanted == [CURRENT] or choice.library != RTX:
-        if gpu is None:
-            raise OptionError("--gpu-targets current needs a GPU, and torch finds none. Name one.")
-        if wanted not in ([], [CURRENT], [gpu]):
-            raise OptionError(
-                f"Standard TensorRT builds for the GPU that it runs on, {gpu}. Drop "
-                "--gpu-targets, or build on the other GPU."
-            )
+    if gpu is not None and gpu in RTX_TARGETS:
         return [gpu]
-    if unknown := [target for target in wanted if target not in (_TURING, *RTX_TARGETS)]:
+    return [target for target in RTX_TARGETS if _capability(target) >= _FIRST_IN_PLACE]
+
+
+def _local_target(wanted: list[str]) -> str:
+    """This machine's GPU, which `current` means, and the only one for standard TensorRT."""
+    gpu = backends.gpu_target()
+    if gpu is None:
+        raise OptionError("--gpu-targets current needs a GPU, and torch finds none. Name one.")
+    if wanted not in ([], [CURRENT], [gpu]):
         raise OptionError(
-            f"--gpu-targets has {unknown[0][:40]!r}, which TensorRT-RTX does not build for. Give "
-            f"`current` alone, or some of {', '.join([_TURING, *RTX_TARGETS])}."
+            f"Standard TensorRT builds for the GPU that it runs on, {gpu}. Drop "
+            "--gpu-targets, or build on the other GPU."
         )
-    if _TURING in wanted and recipe.dtype not in ("fp16", "fp32"):
+    return gpu
+
+
+def _check_rtx_targets(recipe: Recipe) -> None:
+    supported = [_TURING, *RTX_TARGETS]
+    for target in recipe.targets:
+        if target not in supported:
+            raise OptionError(
+                f"--gpu-targets has {target[:40]!r}, which TensorRT-RTX does not build for. Give "
+                f"`current` alone, or some of {', '.join(supported)}."
+            )
+    if _TURING in recipe.targets and recipe.dtype not in ("fp16", "fp32"):
         raise OptionError(f"{_TURING} has no bf16. Add --dtype fp16.")
-    return asked_of_rtx(recipe)
 
 
-def _older_than(first: tuple[int, int], targets: list[str]) -> list[str]:
-    return [name for name in targets if divmod(int(name.removeprefix("sm_")), 10) < first]
+def _older_than(capability: tuple[int, int], targets: list[str]) -> list[str]:
+    return [target for target in targets if _capability(target) < capability]
+
+
+def _capability(target: str) -> tuple[int, int]:
+    """For example, (12, 1) for sm_121."""
+    return divmod(int(target.removeprefix("sm_")), 10)
