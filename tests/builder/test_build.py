@@ -13,6 +13,7 @@ import pytest
 import redraft
 from redraft import RedraftError, backends
 from redraft.format.manifest import Manifest
+from redraft.format.recipe import BACKENDS
 from tests.support import engines, tiny
 
 
@@ -104,6 +105,10 @@ def test_the_choice_of_back_end(monkeypatch, gpu, libraries, wanted, chosen):
     else:
         choice = backends.choose_backend(wanted)
         assert (choice.backend, choice.library) == chosen
+
+
+def test_every_back_end_has_its_traits():
+    assert ("auto", *backends.TRAITS) == BACKENDS
 
 
 @pytest.mark.parametrize("earlier", [True, False])

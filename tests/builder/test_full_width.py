@@ -11,7 +11,7 @@ from redraft.checkpoints.drafters.provenance import Provenance
 from redraft.checkpoints.drafters.redrafter_files import save_drafter
 from redraft.format.manifest import Manifest
 from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
-from tests.builder.test_plan import pytestmark as needs_a_compiler
+from tests.builder.plans import needs_a_compiler
 
 pytestmark = [pytest.mark.slow, needs_a_compiler]
 
@@ -45,8 +45,9 @@ def sources(tmp_path_factory):
     shutil.rmtree(folder)  # pytest would keep these gigabytes
 
 
-@pytest.mark.parametrize("kv_cache", ["linear", "paged"])
-@pytest.mark.parametrize("quantize", BYTES_A_WEIGHT, ids=lambda name: name or "bf16")
+@pytest.mark.parametrize(
+    ("quantize", "kv_cache"), [(None, "linear"), ("fp8", "paged"), ("int4", "linear")]
+)
 def test_it_compiles_and_its_weights_stay_small(sources, quantize, kv_cache, capsys):
     out = redraft.build(
         sources / "model",

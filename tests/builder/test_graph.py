@@ -36,7 +36,7 @@ def offenders(graph):
 @pytest.mark.parametrize("target", ["onnxruntime", engines.DOUBLE])
 @pytest.mark.parametrize(("drafter", "cache"), [("bigram", "linear"), ("self", "paged")])
 def test_the_host_chooses_every_shape(model, tmp_path, target, drafter, cache):
-    engines.engine_for(model, tmp_path, target, drafter, kv_cache=cache, keep_onnx=True)
+    engines.engine_for(model, tmp_path, target, drafter, kv_cache=cache, chunk=16, keep_onnx=True)
     folder = tmp_path / "engine"
     # With the CPU kernels in the standard ops that stand in for them where nothing can compile.
     graph = inliner.inline_local_functions(onnx.load(folder / "model.onnx")).graph

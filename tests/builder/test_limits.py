@@ -8,11 +8,15 @@ import onnxruntime as ort
 import pytest
 
 from redraft import RedraftError
-from redraft.builder import resolve
+from redraft.backends import BackendChoice
+from redraft.builder import graph_files, resolve
 from redraft.builder.onnx import tracing
 from redraft.builder.tensorrt import limits
+from redraft.checkpoints.checkpoint import open_model
 from redraft.format.manifest import Manifest
+from redraft.format.recipe import Recipe
 from redraft.models.spec import from_json
+from redraft.progress import Reporter
 from redraft.runtime.worker.shapes import Shape
 from tests.support import engines, tiny
 
@@ -57,7 +61,7 @@ def test_the_table_has_the_largest_tensors_of_the_graph(traced):
     table = limits.largest_tensors(from_json(manifest.step), manifest.signature)
     nodes = [node for node in graph.node if node.op_type in (*LIMITED, "TensorScatter")]
     found = {values[n].size for node in nodes for n in (*node.input, *node.output) if n in values}
-    listed = {entry.elements for entry in table if "prompt" not in entry.what}
+    listed = {entry.elements for entry in table if "prompt" not in entry.description}
     assert listed <= found and max(listed) == max(found)
 
 
@@ -96,3 +100,35 @@ def test_too_large_a_plan_is_refused_before_it_is_traced(tmp_path, options, mess
     ):
         engines.build(checkpoint, tmp_path / "e", engines.DOUBLE, "ngram", **tree | options)
     assert not trace.called
+
+
+@pytest.mark.parametrize(("batch", "is_too_large"), [(128, False), (256, True)])
+def test_a_pool_is_too_large_when_its_mask_passes_the_limit(tmp_path, batch, is_too_large):
+    # The mask is over about 2,100 slots for each request, and has 32 nodes for each.
+    model = tiny.random_model(head_dim=64, max_position_embeddings=2048)
+    checkpoint = open_model(str(tiny.save(model, tmp_path, tokenizer=False)))
+    options = {"kv_cache": "paged", "max_batch_size": batch, "gpu_targets": "sm_89"}
+    recipe = Recipe(str(tmp_path), drafter="ngram", dtype="bf16", **options)
+    choice = BackendChoice("tensorrt", for_gpu=True, library="tensorrt_rtx", reason="")
+    graph = resolve.resolve(recipe, checkpoint, choice, mock.Mock()).main
+    assert limits.pool_is_too_large(graph.step, graph.signature) == is_too_large
+    listed = {tensor.description for tensor in limits.largest_tensors(graph.step, graph.signature)}
+    assert ("a layer's gathered keys" in listed) == is_too_large
+    assert ("the mask over the pool" in listed) != is_too_large
+
+
+@pytest.mark.parametrize("is_too_large", [False, True])
+def test_too_large_a_pool_is_gathered_and_the_build_says_so(
+    checkpoint, drafter, tmp_path, is_too_large
+):
+    with (
+        mock.patch.object(graph_files, "pool_is_too_large", return_value=is_too_large),
+        mock.patch.object(Reporter, "say") as say,
+    ):
+        folder = engines.build(
+            checkpoint, tmp_path / "e", engines.DOUBLE, drafter, kv_cache="paged", chunk=16
+        )
+    message = "The pool is too large to be read in place, so each step gathers the live context."
+    assert (message in str(say.call_args_list)) == is_too_large
+    reads_in_place = "queries_0" in Manifest.read(folder).signature.tensors
+    assert reads_in_place != is_too_large

@@ -3,7 +3,9 @@
 import pytest
 
 from redraft import RedraftError, backends
+from redraft.builder.tensorrt import plan
 from redraft.builder.tensorrt.targets import choose_targets
+from redraft.format.paths import cache_folder
 from redraft.format.recipe import Recipe
 
 plan_compiler = pytest.importorskip("redraft.builder.tensorrt.plan_compiler")
@@ -59,6 +61,15 @@ def test_fp8_is_for_the_gpus_that_have_it(monkeypatch, library, gpu, options, ch
             choose_targets(recipe, choice)
     else:
         assert choose_targets(recipe, choice) == chosen
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name"),
+    [((9, 0), "timing-sm_90.cache"), ((12, 1), "timing-sm_121.cache"), (None, "timing-sm_.cache")],
+)
+def test_each_kind_of_gpu_has_a_timing_cache_of_its_own(monkeypatch, gpu, name):
+    monkeypatch.setattr(backends, "gpu_capability", lambda: gpu)
+    assert plan.timing_cache_path() == cache_folder() / name
 
 
 class BuilderConfig:

@@ -2,10 +2,14 @@
 
 import pickle
 import re
+import subprocess
+import sys
+from dataclasses import replace
 
 import onnx
 import pytest
 
+from redraft.builder import resolve
 from redraft.errors import PlanError
 from redraft.format.manifest import Manifest
 from redraft.runtime.proof import isolation
@@ -14,6 +18,31 @@ from tests.support import engines, families, tensorrt_double, tiny
 from tests.support.cli import redraft_command
 
 LIMITS = ("--max-seq-len", 64, "--max-batch-size", 4, "--dtype", "fp32")
+TREE = (
+    "--beams",
+    engines.BEAMS,
+    "--draft-len",
+    engines.DRAFT_LEN,
+    "--max-nodes",
+    engines.MAX_NODES,
+)
+
+
+@pytest.fixture
+def trial_in_this_process(monkeypatch):
+    """A plan's trial has a process of its own, which takes seconds to start. This spares them."""
+    run_process = subprocess.run
+
+    def run(command, **options):
+        if isolation.CHILD not in command:
+            return run_process(command, **options)
+        arguments = command[command.index(isolation.CHILD) + 1 :]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "argv", ["-c", *map(str, arguments)])
+            exec(isolation.CHILD, {})
+        return subprocess.CompletedProcess(command, 0, stdout="", stderr="")
+
+    monkeypatch.setattr(subprocess, "run", run)
 
 
 @pytest.fixture
@@ -36,7 +65,9 @@ def build(checkpoint, drafter, tmp_path):
             pytest.MonkeyPatch.context() as patch,
         ):
             patch.setattr("redraft.builder.graph_files.compile_plan", compile_plan)
-            drafting = ("--drafter", drafter) if model is checkpoint else ()
+            # With this chunk and TREE, the graph shares the trace of the `engine` fixture.
+            patch.setattr(resolve, "_FOR_GPU", replace(resolve._FOR_GPU, prompt_chunk=16))
+            drafting = ("--drafter", drafter, *TREE) if model is checkpoint else ()
             return redraft_command(
                 "build", model, "--out", tmp_path / "e", *drafting, *LIMITS, *flags
             )
@@ -85,6 +116,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.usefixtures("trial_in_this_process")
 def test_a_right_plan_is_marked_as_proved(build, tmp_path):
     assert build().status == 0
     assert "a stand-in GPU" in Manifest.read(tmp_path / "e").proved_on
@@ -92,6 +124,7 @@ def test_a_right_plan_is_marked_as_proved(build, tmp_path):
 
 
 @pytest.mark.parametrize("spoil", FAULTS, ids=lambda spoil: spoil.__name__)
+@pytest.mark.usefixtures("trial_in_this_process")
 def test_a_plan_that_fails_is_never_installed(build, spoil, tmp_path):
     outcome = build("--backend", "tensorrt", spoil=spoil)
     assert outcome.status == 2 and re.search(FAULTS[spoil], outcome.err)
@@ -99,6 +132,7 @@ def test_a_plan_that_fails_is_never_installed(build, spoil, tmp_path):
 
 
 @pytest.mark.parametrize("spoil", [wrong_activation, will_not_load, will_not_compile])
+@pytest.mark.usefixtures("trial_in_this_process")
 def test_auto_falls_back_to_torch_and_says_why(build, spoil, tmp_path):
     outcome = build(spoil=spoil)
     assert outcome.status == 0 and re.search(FAULTS[spoil], outcome.err)
@@ -106,9 +140,9 @@ def test_auto_falls_back_to_torch_and_says_why(build, spoil, tmp_path):
     assert not [*tmp_path.glob("e/model.*")]
 
 
-@pytest.mark.parametrize("batch", [8, 32])
+@pytest.mark.parametrize("batch", [engines.BATCH, pytest.param(32, marks=pytest.mark.slow)])
 def test_every_profile_is_tried(model, batch, tmp_path, monkeypatch):
-    engine = engines.engine_for(model, tmp_path, engines.DOUBLE, max_batch_size=batch)
+    engine = engines.engine_for(model, tmp_path, engines.DOUBLE, max_batch_size=batch, chunk=16)
     core, executor, used = engines.core_of(engine), engines.executor_of(engine), set()
     launch = executor.launch
     monkeypatch.setattr(executor, "launch", lambda name, x: used.add(name) or launch(name, x))
@@ -127,6 +161,7 @@ def test_a_feature_that_ends_the_process_is_turned_off_and_the_plan_is_kept(
         engines.open_engine(tmp_path / "e", engines.DOUBLE).close()
 
 
+@pytest.mark.usefixtures("trial_in_this_process")
 def test_a_fault_of_torchs_leaves_the_plan_unproved(build, tmp_path, monkeypatch):
     monkeypatch.setattr(engines.TorchExecutor, "run", lambda *_: 1 / 0)
     assert "unproved. The torch step failed (ZeroDivisionError" in build().err
@@ -134,7 +169,7 @@ def test_a_fault_of_torchs_leaves_the_plan_unproved(build, tmp_path, monkeypatch
 
 
 def test_attention_that_will_not_fuse_in_place_copies_the_context(
-    checkpoint, tmp_path, monkeypatch
+    checkpoint, drafter, tmp_path, monkeypatch
 ):
     compile_plan = tensorrt_double.compile_plan
     monkeypatch.setattr(
@@ -142,7 +177,9 @@ def test_attention_that_will_not_fuse_in_place_copies_the_context(
         "compile_plan",
         lambda *job: compile_plan(*job)._replace(fusion_failed=True),
     )
-    manifest = Manifest.read(engines.build(checkpoint, tmp_path / "e", engines.DOUBLE))
+    manifest = Manifest.read(
+        engines.build(checkpoint, tmp_path / "e", engines.DOUBLE, drafter, chunk=16)
+    )
     assert "queries_0" not in manifest.signature.tensors
 
 
@@ -167,6 +204,14 @@ def test_auto_takes_torch_where_a_plan_would_be_worse(build, family, flags, reas
     assert re.search(f"Back end: torch in fp32, since .*{reason}", outcome.err)
 
 
+@pytest.mark.usefixtures("trial_in_this_process")
+def test_a_paged_plan_and_its_draft_model_are_proved(model, tmp_path):
+    options = {"kv_cache": "paged", "chunk": 16, "prove": True}
+    engines.engine_for(model, tmp_path, engines.DOUBLE, "model", **options).close()
+    assert Manifest.read(tmp_path / "engine").proved_on
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "drafter", "options"),
     [
