@@ -1,6 +1,7 @@
 """Real plans with an EAGLE-3 or a DFlash head in them. Nothing loads them."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -9,12 +10,12 @@ import transformers
 from safetensors.torch import save_file
 
 import redraft
-from redraft.format.manifest import Manifest
-from tests.builder.test_plan import pytestmark as needs_a_compiler
-from tests.step.test_heads import FIXTURES, TREE
-from tests.support import engines
+from redraft import backends
+from redraft.format.kernel_list import read_kernels
+from redraft.format.manifest import KERNELS, PLAN, Manifest
+from tests.builder.plans import needs_a_compiler
 
-pytestmark = needs_a_compiler
+pytestmark = [pytest.mark.slow, needs_a_compiler]
 
 VOCAB, HIDDEN, MLP, KEYS, DRAFT_VOCAB = 151936, 4096, 12288, 1024, 32000
 QWEN3_8B = {
@@ -33,14 +34,12 @@ CONFIGS = {
         "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [0, 1]},
     },
 }
-
-
-@pytest.mark.parametrize("kind", CONFIGS)
-def test_a_tiny_one_compiles(tmp_path, kind):
-    out = engines.build(FIXTURES / "model", tmp_path / "e", "tensorrt", FIXTURES / kind, **TREE)
-    manifest = Manifest.read(out)
-    assert "model.plan" in manifest.files
-    assert "past_drafter_value_0" in manifest.signature.tensors
+# TensorRT-RTX 1.7.1 stores the CUDA source of each kernel that it generates, for each profile, and
+# every source begins with the same 128 KB of helper functions. It also stores each profile's graph
+# as text. These bounds are for each kernel in the plan's list, of which some are not generated.
+# The sources here take 98 MB with DFlash and 120 MB with EAGLE-3. The width hardly changes that.
+SOURCE_BYTES_A_KERNEL = 130_000
+GRAPH_BYTES_A_KERNEL = 12_000
 
 
 def head_shapes(kind):
@@ -61,9 +60,26 @@ def head_shapes(kind):
     return own | {"fc": (HIDDEN, (2 + is_eagle) * HIDDEN), "norm": (HIDDEN,)}
 
 
-@pytest.mark.slow
+def kernel_sources(plan, within):
+    """The CUDA sources in a TensorRT-RTX plan, which come before its weights, as plain text."""
+    with plan.open("rb") as file:
+        texts = re.findall(rb"[\t\n -~]{5000,}", file.read(within))
+    return [text for text in texts if b"__global__" in text]
+
+
+def bytes_stored_twice(kind):
+    """DFlash's matrices for keys and values are used twice: all layers' on the taps, to fill its
+    caches, and each beside the queries', to draft. TensorRT joins products that have one input, and
+    stores each joined matrix as a new constant. An EAGLE-3 plan has no such copy."""
+    if kind != "dflash":
+        return 0
+    shapes = head_shapes(kind)
+    twice = [shapes[name] for name in shapes if name.endswith(("k_proj", "v_proj"))]
+    return sum(2 * rows * columns for rows, columns in twice)
+
+
 @pytest.mark.parametrize(("kind", "cache"), [("eagle3", "paged"), ("dflash", "linear")])
-def test_one_of_qwen3_8bs_width_compiles_at_the_default_limits(tmp_path, kind, cache):
+def test_one_of_qwen3_8bs_width_compiles_at_the_default_limits(tmp_path, kind, cache, capsys):
     with torch.device("meta"):
         config = transformers.Qwen3Config(**QWEN3_8B, num_hidden_layers=2)
         model = transformers.Qwen3ForCausalLM(config).bfloat16()
@@ -80,11 +96,22 @@ def test_one_of_qwen3_8bs_width_compiles_at_the_default_limits(tmp_path, kind, c
     offsets = {"d2t": torch.arange(DRAFT_VOCAB)} if kind == "eagle3" else {}
     save_file(tensors | offsets, head / "model.safetensors")
     options = {"backend": "tensorrt", "drafter": head, "kv_cache": cache}
-    manifest = Manifest.read(redraft.build(tmp_path / "model", tmp_path / "e", **options))
+    folder = redraft.build(tmp_path / "model", tmp_path / "e", **options)
+    manifest = Manifest.read(folder)
+    beyond_weights = manifest.files[PLAN].size - manifest.weight_bytes
+    is_rtx = backends.RTX in manifest.libraries
+    sources = kernel_sources(folder / PLAN, within=beyond_weights)
+    kernels = sum(map(len, read_kernels(folder / KERNELS).values())) if is_rtx else 0
     shutil.rmtree(tmp_path)  # pytest would keep these gigabytes
+
     assert (manifest.recipe.dtype, manifest.drafter_kind) == ("bf16", kind)
-    assert manifest.max_nodes >= 60
-    beyond_weights = manifest.files["model.plan"].size - manifest.weight_bytes
-    if kind == "dflash" and 100e6 <= beyond_weights < 115e6:
-        pytest.xfail("it compiles, but with 111 MB beyond its weights: some may be stored twice")
-    assert 0 < beyond_weights < 100e6
+    assert manifest.max_nodes >= 60 and "past_drafter_value_0" in manifest.signature.tensors
+    assert "decomposed" not in capsys.readouterr().err
+    if not is_rtx:  # what standard TensorRT stores has not been measured
+        assert 0 < beyond_weights < 100e6
+        return
+    source_bytes = sum(map(len, sources))
+    assert 0 < len(sources) <= kernels and source_bytes < kernels * SOURCE_BYTES_A_KERNEL
+    # This leaves 8 to 11 MB, and one more copy of even the smallest matrix would exceed the bound.
+    graph_bytes = beyond_weights - source_bytes - bytes_stored_twice(kind)
+    assert 0 < graph_bytes < kernels * GRAPH_BYTES_A_KERNEL
