@@ -8,7 +8,7 @@ import pytest
 import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.format.manifest import Manifest
-from redraft.runtime.worker.executors import onnx_weights
+from redraft.runtime.worker.executors import onnx_files
 from redraft.runtime.worker.executors import onnxruntime as executor
 from tests.support import engines, tiny
 from tests.support.frozen import RELEASES, expected_of, open_copy
@@ -35,7 +35,7 @@ def test_a_loaded_engine_keeps_its_text_when_its_files_are_overwritten(name, tmp
 
 
 def test_so_it_does_where_onnxruntime_prepacks_less_than_expected(tmp_path, monkeypatch):
-    monkeypatch.setitem(onnx_weights._PREPACKED, "Mul", onnx_weights.FLOAT)
+    monkeypatch.setitem(onnx_files._PREPACKED, "Mul", onnx_files.FLOAT)
     assert_outlives_its_files("onnxruntime-none", tmp_path)
 
 
@@ -44,7 +44,7 @@ def test_the_matrices_that_onnxruntime_copies_are_not_held_twice(name, tmp_path,
     read = []
 
     def read_weights(*arguments, **options):
-        weights = onnx_weights.read_weights(*arguments, **options)
+        weights = onnx_files.read_weights(*arguments, **options)
         read.extend(weights)
         return weights
 

@@ -206,7 +206,7 @@ class IExecutionContext:
         read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         address = read(("PyCapsule_GetPointer", ctypes.pythonapi))(communicator, b"ncclComm_t")
         self._group = ctypes.cast(address, ctypes.py_object).value
-        self._group.meet(60)  # the real call waits for every rank too
+        self._group.barrier(60)  # the real call waits for every rank too
         return True
 
     def set_optimization_profile_async(self, profile_index, stream_handle):

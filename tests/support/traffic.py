@@ -16,7 +16,7 @@ from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
 from redraft.runtime.request import Request
 from redraft.runtime.worker.device import Cpu
-from redraft.runtime.worker.executors.graphs import Graph, GraphCache
+from redraft.runtime.worker.executors.graphs import CapturedGraph, GraphCache
 from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.worker import Worker
 from tests.support import engines, tiny
@@ -80,7 +80,7 @@ class MadeUpEngine:
             self.replayed = next(runs, None) is None
             self._run(profile, tensors)
 
-        return Graph(replay, None)
+        return CapturedGraph(replay, None)
 
     def _run(self, profile, tensors):
         shape, rng = tensors.shape, self._rng

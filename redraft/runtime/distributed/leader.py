@@ -15,7 +15,15 @@ from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
 from redraft.runtime.distributed import protocol
 from redraft.runtime.distributed.launcher import Launcher
-from redraft.runtime.worker.batch import Admit, Batch, Reset, StepResult, Update
+from redraft.runtime.worker.batch import (
+    Admit,
+    Batch,
+    ClearRow,
+    MoveRow,
+    Reset,
+    StepResult,
+    Update,
+)
 from redraft.runtime.worker.cores import limit_this_thread
 from redraft.runtime.worker.executors import open_device
 from redraft.runtime.worker.loading import open_worker
@@ -25,92 +33,122 @@ Result = TypeVar("Result")
 
 
 def lead(manifest: Manifest, folder: Path) -> "Leader":
-    crew = Launcher(manifest.ranks)
+    """Start the other ranks of a split engine, and return the first once they have all loaded."""
+    launcher = Launcher(manifest.ranks)
     try:
         device = open_device(manifest, folder)
-        device.group = group = crew.gather(folder, device.torch_device)
-        group.share(protocol.identity(manifest))
+        group = launcher.start(folder, device.torch_device)
+        device.group = group
+        group.broadcast_object(protocol.engine_identity(manifest))
         worker = open_worker(manifest, folder, device)
-        group.meet(protocol.LOADING_SECONDS)
+        group.barrier(protocol.LOADING_SECONDS)
     except BaseException as cause:
-        failure = crew.fail(repr(cause))
-        crew.close()
-        if isinstance(cause, RuntimeError):
+        failure = launcher.fail(repr(cause))
+        launcher.close()
+        if isinstance(cause, RuntimeError):  # such as a lost connection, which names no cause
             raise failure from cause
         raise
-    crew.pulse.is_loading = False
-    return Leader(manifest, worker, crew)
+    launcher.heartbeat.is_loading = False
+    return Leader(manifest, worker, launcher)
 
 
 class Leader(Worker):
-    """Its calls run on a thread of their own. So Ctrl-C never leaves the ranks in different places,
-    and a caller can stop waiting for a device that hangs."""
+    """A worker that sends each batch and update to the other ranks before it runs it.
 
-    def __init__(self, manifest: Manifest, own: Worker, crew: Launcher) -> None:
-        super().__init__(manifest, own.runners, own.memory_advice)
-        self.crew = crew
-        self._thread = ThreadPoolExecutor(1, "redraft-rank", limit_this_thread, (crew.threads,))
-        self._end_ranks = weakref.finalize(self, crew.close)
+    Its calls run on a thread of their own. So Ctrl-C never leaves the ranks in different places,
+    and a caller can stop waiting for a device that hangs. A draft model is not split, so the other
+    ranks are sent nothing that concerns it.
+    """
+
+    def __init__(self, manifest: Manifest, worker: Worker, launcher: Launcher) -> None:
+        """It takes over the runners of `worker`, which has the first rank's part of the model."""
+        super().__init__(manifest, worker.runners, worker.memory_advice)
+        self.launcher = launcher
+        self._thread = ThreadPoolExecutor(
+            max_workers=1,
+            thread_name_prefix="redraft-rank",
+            initializer=limit_this_thread,
+            initargs=(launcher.threads_per_rank,),
+        )
+        self._close_launcher = weakref.finalize(self, launcher.close)
 
     @property
     def failure(self) -> str | None:
-        return self.crew.failure
+        return self.launcher.failure
 
     def submit(self, batch: Batch) -> None:
-        self._call(partial(super().submit, batch), None if batch.draft_model else batch)
+        message = None if batch.draft_model else batch
+        self._run(partial(super().submit, batch), message)
 
     def collect(self) -> StepResult:
-        return self._call(super().collect)
+        """The other ranks collect each batch by themselves, so they are sent nothing."""
+        return self._run(super().collect)
 
     def apply(self, update: Update) -> None:
-        if isinstance(update, Reset):  # the others collect every batch
-            self._call(self._collect_any)
-        message = None if getattr(update, "draft_model", False) else update
-        if isinstance(update, Admit) and update.params.logits_processors:
-            # They may not be picklable, and the others need only know that there are some.
-            message = update._replace(params=replace(update.params, logits_processors=[max]))
-        self._call(partial(super().apply, update), message)
+        if isinstance(update, Reset):
+            # The other ranks have collected any batch that is under way, so this one must too.
+            self._run(self._collect_if_pending)
+        self._run(partial(super().apply, update), _for_other_ranks(update))
 
     def warm_up(self, reporter: Reporter) -> None:
-        self._call(partial(super().warm_up, reporter), protocol.WARM_UP, protocol.LOADING_SECONDS)
+        work = partial(super().warm_up, reporter)
+        self._run(work, protocol.WARM_UP, timeout=protocol.LOADING_SECONDS)
 
     def close(self) -> None:
-        """The graphs go first, since NCCL waits for those that hold its collectives."""
+        """Free this rank's CUDA graphs first, since NCCL waits for those that hold a collective."""
         try:
             # After a failure the device may never answer, and at exit no thread can be given work.
             with suppress(RedraftError, RuntimeError):
-                self._call(self._close_own)
+                self._run(self._close_this_rank)
         finally:
-            self._end_ranks()
+            self._close_launcher()
             self._thread.shutdown(wait=False)
 
-    def _collect_any(self) -> None:
-        if self._batch:
+    def _collect_if_pending(self) -> None:
+        if self._batch is not None:
             super().collect()
 
-    def _close_own(self) -> None:
-        self._collect_any()
+    def _close_this_rank(self) -> None:
+        self._collect_if_pending()
         super().close()
 
-    def _call(
-        self, work: Callable[[], Result], message: object = None, seconds: float = 0
+    def _run(
+        self, work: Callable[[], Result], message: object = None, timeout: float | None = None
     ) -> Result:
-        crew, pickled = self.crew, message is not None and pickle.dumps(message)
+        """On the leader's thread, send the other ranks any `message`, and then do `work`.
 
-        def in_step() -> Result:
+        Return its result. An error or a timeout ends every rank.
+        """
+        launcher = self.launcher
+        # It is pickled here, so that a message that cannot be pickled does not end the ranks.
+        pickled = None if message is None else pickle.dumps(message)
+
+        def send_and_work() -> Result:
             try:
-                if pickled:
-                    crew.group.share(pickled)
+                if pickled is not None:
+                    launcher.group.broadcast_object(pickled)
                 return work()
-            except Exception as cause:  # the others are now elsewhere in the step
-                said = str(cause) if isinstance(cause, RedraftError) else repr(cause)
-                raise crew.fail(f"Rank 0: {said}") from cause
+            except Exception as cause:  # the other ranks are now elsewhere in the step
+                raise launcher.fail(protocol.describe_failure(0, cause)) from cause
 
-        if crew.failure:
-            raise crew.fail(crew.failure)
+        if launcher.failure:
+            raise launcher.fail(launcher.failure)
+        if timeout is None:
+            timeout = launcher.timeout
         try:
-            return self._thread.submit(in_step).result(seconds := seconds or crew.patience)
+            return self._thread.submit(send_and_work).result(timeout)
         except TimeoutError:
-            raise crew.fail(
-                f"A step took over {seconds:g} s, which {protocol.PATIENCE_VARIABLE} can raise."
+            raise launcher.fail(
+                f"A step took over {timeout:g} s, which {protocol.TIMEOUT_VARIABLE} can raise."
             ) from None
+
+
+def _for_other_ranks(update: Update) -> Update | None:
+    """Return the form of an update that the other ranks get, or None if they need none."""
+    if isinstance(update, MoveRow | ClearRow) and update.draft_model:
+        return None
+    if isinstance(update, Admit) and update.params.logits_processors:
+        # Processors may not be picklable, and the other ranks need only know that there are some.
+        params = replace(update.params, logits_processors=None)
+        return update._replace(params=params, processors_on_first_rank=True)
+    return update

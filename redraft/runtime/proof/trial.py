@@ -3,7 +3,6 @@
 import math
 import random
 from dataclasses import dataclass, field
-from itertools import cycle, islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,121 +18,163 @@ SAMPLED = SamplingParams(temperature=1.0, top_k=40, top_p=0.9)
 _GREEDY = SamplingParams(temperature=0.0)
 # After a short prompt a wrong mask shows most. A long one crosses a tile of attention.
 _PROMPT_LENGTHS = (3, 70, 21)
-_DEPTH = 3  # of the tree
-_NEW_TOKENS = _DEPTH + 3  # the root, the tree's drafts, the model's own token, and one more
+_TREE_DEPTH = 3
+_NEW_TOKENS = _TREE_DEPTH + 3  # the root, the tree's drafts, the model's own token, and one more
 
 
 class Observation(NamedTuple):
-    part: str  # of the trial
-    tokens: list[int]  # the text up to a node
-    logits: Tensor  # [V], of that node
-    pick: int | None = None  # if the plan gave a token there
+    """What the plan computed at one node."""
+
+    part: str  # which part of the trial this was, as an error would name it
+    tokens: list[int]  # the text up to and including the node
+    logits: Tensor  # [V]
+    pick: int | None = None  # the token that the plan gave there, if the node was accepted
     is_sampled: bool = False
     draft_model: bool = False
 
 
-@dataclass
-class _Row:
-    index: int
-    prompt: list[int]
-    blocks: range
-    params: SamplingParams
-    tokens: list[int] = field(default_factory=list)
-
-    @property
-    def place(self) -> Place:
-        return Place(self.index, self.blocks, len(self.tokens) - 1)
+class PrefillResult(NamedTuple):
+    output: Output  # of the last chunk
+    logits: Tensor  # [V], after the last token
 
 
 class WrongVerdict(Exception):
-    pass
+    """A plan's outputs are wrong in a way that needs no reference to tell."""
+
+
+@dataclass
+class _TrialRequest:
+    row: int  # of the batch. It is the request's seq_slot too
+    prompt: list[int]
+    blocks: range
+    params: SamplingParams
+    tokens: list[int] = field(default_factory=list)  # the prompt and the answer so far
+
+    @property
+    def place(self) -> Place:
+        """Where its next tree goes. The last token is that tree's root, and is not cached yet."""
+        return Place(self.row, self.blocks, start=len(self.tokens) - 1)
 
 
 def run_trials(manifest: Manifest, worker: Worker) -> list[Observation]:
-    """With one request, and with enough for the full batch's profile. Each has its own kernels."""
-    most = manifest.max_batch_size
-    sizes = {1, min(max(len(_PROMPT_LENGTHS), math.isqrt(most) + 1), most)}
-    return [seen for size in sorted(sizes) for seen in _Trial(manifest, worker, size).run()]
+    """Try the plan with one request, and with enough to use the profile of a full batch.
+
+    Each profile has kernels of its own.
+    """
+    # That profile is used once the batch is larger than the square root of a full one.
+    large_batch = max(math.isqrt(manifest.max_batch_size) + 1, len(_PROMPT_LENGTHS))
+    batch_sizes = {1, min(large_batch, manifest.max_batch_size)}
+    observations = []
+    for batch_size in sorted(batch_sizes):
+        observations += _PlanTrial(manifest, worker, batch_size).run()
+    return observations
 
 
-class _Trial:
-    def __init__(self, manifest: Manifest, worker: Worker, requests: int) -> None:
+class _PlanTrial:
+    """One batch of requests, taken through each kind of step."""
+
+    def __init__(self, manifest: Manifest, worker: Worker, batch_size: int) -> None:
         self._manifest = manifest
         self._worker = worker
-        self._rows = _rows(manifest, requests)
-        self._seen: list[Observation] = []
+        self._requests = _make_requests(manifest, batch_size)
+        self._observations: list[Observation] = []
 
     def run(self) -> list[Observation]:
-        """The plain steps come first, since they tell which drafts the tree should accept."""
-        depth = min(_DEPTH, self._manifest.draft_len, self._manifest.max_nodes - 1)
+        # The plain steps come first, since they tell which drafts a tree should accept.
+        depth = min(_TREE_DEPTH, self._manifest.draft_len, self._manifest.max_nodes - 1)
         self._prefill()
         for _ in range(max(depth, 1)):
-            self._decode(
-                "a plain step", [HostTree(row.tokens[-1:], [-1], []) for row in self._rows]
-            )
-        if depth:
-            drafts = [row.tokens[len(row.prompt) + 1 :] for row in self._rows]
+            self._decode_plainly("a plain step")
+        if depth > 0:
+            # The first new token came from the prefill, and will be the tree's root.
+            drafts = [request.tokens[len(request.prompt) + 1 :] for request in self._requests]
             self._prefill()
-            self._decode("a tree", [*map(self._tree, self._rows, drafts)])
-            roots = [HostTree(row.tokens[-1:], [-1], []) for row in self._rows]
-            self._decode("the step after a tree", roots)
-        if self._manifest.draft_model:
-            row = self._rows[0]
-            _, logits = prefill(
-                self._worker, self._manifest.draft_model, row.prompt, draft_model=True
-            )
-            self._seen.append(Observation("the draft model", row.prompt, logits, draft_model=True))
-        return self._seen
+            trees = [
+                self._tree(root=request.tokens[-1], drafts=request_drafts)
+                for request, request_drafts in zip(self._requests, drafts, strict=True)
+            ]
+            self._decode("a tree", trees)
+            self._decode_plainly("the step after a tree")
+        draft_model = self._manifest.draft_model
+        if draft_model is not None:
+            prompt = self._requests[0].prompt
+            logits = prefill(self._worker, draft_model, prompt, draft_model=True).logits
+            observation = Observation("the draft model", prompt, logits, draft_model=True)
+            self._observations.append(observation)
+        return self._observations
 
     def _prefill(self) -> None:
+        """Start every request again from its prompt."""
         self._worker.apply(Reset())
-        for row in self._rows:
-            length = len(row.prompt)
-            self._worker.apply(Admit(row.index, row.params, SEED, row.prompt, length, _NEW_TOKENS))
-            output, logits = prefill(
-                self._worker, self._manifest, row.prompt, row.index, row.blocks
+        for request in self._requests:
+            prompt = request.prompt
+            admit = Admit(
+                seq_slot=request.row,
+                params=request.params,
+                seed=SEED,
+                tokens=prompt,
+                prompt_length=len(prompt),
+                max_tokens=_NEW_TOKENS,
             )
-            self._record("a prompt", row, row.prompt, logits, _tokens_of(output)[0])
-            row.tokens = row.prompt + output.tokens
+            self._worker.apply(admit)
+            result = prefill(self._worker, self._manifest, prompt, request.row, request.blocks)
+            new_tokens = _tokens_of(result.output)
+            self._observe("a prompt", request, prompt, result.logits, pick=new_tokens[0])
+            request.tokens = prompt + new_tokens
 
-    def _tree(self, row: _Row, drafts: list[int]) -> HostTree:
-        """A wrong sibling stands before each draft, so the accepted nodes must be moved."""
-        tokens, parents = row.tokens[-1:], [-1]
-        spare = self._manifest.max_nodes - 1 - len(drafts)
+    def _tree(self, root: int, drafts: list[int]) -> HostTree:
+        """Return a tree in which `drafts` is a path from the root.
+
+        As far as there is room, a wrong sibling stands before each draft, so that the accepted
+        nodes have to be moved in the cache.
+        """
+        tokens = [root]
+        parents = [-1]
+        spare_nodes = self._manifest.max_nodes - 1 - len(drafts)
         for depth, token in enumerate(drafts):
-            wrong = [(token + 1) % self._manifest.vocab_size] if depth < spare else []
-            parents += [len(tokens) - 1] * (len(wrong) + 1)
-            tokens += [*wrong, token]
-        return HostTree(tokens, parents, [])
+            parent = len(tokens) - 1
+            if depth < spare_nodes:
+                tokens.append((token + 1) % self._manifest.vocab_size)
+                parents.append(parent)
+            tokens.append(token)
+            parents.append(parent)
+        return HostTree(tokens, parents, masks=[])
+
+    def _decode_plainly(self, part: str) -> None:
+        """Run a step in which each request's tree is only its root."""
+        roots = [self._tree(request.tokens[-1], drafts=[]) for request in self._requests]
+        self._decode(part, roots)
 
     def _decode(self, part: str, trees: list[HostTree]) -> None:
-        indices = [row.index for row in self._rows]
+        """Verify a tree for each request, and note what the plan computed at every node."""
+        rows = [request.row for request in self._requests]
         has_drafter = "draft_rows" in self._manifest.signature.tensors
         batch = Batch(
             "decode",
-            places=[row.place for row in self._rows],
-            seq_slots=indices,
+            places=[request.place for request in self._requests],
+            seq_slots=rows,
             sizes=[len(tree.tokens) for tree in trees],
-            draft_rows=indices if has_drafter else (),
+            draft_rows=rows if has_drafter else (),
             trees=dict(enumerate(trees)),
         )
         outputs, logits = _run(self._worker, batch)
-        for row, tree, output in zip(self._rows, trees, outputs, strict=True):
-            accepted = _tokens_of(output)
-            paths: list[list[int]] = [[]]
-            for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
-                paths.append([*paths[parent], token])
-            if accepted[:-1] not in paths or accepted in paths:
+        for request, tree, output in zip(self._requests, trees, outputs, strict=True):
+            new_tokens = _tokens_of(output)
+            paths = _paths_of(tree)
+            # All but the last new token must be a path of the tree, and that path must end there.
+            if new_tokens[:-1] not in paths or new_tokens in paths:
                 raise WrongVerdict(f"in {part} it did not accept the drafts that it picked")
             for node, path in enumerate(paths):
-                pick = accepted[len(path)] if path == accepted[: len(path)] else None
-                self._record(part, row, row.tokens + path, logits[row.index, node], pick)
-            row.tokens = row.tokens + accepted
+                was_accepted = path == new_tokens[: len(path)]
+                pick = new_tokens[len(path)] if was_accepted else None
+                self._observe(part, request, request.tokens + path, logits[request.row, node], pick)
+            request.tokens = request.tokens + new_tokens
 
-    def _record(
-        self, part: str, row: _Row, tokens: list[int], logits: Tensor, pick: int | None
+    def _observe(
+        self, part: str, request: _TrialRequest, tokens: list[int], logits: Tensor, pick: int | None
     ) -> None:
-        self._seen.append(Observation(part, tokens, logits, pick, row.params is SAMPLED))
+        is_sampled = request.params is SAMPLED
+        self._observations.append(Observation(part, tokens, logits, pick, is_sampled))
 
 
 def prefill(
@@ -144,8 +185,8 @@ def prefill(
     blocks: range = range(0),
     *,
     draft_model: bool = False,
-) -> tuple[Output, Tensor]:
-    """The last chunk's output, and the logits after the last token."""
+) -> PrefillResult:
+    """Read `tokens` into an empty row, chunk by chunk. `graph` is the manifest of what runs."""
     for start in range(0, len(tokens), graph.prompt_chunk):
         end = min(start + graph.prompt_chunk, len(tokens))
         batch = Batch(
@@ -159,44 +200,58 @@ def prefill(
             draft_model=draft_model,
         )
         outputs, logits = _run(worker, batch)
-    return outputs[0], logits[0, 0]
+    return PrefillResult(outputs[0], logits[0, 0])
 
 
 def blocks_needed(manifest: Manifest) -> int:
-    """For one request of the trial."""
+    """Return how many blocks of a paged cache one request of the trial needs."""
     longest = min(max(_PROMPT_LENGTHS) + _NEW_TOKENS, manifest.max_seq_len)
     return math.ceil((longest + manifest.lookahead) / manifest.block_size)
 
 
 def _run(worker: Worker, batch: Batch) -> tuple[list[Output], Tensor]:
+    """Run one call. Return each request's output, and a copy of the logits, [B, N, V]."""
     worker.submit(batch)
     result = worker.collect()
-    runner = worker.runners[-1] if batch.draft_model else worker.runners[0]
+    runner = worker.runner_for(batch.draft_model)
     with worker.device.scope():
         logits = runner.buffers.results["logits"].view(runner.padding.axes(result.shape))
         return result.outputs, logits.to("cpu", copy=True)
 
 
 def _tokens_of(output: Output) -> list[int]:
+    """Return a request's new tokens. A call gives none only if its logits are not finite."""
     if not output.tokens:
         raise WrongVerdict("its logits are not finite")
     return output.tokens
 
 
-def _rows(manifest: Manifest, count: int) -> list[_Row]:
-    room = manifest.max_seq_len - _NEW_TOKENS
-    if room < 1:
+def _paths_of(tree: HostTree) -> list[list[int]]:
+    """Return the tokens on the way to each node, without the root's."""
+    paths: list[list[int]] = [[]]
+    for token, parent in zip(tree.tokens[1:], tree.parents[1:], strict=True):
+        paths.append([*paths[parent], token])
+    return paths
+
+
+def _make_requests(manifest: Manifest, count: int) -> list[_TrialRequest]:
+    """Return `count` requests with random prompts, or as many as fit. Only the last is sampled."""
+    longest_prompt = manifest.max_seq_len - _NEW_TOKENS
+    if longest_prompt < 1:
         raise UnprovedError(f"Its context is shorter than the {_NEW_TOKENS + 1} tokens of a trial.")
-    blocks = blocks_needed(manifest)
-    if manifest.cache_blocks:  # block 0 is no request's
-        count = min(count, (manifest.cache_blocks - 1) // blocks)
+    blocks_per_request = blocks_needed(manifest)
+    if manifest.cache_blocks:  # block 0 is never a request's
+        count = min(count, (manifest.cache_blocks - 1) // blocks_per_request)
     rng = random.Random(SEED)
-    return [
-        _Row(
-            index,
-            prompt=rng.choices(range(manifest.vocab_size), k=min(length, room)),
-            blocks=range(1 + index * blocks, 1 + (index + 1) * blocks),
-            params=SAMPLED if index == count - 1 else _GREEDY,
+    requests = []
+    for row in range(count):
+        length = min(_PROMPT_LENGTHS[row % len(_PROMPT_LENGTHS)], longest_prompt)
+        first_block = 1 + row * blocks_per_request
+        request = _TrialRequest(
+            row,
+            prompt=rng.choices(range(manifest.vocab_size), k=length),
+            blocks=range(first_block, first_block + blocks_per_request),
+            params=SAMPLED if row == count - 1 else _GREEDY,
         )
-        for index, length in enumerate(islice(cycle(_PROMPT_LENGTHS), count))
-    ]
+        requests.append(request)
+    return requests

@@ -11,26 +11,31 @@ import torch
 from torch import Tensor
 
 from redraft.format.sizes import largest_bytes, largest_size
-from redraft.format.tensors import Signature, TensorSpec
+from redraft.format.tensors import Role, Signature, TensorSpec
 from redraft.runtime.worker.batch import HostTree, TokenPath
 from redraft.runtime.worker.device import ALIGNMENT, Device
 
-Uploads = Mapping[str, Sequence[float]]  # the values of inputs, flattened
-Arrays = Mapping[str, npt.NDArray[Any]]
+Uploads = Mapping[str, Sequence[float]]  # the flattened values of inputs, by name
+Arrays = Mapping[str, npt.NDArray[Any]]  # the host's copies of outputs, by name
 
 
 class Buffer:
-    """Room for a tensor's largest shape. A smaller one is packed at its start."""
+    """Room for a tensor's largest shape. A smaller shape is packed at its start."""
 
     def __init__(self, spec: TensorSpec, flat: Tensor) -> None:
-        self.spec, self.flat = spec, flat
-        self._views: dict[Hashable, Tensor] = {}
-        named = [axis for axis in spec.axes if isinstance(axis, str)]
-        self._sizes_of = itemgetter(*named) if named else lambda sizes: None
+        self.spec = spec
+        self.flat = flat
+        self._views: dict[Hashable, Tensor] = {}  # by the sizes of the tensor's dynamic axes
+        dynamic_axes = [axis for axis in spec.axes if isinstance(axis, str)]
+        self._view_key = itemgetter(*dynamic_axes) if dynamic_axes else lambda sizes: None
 
     def view(self, sizes: Mapping[str, int]) -> Tensor:
-        """The same shape gives the same object, so an executor can skip what has not changed."""
-        if (key := self._sizes_of(sizes)) not in self._views:
+        """Return the tensor, with its dynamic axes at these sizes.
+
+        The same shape gives the same object, so an executor can skip what has not changed.
+        """
+        key = self._view_key(sizes)
+        if key not in self._views:
             shape = self.spec.shape(sizes)
             self._views[key] = self.flat[: math.prod(shape)].view(shape)
         return self._views[key]
@@ -42,130 +47,170 @@ class Arena:
     def __init__(
         self, specs: Sequence[TensorSpec], signature: Signature, device: Device, memory: Tensor
     ) -> None:
-        self._device = memory
-        self._host = device.host_bytes(len(memory))
-        self.buffers = _pack(specs, signature, self._device)
-        on_host = _pack(specs, signature, self._host)
-        self._arrays = {name: buffer.flat.numpy() for name, buffer in on_host.items()}
+        """`memory` is the bytes on the device that hold the tensors."""
+        self._on_device = memory
+        self._on_host = device.host_bytes(len(memory))
+        self.buffers = _pack(specs, signature, self._on_device)
+        host_buffers = _pack(specs, signature, self._on_host)
+        self._host_arrays = {name: buffer.flat.numpy() for name, buffer in host_buffers.items()}
 
     def upload(self, values: Uploads) -> None:
         for name, flat in values.items():
-            self._arrays[name][: len(flat)] = flat
-        self._device.copy_(self._host, non_blocking=True)
+            self._host_arrays[name][: len(flat)] = flat
+        self._on_device.copy_(self._on_host, non_blocking=True)
 
     def download(self) -> None:
-        self._host.copy_(self._device, non_blocking=True)
+        self._on_host.copy_(self._on_device, non_blocking=True)
 
     def arrays(self, sizes: Mapping[str, int]) -> Arrays:
-        """The host's side of every tensor."""
-        shapes = {name: buffer.spec.shape(sizes) for name, buffer in self.buffers.items()}
-        return {
-            name: self._arrays[name][: math.prod(shape)].reshape(shape)
-            for name, shape in shapes.items()
-        }
+        """Return a view of the host's copy of every tensor, which each download refreshes."""
+        arrays = {}
+        for name, buffer in self.buffers.items():
+            shape = buffer.spec.shape(sizes)
+            arrays[name] = self._host_arrays[name][: math.prod(shape)].reshape(shape)
+        return arrays
 
 
 class StepBuffers:
-    """All that a step binds, but the cache and the requests' settings."""
+    """Every tensor that a step binds, except for the KV cache and the sampling tables.
+
+    A step verifies one tree for each row, and drafts the next. The two have separate buffers,
+    since a step may not write over its inputs. The next tree is copied over the current one after
+    each step: swapping the buffers would need twice as many CUDA graphs.
+    """
 
     def __init__(self, signature: Signature, device: Device) -> None:
-        specs = signature.tensors
+        self._largest = signature.largest
+        upload_specs = [*_specs_with_role(signature, "upload"), signature.tensors["flat_tokens"]]
+        readback_specs = _specs_with_role(signature, "readback")
+        tree_specs = [spec for spec in signature.outputs if spec.role == "tree"]
+        upload_size = sum(_aligned_sizes(upload_specs, signature))
+        readback_size = sum(_aligned_sizes(readback_specs, signature))
+        tree_size = sum(_aligned_sizes(tree_specs, signature))
 
-        def with_role(role: str) -> list[TensorSpec]:
-            return [spec for spec in specs.values() if spec.role == role]
+        # The accepted paths and the next trees lie side by side, so that one broadcast gives
+        # another rank all that its next step depends on.
+        self.decisions = device.zeros([readback_size + tree_size], torch.uint8)
+        upload_memory = device.zeros([upload_size], torch.uint8)
+        self.uploads = Arena(upload_specs, signature, device, upload_memory)
+        self.readback = Arena(readback_specs, signature, device, self.decisions[:readback_size])
 
-        def allocate(spec: TensorSpec) -> Buffer:
-            dtype = getattr(torch, spec.dtype)
-            return Buffer(spec, device.zeros([largest_size(spec, signature)], dtype))
-
-        uploads = [*with_role("upload"), specs["flat_tokens"]]
-        readbacks = with_role("readback")
-        trees = [spec for spec in signature.outputs if spec.role == "tree"]
-        upload_bytes, readback_bytes, tree_bytes = (
-            sum(_aligned_sizes(group, signature)) for group in (uploads, readbacks, trees)
-        )
-        # All that the next step depends on, side by side, so that one message gives it to a rank.
-        self.decisions = device.zeros([readback_bytes + tree_bytes], torch.uint8)
-        self.uploads = Arena(uploads, signature, device, device.zeros([upload_bytes], torch.uint8))
-        self.readback = Arena(readbacks, signature, device, self.decisions[:readback_bytes])
-        unread = [*with_role("result"), *with_role("scratch")]
-        self.results = {spec.name: allocate(spec) for spec in unread}
-        self.tables = {spec.name: allocate(spec) for spec in with_role("table")}
-        ranges = {spec.name: allocate(spec) for spec in with_role("range")}
+        self.results = _allocate_role("result", signature, device)
+        self.results |= _allocate_role("scratch", signature, device)
+        self.tables = _allocate_role("table", signature, device)
+        ranges = _allocate_role("range", signature, device)
         for buffer in ranges.values():
             buffer.flat.copy_(torch.arange(len(buffer.flat)))
-        self._fixed = self.uploads.buffers | self.readback.buffers | self.results | ranges
-        self._fixed |= self.tables
+        self._always_bound = (
+            self.uploads.buffers | self.readback.buffers | self.results | ranges | self.tables
+        )
 
-        # Fed tokens are a chain: their depths count up, and their mask is a triangle.
-        self._chains: dict[int, dict[str, Buffer]] = {}  # by width
-        for width in {profile["width"].max for profile in signature.profiles.values()}:
-            depths, mask = (allocate(specs[name]) for name in ("position_offsets", "tree_mask"))
-            depths.flat.copy_(torch.arange(len(depths.flat)) % width)
-            triangle = torch.ones(width, width, dtype=torch.bool).tril().flatten()
-            mask.flat.copy_(triangle[torch.arange(len(mask.flat)) % width**2])
-            self._chains[width] = {buffer.spec.name: buffer for buffer in (depths, mask)}
+        widths = {profile["width"].max for profile in signature.profiles.values()}
+        self._causal_inputs = {width: _causal_inputs(width, signature, device) for width in widths}
 
-        # A step may not write over its inputs, and swapping two buffers would double the graphs.
-        self._tree_bytes = device.zeros([tree_bytes], torch.uint8)
-        self._next_bytes = self.decisions[readback_bytes:]
-        self._seen_bytes = device.host_bytes(tree_bytes)
-        self._tree = _pack(trees, signature, self._tree_bytes)
-        self._next_tree = _pack(trees, signature, self._next_bytes)
-        self._seen_tree = _pack(trees, signature, self._seen_bytes)
-        self._largest = signature.largest
-        for tree in (self._tree, self._next_tree):  # a row that pads a call needs a valid tree
-            tree["spec_decoding_mask"].view(self._largest).diagonal(0, 1, 2).fill_(True)
+        # All three sets of trees are keyed by the names of the step's outputs.
+        self._tree_bytes = device.zeros([tree_size], torch.uint8)
+        self._next_tree_bytes = self.decisions[readback_size:]
+        self._downloaded_tree_bytes = device.host_bytes(tree_size)
+        self._tree = _pack(tree_specs, signature, self._tree_bytes)
+        self._next_tree = _pack(tree_specs, signature, self._next_tree_bytes)
+        self._downloaded_tree = _pack(tree_specs, signature, self._downloaded_tree_bytes)
+        for tree in (self._tree, self._next_tree):
+            # A row that only pads a call needs a valid tree too, in which each node sees itself.
+            masks = tree["spec_decoding_mask"].view(self._largest)
+            masks.diagonal(dim1=1, dim2=2).fill_(True)
 
     def bind(self, sizes: Mapping[str, int], *, fed: bool) -> dict[str, Tensor]:
-        """The nodes are the last step's tree, or if `fed` the tokens that the host has uploaded."""
-        buffers = self._fixed | self._next_tree
+        """Return a call's tensors, by name, with their dynamic axes at these sizes.
+
+        If `fed`, the call's nodes are the tokens that the host uploads, as in a prefill. Otherwise
+        they are the trees that the last step drafted.
+        """
+        buffers = self._always_bound | self._next_tree
         if fed:
-            buffers |= self._chains[sizes["width"]]
+            buffers |= self._causal_inputs[sizes["width"]]
         else:
             buffers |= {str(buffer.spec.feeds): buffer for buffer in self._tree.values()}
         return {name: buffer.view(sizes) for name, buffer in buffers.items()}
 
     def keep_trees(self) -> None:
-        """After a decode step, its outputs become the next one's inputs."""
-        self._tree_bytes.copy_(self._next_bytes)
+        """Make the trees that a decode step drafted the inputs of the next step."""
+        self._tree_bytes.copy_(self._next_tree_bytes)
 
     def keep_prompt_tree(self, row: int) -> None:
-        self._copy_tree(self._next_tree, 0, row)
-
-    def write_tree(self, row: int, tree: HostTree) -> None:
-        """The nodes after its last are turned into padding by the step."""
-        mask = np.eye(self._tree["spec_decoding_mask"].view(self._largest).shape[1], dtype=bool)
-        for node, parent in enumerate(tree.parents[1:], start=1):
-            mask[node] |= mask[parent]
-        tokens = np.array(tree.tokens + [0] * (len(mask) - len(tree.tokens)))
-        values = {"flat_tokens": tokens, "position_offsets": mask.sum(1) - 1, "tree_mask": mask}
-        for buffer in self._tree.values():
-            own = torch.from_numpy(values[str(buffer.spec.feeds)])
-            buffer.view(self._largest)[row].copy_(own, non_blocking=True)
-
-    def download_trees(self) -> None:
-        self._seen_bytes.copy_(self._next_bytes, non_blocking=True)
-
-    def drafted_paths(self, row: int, nodes: int) -> list[TokenPath]:
-        """Of the first nodes of a tree that was downloaded."""
-        names = ("next_flat_tokens", "spec_decoding_mask")
-        tokens, mask = (self._seen_tree[name].view(self._largest)[row].numpy() for name in names)
-        return [tuple(tokens[ancestors][1:].tolist()) for ancestors in mask[:nodes]]
+        """Give `row` the tree that a prefill drafted. A prefill's batch has only one row."""
+        self._copy_tree(self._next_tree, source=0, target=row)
 
     def move_row(self, source: int, target: int) -> None:
         self._copy_tree(self._tree, source, target)
 
-    def _copy_tree(self, buffers: Mapping[str, Buffer], source: int, target: int) -> None:
-        for name, tree in self._tree.items():
-            tree.view(self._largest)[target] = buffers[name].view(self._largest)[source]
+    def write_tree(self, row: int, tree: HostTree) -> None:
+        """Replace a row's tree. The step treats the nodes after the tree's last as padding."""
+        max_nodes = self._tree["spec_decoding_mask"].view(self._largest).shape[1]
+        mask = np.eye(max_nodes, dtype=bool)  # a node attends to itself and to its ancestors
+        for node, parent in enumerate(tree.parents[1:], start=1):
+            mask[node] |= mask[parent]
+        inputs = {
+            "flat_tokens": np.array(tree.tokens + [0] * (max_nodes - len(tree.tokens))),
+            "position_offsets": mask.sum(1) - 1,
+            "tree_mask": mask,
+        }
+        for buffer in self._tree.values():
+            values = torch.from_numpy(inputs[str(buffer.spec.feeds)])
+            buffer.view(self._largest)[row].copy_(values, non_blocking=True)
+
+    def download_trees(self) -> None:
+        """Start to copy the newly drafted trees to the host, for `drafted_paths`."""
+        self._downloaded_tree_bytes.copy_(self._next_tree_bytes, non_blocking=True)
+
+    def drafted_paths(self, row: int, nodes: int) -> list[TokenPath]:
+        """Return the path to each of the first `nodes` nodes of a row's downloaded tree."""
+        tokens = self._downloaded_tree["next_flat_tokens"].view(self._largest)[row].numpy()
+        mask = self._downloaded_tree["spec_decoding_mask"].view(self._largest)[row].numpy()
+        return [tuple(tokens[ancestors][1:].tolist()) for ancestors in mask[:nodes]]
+
+    def _copy_tree(self, source_trees: Mapping[str, Buffer], source: int, target: int) -> None:
+        """Make row `source` of `source_trees` the tree that row `target` verifies next."""
+        for name, buffer in self._tree.items():
+            buffer.view(self._largest)[target] = source_trees[name].view(self._largest)[source]
+
+
+def _specs_with_role(signature: Signature, role: Role) -> list[TensorSpec]:
+    return [spec for spec in signature.tensors.values() if spec.role == role]
+
+
+def _allocate(spec: TensorSpec, signature: Signature, device: Device) -> Buffer:
+    flat = device.zeros([largest_size(spec, signature)], getattr(torch, spec.dtype))
+    return Buffer(spec, flat)
+
+
+def _allocate_role(role: Role, signature: Signature, device: Device) -> dict[str, Buffer]:
+    specs = _specs_with_role(signature, role)
+    return {spec.name: _allocate(spec, signature, device) for spec in specs}
+
+
+def _causal_inputs(width: int, signature: Signature, device: Device) -> dict[str, Buffer]:
+    """Return the tree inputs for rows of `width` tokens in which each follows the one before.
+
+    Their depths count up, and their mask is a lower triangle.
+    """
+    depths = _allocate(signature.tensors["position_offsets"], signature, device)
+    depths.flat.copy_(torch.arange(len(depths.flat)) % width)
+    mask = _allocate(signature.tensors["tree_mask"], signature, device)
+    triangle = torch.ones(width, width, dtype=torch.bool).tril().flatten()
+    mask.flat.copy_(triangle[torch.arange(len(mask.flat)) % width**2])
+    return {"position_offsets": depths, "tree_mask": mask}
 
 
 def _pack(specs: Sequence[TensorSpec], signature: Signature, memory: Tensor) -> dict[str, Buffer]:
-    """An aligned buffer for each tensor, in one run of bytes."""
-    parts = zip(specs, memory.split(_aligned_sizes(specs, signature)), strict=True)
-    return {spec.name: Buffer(spec, part.view(getattr(torch, spec.dtype))) for spec, part in parts}
+    """Divide one run of bytes into an aligned buffer for each tensor."""
+    parts = memory.split(_aligned_sizes(specs, signature))
+    return {
+        spec.name: Buffer(spec, part.view(getattr(torch, spec.dtype)))
+        for spec, part in zip(specs, parts, strict=True)
+    }
 
 
 def _aligned_sizes(specs: Sequence[TensorSpec], signature: Signature) -> list[int]:
+    """Return the bytes of each tensor's largest shape, rounded up to the alignment."""
     return [math.ceil(largest_bytes(spec, signature) / ALIGNMENT) * ALIGNMENT for spec in specs]

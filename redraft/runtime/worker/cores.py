@@ -7,11 +7,13 @@ from pathlib import Path
 
 import torch
 
-_TORCH = ctypes.CDLL(torch._C.__file__)  # through which its own copy of OpenMP is found
+# Symbols that are looked up through this library come from torch's own copy of OpenMP.
+_TORCH = ctypes.CDLL(torch._C.__file__)
 
 
 def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """torch's count, which follows OMP_NUM_THREADS, within the affinity mask and the CPU quota."""
+    """Return torch's number of threads, which follows OMP_NUM_THREADS, but no more than the
+    process's affinity mask and its CPU quota allow."""
     limits = [torch.get_num_threads()]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -26,7 +28,9 @@ def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 def limit_this_thread(threads: int) -> int:
     """Set how many threads torch's ops may use when this thread calls them. Return the old number.
 
-    torch.set_num_threads would also set it for every thread that starts later."""
-    before = torch.get_num_threads()  # which first gives a new thread its default
+    torch.set_num_threads would also set it for every thread that starts later.
+    """
+    # This must come first, since it is what gives a new thread its default.
+    before = torch.get_num_threads()
     _TORCH.omp_set_num_threads(threads)
     return before

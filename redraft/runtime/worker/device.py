@@ -30,7 +30,10 @@ class Stopwatch(Protocol):
 
 
 class HostStopwatch:
-    _started = _stopped = 0.0
+    """For a CPU, which has done its work by the time that `stop` is called."""
+
+    _started = 0.0
+    _stopped = 0.0
 
     def start(self) -> None:
         self._started = time.perf_counter()
@@ -43,6 +46,8 @@ class HostStopwatch:
 
 
 class EventStopwatch:
+    """For a GPU. It records two CUDA events on the stream."""
+
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
         self._started = torch.cuda.Event(enable_timing=True)
@@ -62,15 +67,17 @@ class EventStopwatch:
 class Device(Protocol):
     asynchronous: bool  # a launch returns at once, so the host can work while the step runs
     least_context: int  # on such a device, a shorter context is padded to this
-    scratch_bytes: int  # that plans have asked for, for their activations
-    group: Group | None  # the ranks that it is one of, if the model is split
+    scratch_bytes: int  # how much memory the loaded plans have asked for, for their activations
+    group: Group | None  # its connection to the other ranks, if the model is split
 
     @property
     def torch_device(self) -> torch.device: ...
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Allocate a tensor on the device, at an aligned address."""
 
-    def host_bytes(self, size: int) -> Tensor: ...
+    def host_bytes(self, size: int) -> Tensor:
+        """Allocate zeroed bytes on the host, which the device can copy asynchronously."""
 
     def synchronize(self) -> None: ...
 
@@ -79,17 +86,19 @@ class Device(Protocol):
     def free_bytes(self) -> int: ...
 
     def span(self, name: str) -> AbstractContextManager[object]:
-        """A range that Nsight Systems shows."""
+        """Mark the work within the block as a named range, which Nsight Systems shows."""
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        """The context for all work on the buffers."""
+        """Enter this around all work on the buffers. It sets inference mode, and the stream."""
         yield
 
 
 class Cpu:
     torch_device = torch.device("cpu")
-    asynchronous, least_context, scratch_bytes = False, 0, 0
+    asynchronous = False
+    least_context = 0
+    scratch_bytes = 0
     group: Group | None = None
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -122,7 +131,9 @@ class Cpu:
 
 
 class Gpu:
-    asynchronous, least_context, scratch_bytes = True, 256, 0
+    asynchronous = True
+    least_context = 256
+    scratch_bytes = 0
     group: Group | None = None
 
     def __init__(self) -> None:
@@ -145,7 +156,8 @@ class Gpu:
         return EventStopwatch(self._stream)
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self.torch_device)[0]
+        free, _ = torch.cuda.mem_get_info(self.torch_device)
+        return free
 
     def span(self, name: str) -> AbstractContextManager[object]:
         return torch.cuda.nvtx.range(f"redraft.{name}")
@@ -153,11 +165,11 @@ class Gpu:
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Record what `work` launches, without running it. Return the function that replays it."""
         graph = torch.cuda.CUDAGraph()
-        # The graphs share one pool, which is safe since each leaves its results outside it.
-        # torch refuses a pool whose graphs are all gone, so it is taken from a living one.
-        living = next(iter(self._graphs), None)
-        with _without_collection():
-            pool = None if living is None else living.pool()
+        # The graphs share one memory pool, which is safe since each leaves its results outside it.
+        # torch refuses a pool whose graphs are all gone, so it is taken from a graph that is alive.
+        earlier_graph = next(iter(self._graphs), None)
+        with _garbage_collector_paused():
+            pool = None if earlier_graph is None else earlier_graph.pool()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 work()
@@ -180,7 +192,7 @@ class Gpu:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def _garbage_collector_paused() -> Iterator[None]:
     """Destroying another engine's graph, as the garbage collector might, spoils a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -192,7 +204,6 @@ def _without_collection() -> Iterator[None]:
 
 
 def address(tensor: Tensor) -> int:
-    """As data_ptr, but never null: the back ends want an address for an empty tensor too."""
-    return (
-        tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.element_size()
-    )
+    """Like data_ptr, but never null: the back ends want an address for an empty tensor too."""
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.untyped_storage().data_ptr() + offset

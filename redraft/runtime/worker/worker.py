@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+from torch import Tensor
 
 from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
@@ -24,7 +25,8 @@ from redraft.runtime.worker.kv_cache.cache import PagedCache
 from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.warm_up import warm_up
 
-_SPANS = {"prefill": "prompt", "score": "prompt", "decode": "decode", "draft": "draft"}
+# What a profiler calls each kind of call.
+_SPAN_NAMES = {"prefill": "prompt", "score": "prompt", "decode": "decode", "draft": "draft"}
 
 
 class Worker:
@@ -33,46 +35,60 @@ class Worker:
     def __init__(
         self,
         manifest: Manifest,
-        runners: list[Runner],  # the model's, and then the draft model's if there is one
+        runners: list[Runner],
         memory_advice: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
-        self.runners, self.padding = runners, runners[0].padding
-        self.device, self.memory_advice = runners[0].executor.device, memory_advice
-        self.decode_seconds = 0.0  # in calls for requests that have their first token
+        """`runners` has the model's runner, and then the draft model's if there is one.
+
+        `memory_advice` makes a context in which running out of memory raises an error that says
+        which setting to lower.
+        """
+        self.runners = runners
+        self.padding = runners[0].padding
+        self.device = runners[0].executor.device
+        self.memory_advice = memory_advice
+        self.decode_seconds = 0.0  # the device's time in decode steps and in drafting
         self._manifest = manifest
-        self._batch: Batch | None = None
+        self._batch: Batch | None = None  # that is submitted and not yet collected
 
     @property
     def failure(self) -> str | None:
         """Why no batch can run any more, if that is known without trying one."""
         return None
 
+    def runner_for(self, draft_model: bool) -> Runner:
+        return self.runners[1] if draft_model else self.runners[0]
+
     def submit(self, batch: Batch) -> None:
         """Launch a call. On a GPU this returns at once, and the host can work until `collect`."""
-        with self._scope(), self.device.span("draft" if batch.draft_model else _SPANS[batch.kind]):
-            self.runners[batch.draft_model].submit(batch)
+        span_name = "draft" if batch.draft_model else _SPAN_NAMES[batch.kind]
+        with self._scope(), self.device.span(span_name):
+            self.runner_for(batch.draft_model).submit(batch)
         self._batch = batch
 
     def collect(self) -> StepResult:
-        batch, self._batch = self._batch, None
+        """Wait for the call that was submitted, and return its results."""
+        batch = self._batch
+        self._batch = None
         assert batch is not None
         with self._scope():
-            result = self.runners[batch.draft_model].collect()
+            result = self.runner_for(batch.draft_model).collect()
         if batch.draft_model or result.shape.repeats:
             self.decode_seconds += result.seconds
         return result
 
     def apply(self, update: Update) -> None:
+        """Change the caches or the sampling tables between two calls."""
         with self._scope():
             match update:
                 case Admit():
                     self.runners[0].settings.admit(update)
                 case WritePrefix(place, layers):
-                    self.runners[0].cache.write(place, self._own_heads(layers))
+                    self.runners[0].cache.write(place, self._heads_of_this_rank(layers))
                 case MoveRow(source, target, length, draft_model):
-                    self.runners[draft_model].move_row(source, target, length)
+                    self.runner_for(draft_model).move_row(source, target, length)
                 case ClearRow(row, draft_model):
-                    self.runners[draft_model].cache.clear_row(row)
+                    self.runner_for(draft_model).cache.clear_row(row)
                 case ClearBlock(block):
                     cache = self.runners[0].cache
                     assert isinstance(cache, PagedCache)
@@ -84,11 +100,13 @@ class Worker:
                             runner.cache.clear_row(row)
 
     def works(self) -> bool:
-        """Whether it can prefill one token of no request's. Send a Reset afterwards."""
-        blocks = [1] * bool(self._manifest.cache_blocks)
+        """Whether the worker can still prefill one token. The caller must send a Reset next."""
+        blocks = [1] if self._manifest.cache_blocks else []
+        place = Place(row=0, blocks=blocks, start=0)
+        probe = Batch("prefill", [place], seq_slots=[0], sizes=[1], tokens=[[0]], picks=False)
         try:
             self.apply(Reset())
-            self.submit(Batch("prefill", [Place(0, blocks, 0)], [0], [1], [[0]], picks=False))
+            self.submit(probe)
             self.collect()
         except Exception:  # of whatever kind the back end raises
             return False
@@ -96,12 +114,15 @@ class Worker:
 
     def warm_up(self, reporter: Reporter) -> None:
         """Capture the CUDA graphs of the common calls."""
+        has_draft_model = len(self.runners) > 1
+        drafts_for_itself = "skippable_rows" in self._manifest.signature.tensors
         with self._scope():
             warm_up(self.runners[0], "decode", reporter)
-            if self.runners[1:] or "skippable_rows" in self._manifest.signature.tensors:
-                warm_up(self.runners[-1], "draft", reporter)
+            if has_draft_model or drafts_for_itself:
+                warm_up(self.runner_for(has_draft_model), "draft", reporter)
 
     def close(self) -> None:
+        """Free the runners, and give their memory back to the device."""
         with self.device.scope():
             self.device.synchronize()  # a step may have been cut short
             while self.runners:
@@ -110,12 +131,16 @@ class Worker:
             gc.collect()  # compiled layers and graphs lie in reference cycles
             torch.cuda.empty_cache()  # TensorRT cannot use what torch's allocator holds
 
-    def _own_heads(self, layers: torch.Tensor) -> torch.Tensor:
-        if (group := self.device.group) is None:
+    def _heads_of_this_rank(self, layers: Tensor) -> Tensor:
+        """Cut keys and values, [L, 2 * heads, tokens, head size], down to this rank's heads."""
+        group = self.device.group
+        if group is None:
             return layers
-        by_head = layers.unflatten(1, (2, heads := layers.shape[1] // 2))
+        heads = layers.shape[1] // 2
         first = group.rank * heads // group.size
-        return by_head[:, :, first : first + max(heads // group.size, 1)].flatten(1, 2)
+        count = max(heads // group.size, 1)  # with more ranks than heads, ranks share a head
+        keys_and_values = layers.unflatten(1, (2, heads))
+        return keys_and_values[:, :, first : first + count].flatten(1, 2)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """The step run by torch: the reference, and the way on a GPU without TensorRT."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from fnmatch import fnmatch
@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from redraft import backends
-from redraft.format.manifest import FORMAT_VERSION, WEIGHT_SHARDS, Manifest
+from redraft.format.manifest import WEIGHT_SHARDS, Manifest
 from redraft.format.paths import for_rust
 from redraft.format.tensors import Signature
 from redraft.models.layers import Attention
@@ -22,7 +22,7 @@ from redraft.models.weights import Weights, fill
 from redraft.plugins.collectives import AllGather, Collective
 from redraft.plugins.triton import triton_works
 from redraft.runtime.worker.device import Cpu, Device, Gpu
-from redraft.runtime.worker.executors.graphs import Graph, GraphCache
+from redraft.runtime.worker.executors.graphs import CapturedGraph, GraphCache
 from redraft.runtime.worker.group import Group
 from redraft.runtime.worker.shapes import Bindings
 from redraft.step.io import StepInputs
@@ -47,28 +47,31 @@ class TorchExecutor:
         *,
         eager: bool = False,
     ) -> None:
+        """`weights` take the place of the folder's. `eager` turns off compiling and capturing."""
         self.device = device
         if weights is None:
-            shards = [n for n in manifest.files if fnmatch(n, manifest.prefix + WEIGHT_SHARDS)]
-            # Not mapped, or a file that is overwritten would change the running engine.
-            read = partial(load_file, device=str(device.torch_device), backend="pread")
-            weights = (item for name in shards for item in read(for_rust(folder / name)).items())
+            weights = _read_weights(manifest, folder, device)
         self.step = fill(Step(from_json(manifest.step)), weights)
-        if device.group:
-            _connect(self.step, device.group, device.torch_device.type == "cuda")
-        results = [spec for spec in manifest.signature.outputs if spec.role in ("cache", "fresh")]
-        self._fresh = {i: spec.name for i, spec in enumerate(results) if spec.role == "fresh"}
+        if device.group is not None:
+            is_compiled = device.torch_device.type == "cuda"
+            _connect_collectives(self.step, device.group, is_compiled)
+        # The step returns a tensor for each cache. Most caches are updated in place, but the
+        # "fresh" tensors must be copied to their outputs. These are their indices and names.
+        caches = [spec for spec in manifest.signature.outputs if spec.role in ("cache", "fresh")]
+        self._fresh_outputs = {
+            index: spec.name for index, spec in enumerate(caches) if spec.role == "fresh"
+        }
         self.graphs: GraphCache | None = None
-        self._compiling: Callable[[], AbstractContextManager[object]] = nullcontext
+        self._compile_settings: Callable[[], AbstractContextManager[object]] = nullcontext
         if isinstance(device, Gpu) and not eager:
             if triton_works():
                 compile_layers(self.step)
                 compile_tree_logic(self.step)
-            # For each run, since torch keeps this setting by thread.
-            self._compiling = partial(
+            # torch keeps this setting by thread, so it is applied around each run.
+            self._compile_settings = partial(
                 torch._dynamo.config.patch, recompile_limit=_MOST_COMPILATIONS
             )
-            self.graphs = GraphCache(device, lambda _, tensors: self.run(tensors), self._capture)
+            self.graphs = GraphCache(device, self._launch_without_graph, self._capture)
 
     @staticmethod
     def open_device(folder: Path) -> Device:
@@ -81,9 +84,10 @@ class TorchExecutor:
             self.graphs.launch(profile, tensors)
 
     def run(self, tensors: Mapping[str, Tensor]) -> None:
-        with self._compiling():
+        """Run the step, without a CUDA graph, and write its results to their tensors."""
+        with self._compile_settings():
             results, caches = run_by_name(self.step, tensors)
-        for index, name in self._fresh.items():  # the other caches are updated in place
+        for index, name in self._fresh_outputs.items():
             tensors[name].copy_(caches[index])
         for name, result in results._asdict().items():
             tensors[name].copy_(result)
@@ -91,53 +95,68 @@ class TorchExecutor:
     def close(self) -> None:
         self.graphs = None
 
-    def _capture(self, profile: str, tensors: Bindings) -> Graph:
+    def _launch_without_graph(self, profile: str, tensors: Bindings) -> None:
+        self.run(tensors)
+
+    def _capture(self, profile: str, tensors: Bindings) -> CapturedGraph:
         assert isinstance(self.device, Gpu)
         self.run(tensors)  # the step itself, and the warm-up that a capture needs
-        return Graph(self.device.capture(partial(self.run, tensors)), tensors)
+        replay = self.device.capture(partial(self.run, tensors))
+        return CapturedGraph(replay, keep_alive=tensors)
 
 
-def _connect(step: Step, group: Group, is_compiled: bool) -> None:
+def _read_weights(manifest: Manifest, folder: Path, device: Device) -> Iterator[tuple[str, Tensor]]:
+    """Yield each weight of one graph, on the device, with its name."""
+    for name in manifest.files:
+        if fnmatch(name, manifest.prefix + WEIGHT_SHARDS):
+            # The file is read and not mapped, or overwriting it would change the running engine.
+            path = for_rust(folder / name)
+            yield from load_file(path, device=str(device.torch_device), backend="pread").items()
+
+
+def _connect_collectives(step: Step, group: Group, is_compiled: bool) -> None:
+    """Give each collective in the step the function that exchanges its tensor among the ranks."""
     for module in step.modules():
         if isinstance(module, Collective):
-            own = group.all_gather if isinstance(module, AllGather) else group.all_reduce
-            module.exchange = torch.compiler.disable(own) if is_compiled else own
+            exchange = group.all_gather if isinstance(module, AllGather) else group.all_reduce
+            module.exchange = torch.compiler.disable(exchange) if is_compiled else exchange
 
 
 def pick_token(
     logits: Tensor, path: list[int], position: int, tensors: Mapping[str, Tensor]
 ) -> int:
-    """The step's own sampler, run for one node whose logits [V] the host has changed. `path` has
-    the tokens from the root to it, and `tensors` the sampler's inputs for a batch of that row."""
+    """Draw a token with the step's own sampler, for one node whose logits [V] the host changed.
+
+    `path` has the tokens from the root to that node, and `position` is where the new token will
+    stand in the text. `tensors` has the sampler's inputs for a batch of only that request.
+    """
     tokens = torch.tensor([path], device=logits.device)
     depths = torch.arange(len(path), device=logits.device)[None]
-    ancestors = Tree(tokens, depths, depths[:, None] >= 0)
+    sees_whole_path = torch.ones(1, 1, len(path), dtype=torch.bool, device=logits.device)
+    ancestors = Tree(tokens, depths, sees_whole_path)
+    positions = tokens.new_tensor([[position]])
     inputs = inputs_of(StepInputs, tensors)
-    return int(pick_tokens(logits[None, None], ancestors, tokens.new_tensor([[position]]), inputs))
+    return int(pick_tokens(logits[None, None], ancestors, positions, inputs))
 
 
-def with_todays_step(manifest: Manifest, folder: Path) -> Manifest:
-    """A torch engine stores weights and no graph, so its inputs are those of the code that runs."""
+def declare_signature(manifest: Manifest, folder: Path, graph: Manifest) -> Signature:
+    """Return the inputs and outputs that this release's step has for one graph of an engine.
 
-    def signature(graph: Manifest) -> Signature:
-        try:
-            config = from_json(graph.step)
-        except UnknownKind as kind:
-            problem = f"{folder} has a part that only a newer redraft has ({kind})."
-            raise manifest.refusal(folder, problem) from None
-        return declare(config, graph.max_batch_size, graph.prompt_chunk, manifest.draft_len)
-
-    draft, record = manifest.draft_model, manifest.draft_graph
-    return replace(
-        manifest,
-        signature=signature(manifest),
-        draft_graph=replace(record, signature=signature(draft)) if draft and record else None,
-        format_version=FORMAT_VERSION,
-    )
+    `graph` is the engine's own `manifest`, or its draft model's.
+    """
+    try:
+        config = from_json(graph.step)
+    except UnknownKind as kind:
+        problem = f"{folder} has a part that only a newer redraft has ({kind})."
+        raise manifest.refusal(folder, problem) from None
+    return declare(config, graph.max_batch_size, graph.prompt_chunk, manifest.draft_len)
 
 
 def for_one_request(graph: Manifest, cache_blocks: int) -> Manifest:
-    """The same step on one rank, with a batch of one, and so many blocks if its cache is paged."""
+    """Return the manifest of the same step on one rank, with a batch of one request.
+
+    If its cache is paged, it gets `cache_blocks` blocks.
+    """
     step = from_json(graph.step)
     step = replace(step, decoder=replace(step.decoder, ranks=1))
     if step.cache_blocks:
@@ -147,18 +166,25 @@ def for_one_request(graph: Manifest, cache_blocks: int) -> Manifest:
 
 
 def compile_layers(step: Step, **options: Any) -> None:
-    """Compile what lies between two attention kernels. Layers are alike, so each part compiles
-    once, in seconds, where the whole step would take minutes for every combination of stages."""
+    """Apply torch.compile, with these options, to what lies between two attention kernels.
+
+    Layers are alike, so each part compiles once, in seconds. The whole step would take minutes for
+    every combination of stages.
+    """
     layer: Any
     for layer in step.decoder.layers:
-        part = "project" if isinstance(layer.attention, Attention) else "forward"
-        setattr(layer.attention, part, torch.compile(getattr(layer.attention, part), **options))
+        attention = layer.attention
+        if isinstance(layer.attention, Attention):
+            attention.project = torch.compile(attention.project, **options)
+        else:  # a recurrent layer has no attention kernel, so all of it compiles
+            attention.forward = torch.compile(attention.forward, **options)
         layer.feed_forward = torch.compile(layer.feed_forward, **options)
 
 
 def compile_tree_logic(step: Any, **options: Any) -> None:
-    """Each of these is many tiny ops, which become a few kernels."""
-    for name in ("merge_chains", "verify", "next_tree"):
-        setattr(step, name, torch.compile(getattr(step, name), **options))
+    """Apply torch.compile to the parts that are many tiny ops, which then become a few kernels."""
+    step.merge_chains = torch.compile(step.merge_chains, **options)
+    step.verify = torch.compile(step.verify, **options)
+    step.next_tree = torch.compile(step.next_tree, **options)
     if step.drafter is not None and not step.drafter.config.caches:
         step.drafter.propose = torch.compile(step.drafter.propose, **options)

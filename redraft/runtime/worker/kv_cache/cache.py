@@ -1,4 +1,4 @@
-"""The two kinds of key-value cache."""
+"""The two kinds of KV cache: linear, with a row for each request, and paged."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -11,170 +11,202 @@ from redraft.format.tensors import Signature
 from redraft.runtime.worker.batch import Place
 from redraft.runtime.worker.buffers import Uploads
 from redraft.runtime.worker.device import Device
-from redraft.runtime.worker.kv_cache.cache_stores import Move, Store, make_stores
+from redraft.runtime.worker.kv_cache.stores import CacheStore, SlotMove, make_stores
 from redraft.runtime.worker.shapes import Shape
 
-# For each request of a call, the nodes that stay in the cache, in order.
+# For each request of a call, the indices of the nodes that stay in the cache, in order.
 Paths = Sequence[Sequence[int]]
 
 
-class Cache(Protocol):
-    """A NaN spreads even through a mask, so whoever is next to use a slot must find none there."""
+class KVCache(Protocol):
+    """A NaN spreads even through an attention mask, so slots are zeroed before they are reused."""
 
-    def tensors(self, shape: Shape) -> dict[str, Tensor]: ...
+    def tensors(self, shape: Shape) -> dict[str, Tensor]:
+        """Return the cache's inputs and outputs for a call of this shape, by name."""
 
     def longest_from(self, row: int) -> int:
-        """The context that the rows from this one on would need, were they a call's padding."""
+        """Return the context that the rows from this one on would need, if they padded a call."""
 
     def reserve(self, places: Sequence[Place], shape: Shape) -> list[Place]:
-        """`places`, and then for each padded row a place where its nodes do no harm."""
+        """Return `places`, and then for each padded row a place where its nodes do no harm."""
 
-    def uploads(self, places: Sequence[Place], shape: Shape) -> Uploads: ...
+    def uploads(self, places: Sequence[Place], shape: Shape) -> Uploads:
+        """Return the inputs that tell the graph where each row's cached tokens are."""
 
     def keep(self, places: Sequence[Place], paths: Paths, nodes: int) -> None:
-        """Make each path's keys and values follow its request's cached ones."""
+        """After a call with `nodes` nodes in each row, append each path to its request's tokens."""
 
     def write(self, place: Place, layers: Tensor) -> None:
-        """Make given keys and values, [L, heads, tokens, head size], follow the cached ones."""
+        """Append keys and values, [L, 2 * heads, tokens, head size], to a request's tokens."""
 
-    def move_row(self, source: int, target: int, length: int) -> None: ...
+    def move_row(self, source: int, target: int, length: int) -> None:
+        """Move a request's first `length` tokens to another row, and clear the row that it left."""
 
-    def clear_row(self, row: int) -> None: ...
+    def clear_row(self, row: int) -> None:
+        """Zero all that has been written in a row."""
 
     def clear_nodes(self, place: Place, nodes: int) -> None:
-        """Forget what a padded row wrote."""
+        """Zero the nodes that a padded row wrote in the last call."""
 
 
 class LinearCache:
-    """A row for each request, which the graph writes in place."""
+    """A row for each request. The graph writes a call's nodes after the row's cached tokens."""
 
     def __init__(self, manifest: Manifest, device: Device) -> None:
-        self._stores = make_stores(manifest.signature, device, most_accepted(manifest.signature))
-        self._kept = [0] * manifest.max_batch_size  # the tokens in each row
-        self._written = list(self._kept)  # how far into each row a step may have written
-        self._views: dict[tuple[int, int], dict[str, Tensor]] = {}
+        signature = manifest.signature
+        self._stores = make_stores(signature, device, most_accepted_nodes(signature))
+        self._lengths = [0] * manifest.max_batch_size  # how many tokens each row holds
+        self._written = [0] * manifest.max_batch_size  # how far into each a call may have written
+        self._views: dict[tuple[int, int], dict[str, Tensor]] = {}  # by first row and batch size
 
     def tensors(self, shape: Shape) -> dict[str, Tensor]:
-        if (rows := (shape.first_row, shape.first_row + shape.batch)) not in self._views:
-            self._views[rows] = _tensors(self._stores, slice(*rows), shape)
-        return self._views[rows]
+        key = (shape.first_row, shape.batch)
+        if key not in self._views:
+            rows = slice(shape.first_row, shape.first_row + shape.batch)
+            self._views[key] = _tensors_of(self._stores, rows, shape)
+        return self._views[key]
 
     def longest_from(self, row: int) -> int:
-        return max(self._kept[row:], default=0)
+        return max(self._lengths[row:], default=0)
 
     def reserve(self, places: Sequence[Place], shape: Shape) -> list[Place]:
-        padded = range(shape.first_row + len(places), shape.first_row + shape.batch)
-        places = [*places, *(Place(row, (), self._kept[row]) for row in padded)]
-        for row, _, start in places:
+        all_places = list(places)
+        # A padded row may hold part of a prompt, so its nodes go after its tokens.
+        for row in range(shape.first_row + len(places), shape.first_row + shape.batch):
+            all_places.append(Place(row, blocks=(), start=self._lengths[row]))
+        for row, _, start in all_places:
             self._written[row] = max(self._written[row], start + shape.nodes)
-        return places
+        return all_places
 
     def uploads(self, places: Sequence[Place], shape: Shape) -> Uploads:
         return {"cache_lengths": [place.start for place in places]}
 
     def keep(self, places: Sequence[Place], paths: Paths, nodes: int) -> None:
+        """Close the gaps that the rejected nodes leave between the accepted ones."""
         moves = []
         for (row, _, start), path in zip(places, paths, strict=True):
-            self._kept[row] = start + len(path)
-            moves += [Move(row, start + n, start + i) for i, n in enumerate(path) if n != i]
+            self._lengths[row] = start + len(path)
+            for depth, node in enumerate(path):
+                if node != depth:
+                    moves.append(SlotMove(row, start + node, start + depth))
         for store in self._stores:
             store.copy(moves, nodes)
 
     def write(self, place: Place, layers: Tensor) -> None:
-        row, end = place.row, place.start + layers.shape[2]
-        self._kept[row], self._written[row] = end, max(self._written[row], end)
+        end = place.start + layers.shape[2]
+        self._set_length(place.row, end)
         for store in self._stores:
-            store.write(row, range(place.start, end), layers)
+            store.write(place.row, range(place.start, end), layers)
 
     def move_row(self, source: int, target: int, length: int) -> None:
         for store in self._stores:
-            store.slots[:, target, :, :length] = store.slots[:, source, :, :length]
-        self._kept[target], self._written[target] = length, max(self._written[target], length)
+            store.caches[:, target, :, :length] = store.caches[:, source, :, :length]
+        self._set_length(target, length)
         self.clear_row(source)
 
     def clear_row(self, row: int) -> None:
         if self._written[row]:
-            _clear(self._stores, row, 0, self._written[row])
-        self._kept[row] = self._written[row] = 0
+            for store in self._stores:
+                store.clear(row, start=0, count=self._written[row])
+        self._lengths[row] = 0
+        self._written[row] = 0
 
     def clear_nodes(self, place: Place, nodes: int) -> None:
-        _clear(self._stores, place.row, place.start, nodes)
+        for store in self._stores:
+            store.clear(place.row, place.start, nodes)
+
+    def _set_length(self, row: int, length: int) -> None:
+        self._lengths[row] = length
+        self._written[row] = max(self._written[row], length)
 
 
 class PagedCache:
-    """A pool of blocks, which the graph reads through a table. Block 0 stays zero, and pads it.
+    """A pool of blocks, which the graph reads through a block table.
 
-    Before block 0 lie the slots in which the graph leaves a step's nodes.
+    Block 0 stays zero, and pads the table. Before it lie the slots in which the graph leaves a
+    call's nodes, one row after the other. The whole pool is the only row of each store.
     """
 
     def __init__(self, manifest: Manifest, device: Device) -> None:
-        self._stores = make_stores(manifest.signature, device, most_stored(manifest.signature))
+        signature = manifest.signature
+        self._stores = make_stores(signature, device, most_stored_nodes(signature))
         self._block_size = manifest.block_size
-        blocks = self._stores[0].slots.shape[3] // self._block_size
-        self._first_block = blocks - manifest.cache_blocks
+        pool_blocks = self._stores[0].caches.shape[3] // self._block_size
+        self._first_block = pool_blocks - manifest.cache_blocks  # where block 0 lies in the pool
 
     def tensors(self, shape: Shape) -> dict[str, Tensor]:
-        return _tensors(self._stores, slice(1), shape)
+        return _tensors_of(self._stores, slice(0, 1), shape)
 
     def longest_from(self, row: int) -> int:
+        """A padded row has no blocks."""
         return 0
 
     def reserve(self, places: Sequence[Place], shape: Shape) -> list[Place]:
-        return [*places, *(Place(row, (), 0) for row in range(len(places), shape.batch))]
+        all_places = list(places)
+        for row in range(len(places), shape.batch):
+            all_places.append(Place(row, blocks=(), start=0))
+        return all_places
 
     def uploads(self, places: Sequence[Place], shape: Shape) -> Uploads:
-        width, first = shape.context // self._block_size, self._first_block
-        table: list[int] = []
+        table_width = shape.context // self._block_size
+        first_block = self._first_block
+        block_table: list[int] = []
         for place in places:
-            table += [first + block for block in place.blocks[:width]]
-            table += [first] * (width - len(place.blocks))
-        return {"cache_lengths": [place.start for place in places], "block_table": table}
+            block_table += [first_block + block for block in place.blocks[:table_width]]
+            block_table += [first_block] * (table_width - len(place.blocks))
+        return {"cache_lengths": [place.start for place in places], "block_table": block_table}
 
     def keep(self, places: Sequence[Place], paths: Paths, nodes: int) -> None:
+        """Copy the accepted nodes from the start of the pool to their requests' blocks."""
         moves = []
-        for index, (place, path) in enumerate(zip(places, paths, strict=True)):
-            pairs = zip(path, self._slots(place, len(path)), strict=True)
-            moves += [Move(0, index * nodes + node, slot) for node, slot in pairs]
+        for row, (place, path) in enumerate(zip(places, paths, strict=True)):
+            for node, slot in zip(path, self._next_slots(place, len(path)), strict=True):
+                moves.append(SlotMove(0, row * nodes + node, slot))
         for store in self._stores:
             store.copy(moves, nodes)
 
     def write(self, place: Place, layers: Tensor) -> None:
+        slots = self._next_slots(place, layers.shape[2])
         for store in self._stores:
-            store.write(0, self._slots(place, layers.shape[2]), layers)
+            store.write(row=0, slots=slots, layers=layers)
 
     def clear_block(self, block: int) -> None:
-        _clear(self._stores, 0, self._start_of(block), self._block_size)
+        for store in self._stores:
+            store.clear(row=0, start=self._first_slot(block), count=self._block_size)
 
     def move_row(self, source: int, target: int, length: int) -> None:
-        """A request's blocks go where it goes."""
+        """There is nothing to move, since a request's block table goes with it."""
 
     def clear_row(self, row: int) -> None:
-        """Blocks are cleared as they are handed out."""
+        """There is nothing to clear, since blocks are cleared as they are handed out."""
 
     def clear_nodes(self, place: Place, nodes: int) -> None:
-        """Only the row that writes a step's nodes reads them."""
+        """There is nothing to clear, since only the row that writes a call's nodes reads them."""
 
-    def _slots(self, place: Place, count: int) -> list[int]:
-        """Of the next positions."""
-        where = (divmod(place.start + step, self._block_size) for step in range(count))
-        return [self._start_of(place.blocks[block]) + offset for block, offset in where]
+    def _next_slots(self, place: Place, count: int) -> list[int]:
+        """Return the slots for the `count` tokens that follow a request's cached ones."""
+        slots = []
+        for position in range(place.start, place.start + count):
+            index, offset = divmod(position, self._block_size)
+            slots.append(self._first_slot(place.blocks[index]) + offset)
+        return slots
 
-    def _start_of(self, block: int) -> int:
+    def _first_slot(self, block: int) -> int:
         return (self._first_block + block) * self._block_size
 
 
-def most_accepted(signature: Signature) -> int:
+def most_accepted_nodes(signature: Signature) -> int:
+    """Return how many nodes one decode step can accept, over all its rows."""
     return largest_size(signature.tensors["accepted_path"], signature)
 
 
-def most_stored(signature: Signature) -> int:
-    return max(most_accepted(signature), signature.largest["nodes"])
+def most_stored_nodes(signature: Signature) -> int:
+    """Return how many nodes any one call can keep, be it a decode step or a prefill."""
+    return max(most_accepted_nodes(signature), signature.largest["nodes"])
 
 
-def _tensors(stores: list[Store], rows: slice, shape: Shape) -> dict[str, Tensor]:
-    return {name: part for store in stores for name, part in store.tensors(rows, shape).items()}
-
-
-def _clear(stores: list[Store], row: int, start: int, count: int) -> None:
+def _tensors_of(stores: list[CacheStore], rows: slice, shape: Shape) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
     for store in stores:
-        store.slots[:, row, :, start : start + count] = 0
+        tensors |= store.tensors(rows, shape)
+    return tensors

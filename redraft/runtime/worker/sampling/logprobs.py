@@ -1,4 +1,4 @@
-"""Log-probabilities for results: as the graph reports them, or from its logits."""
+"""Log-probabilities for results: as the graph reports them, or computed from its logits."""
 
 from collections.abc import Sequence
 
@@ -9,24 +9,34 @@ from redraft.runtime.outputs.results import TokenLogprobs
 from redraft.runtime.worker.buffers import Arrays
 
 
-def reported(results: Arrays, row: int, tokens: Sequence[int], top_k: int) -> list[TokenLogprobs]:
-    chosen = results["token_logprobs"][row].tolist()
-    ids, top = (results[name][row, :, :top_k].tolist() for name in ("top_tokens", "top_logprobs"))
-    return _entries(tokens, chosen, ids, top)
+def logprobs_from_outputs(
+    readback: Arrays, row: int, tokens: Sequence[int], top_k: int
+) -> list[TokenLogprobs]:
+    """Return what the graph reported for a row's new `tokens`, with `top_k` alternatives each."""
+    token_logprobs = readback["token_logprobs"][row].tolist()
+    top_tokens = readback["top_tokens"][row, :, :top_k].tolist()
+    top_logprobs = readback["top_logprobs"][row, :, :top_k].tolist()
+    return _entries(tokens, token_logprobs, top_tokens, top_logprobs)
 
 
-def from_logits(logits: Tensor, tokens: Sequence[int], top_k: int) -> list[TokenLogprobs]:
-    """`logits` is [tokens, V]. Only the few values that are wanted leave the device."""
+def logprobs_from_logits(logits: Tensor, tokens: Sequence[int], top_k: int) -> list[TokenLogprobs]:
+    """Compute the same from logits, [tokens, V]. Only the few wanted values leave the device."""
     logprobs = logits.log_softmax(-1)
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0]
-    top, ids = logprobs.topk(min(top_k, logits.shape[1]))
-    return _entries(tokens, chosen.tolist(), ids.tolist(), top.tolist())
+    token_ids = torch.tensor(tokens, device=logits.device)
+    token_logprobs = logprobs.gather(1, token_ids[:, None])[:, 0]
+    top = logprobs.topk(min(top_k, logits.shape[1]))
+    return _entries(tokens, token_logprobs.tolist(), top.indices.tolist(), top.values.tolist())
 
 
 def _entries(
-    tokens: Sequence[int], chosen: list[float], ids: list[list[int]], top: list[list[float]]
+    tokens: Sequence[int],
+    token_logprobs: list[float],
+    top_tokens: list[list[int]],
+    top_logprobs: list[list[float]],
 ) -> list[TokenLogprobs]:
-    return [
-        TokenLogprobs(token, chosen[i], dict(zip(ids[i], top[i], strict=True)))
-        for i, token in enumerate(tokens)
-    ]
+    """Return an entry for each token. The other lists may be longer, with padding at the end."""
+    entries = []
+    for index, token in enumerate(tokens):
+        alternatives = dict(zip(top_tokens[index], top_logprobs[index], strict=True))
+        entries.append(TokenLogprobs(token, token_logprobs[index], alternatives))
+    return entries

@@ -1,4 +1,4 @@
-"""The table on the device that holds a call's token masks."""
+"""The table on the device that holds the token masks of a call's constrained requests."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,26 +9,35 @@ from redraft.runtime.worker.device import Device
 
 
 class MaskTable:
-    """Its bits ban tokens. Row 0 stays zero, for the nodes that have no mask."""
+    """Each entry has a bit for each token, which bans that token if it is set.
+
+    Entry 0 stays zero, for the nodes that have no mask.
+    """
 
     def __init__(self, table: Tensor, device: Device) -> None:
         self._table = table
-        self._host = device.host_bytes(table.nbytes).view(table.dtype).view(table.shape)
-        self._array = self._host.numpy()
-        self.entries: dict[int, list[int]] = {}  # for each row of the last call, its nodes' masks
+        self._host_table = device.host_bytes(table.nbytes).view(table.dtype).view(table.shape)
+        self._host_array = self._host_table.numpy()
+        self.entries: dict[int, list[int]] = {}  # for each row of the last call, each node's entry
 
     def upload(self, masks: Mapping[int, Sequence[bytes]]) -> None:
-        """Each mask has a bit for each allowed token. Equal ones are sent once."""
-        places: dict[bytes, int] = {}
+        """Store each row's masks, whose set bits allow tokens. Equal masks share an entry."""
+        entry_of: dict[bytes, int] = {}
         self.entries = {
-            row: [places.setdefault(mask, len(places) + 1) for mask in own]
-            for row, own in masks.items()
+            row: [entry_of.setdefault(mask, len(entry_of) + 1) for mask in node_masks]
+            for row, node_masks in masks.items()
         }
-        for mask, place in places.items():
-            np.invert(np.frombuffer(mask, np.int32), out=self._array[place])
-        if used := len(places):
-            self._table[1 : used + 1].copy_(self._host[1 : used + 1], non_blocking=True)
+        for mask, entry in entry_of.items():
+            np.invert(np.frombuffer(mask, np.int32), out=self._host_array[entry])
+        if entry_of:
+            used = slice(1, 1 + len(entry_of))
+            self._table[used].copy_(self._host_table[used], non_blocking=True)
 
     def entries_of(self, rows: Sequence[int], nodes: int) -> list[int]:
-        padded = ([*self.entries.get(row, ()), *[0] * nodes][:nodes] for row in rows)
-        return [entry for own in padded for entry in own]
+        """Return the entries of `nodes` nodes in each of these rows, flattened."""
+        flat: list[int] = []
+        for row in rows:
+            row_entries = self.entries.get(row, [])[:nodes]
+            flat += row_entries
+            flat += [0] * (nodes - len(row_entries))
+        return flat

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from redraft.plugins import triton
 
-_GOLDEN = 0x9E3779B97F4A7C15
+_GOLDEN = 0x9E3779B97F4A7C15  # what SplitMix64 adds to its state for each number
 # SplitMix64's output function: shifts, each but the last followed by a multiplication.
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 _MASK = 2**64 - 1
@@ -22,7 +22,7 @@ def write_noise(table: Tensor, rows: Tensor, draws: list[tuple[int, int]]) -> No
 
 
 def gumbel_noise(draws: list[tuple[int, int]], vocab_size: int, device: torch.device) -> Tensor:
-    """A row [V] in fp32 for each (seed, position)."""
+    """Return a row of noise, [V] in fp32, for each (seed, position)."""
     bits = _keys(draws, device)[:, None]
     bits = bits + torch.arange(1, vocab_size + 1, device=device) * _signed(_GOLDEN)
     for shift, factor in _ROUNDS:
@@ -34,21 +34,26 @@ def gumbel_noise(draws: list[tuple[int, int]], vocab_size: int, device: torch.de
 
 
 def _keys(draws: list[tuple[int, int]], device: torch.device) -> Tensor:
-    keys = [_mix(_mix(seed & _MASK) + position * _GOLDEN & _MASK) for seed, position in draws]
-    return torch.tensor([*map(_signed, keys)]).to(device, non_blocking=True)
+    """Hash each (seed, position) to the 64 bits from which its row of noise is generated."""
+    keys = [
+        _signed(_mix((_mix(seed & _MASK) + position * _GOLDEN) & _MASK)) for seed, position in draws
+    ]
+    return torch.tensor(keys).to(device, non_blocking=True)
 
 
 def _mix(bits: int) -> int:
-    bits = bits + _GOLDEN & _MASK
+    """Return SplitMix64's next output from this state."""
+    bits = (bits + _GOLDEN) & _MASK
     for shift, factor in _ROUNDS:
-        bits = (bits ^ bits >> shift) * factor & _MASK
+        bits = ((bits ^ (bits >> shift)) * factor) & _MASK
     return bits
 
 
 def _shift_right(bits: Tensor, shift: int) -> Tensor:
-    """As for unsigned integers, which torch cannot shift."""
+    """Shift in zeros, as for unsigned integers, which torch cannot shift."""
     return (bits >> shift).bitwise_and_(_MASK >> shift)
 
 
 def _signed(bits: int) -> int:
+    """Return the int64 that has these 64 bits."""
     return bits - 2**64 if bits >= 2**63 else bits
