@@ -17,14 +17,19 @@ from tests.support.controls import CONTROLS, PROMPT, settings
 
 
 @pytest.mark.parametrize(
-    ("batch", "least"), [(8, 0.97), pytest.param(32, 0.93, marks=pytest.mark.slow)]
+    ("batch", "least", "runs_to_settle", "seed"),
+    [
+        pytest.param(8, 0.97, 1, 0, marks=pytest.mark.slow),
+        (8, 0.97, RTX_RUNS_TO_CAPTURE, 1),
+        pytest.param(32, 0.93, 1, 0, marks=pytest.mark.slow),
+        pytest.param(32, 0.93, RTX_RUNS_TO_CAPTURE, 1, marks=pytest.mark.slow),
+    ],
 )
-def test_mixed_traffic_replays_its_steps(tmp_path, batch, least):
+def test_mixed_traffic_replays_its_steps(tmp_path, batch, least, runs_to_settle, seed):
     manifest = traffic.gpu_sized_manifest(tmp_path, batch)
-    for seed, runs_to_settle in enumerate((1, RTX_RUNS_TO_CAPTURE)):
-        found = traffic.simulate(manifest, runs_to_settle, seed=seed)
-        assert least <= found["replayed"] < 1 and found["batch_sizes_seen"] > 0.8 * batch
-        assert found["mean_nodes"] > 3  # or padding has misled the choice of tree size
+    figures = traffic.simulate(manifest, runs_to_settle, seed=seed)
+    assert least <= figures["replayed"] < 1 and figures["batch_sizes_seen"] > 0.8 * batch
+    assert figures["mean_nodes"] > 3  # or padding has misled the choice of tree size
 
 
 def warmed_up(model, folder, monkeypatch, drafter, cache):
@@ -37,7 +42,11 @@ def warmed_up(model, folder, monkeypatch, drafter, cache):
 
 @pytest.mark.parametrize(
     ("drafter", "cache"),
-    [("bigram", "linear"), ("model", "linear"), ("self", "paged")],
+    [
+        ("bigram", "linear"),
+        pytest.param("model", "linear", marks=pytest.mark.slow),
+        pytest.param("self", "paged", marks=pytest.mark.slow),
+    ],
 )
 def test_borrowed_shapes_change_no_token(model, tmp_path, monkeypatch, drafter, cache):
     engine = warmed_up(model, tmp_path, monkeypatch, drafter, cache)
@@ -55,13 +64,16 @@ def test_borrowed_shapes_change_no_token(model, tmp_path, monkeypatch, drafter, 
     assert len(executor.graphs) == captured
 
 
-@pytest.mark.parametrize("cache", ["linear", "paged"])
-def test_the_torch_step_takes_padding_too(model, tmp_path, monkeypatch, cache):
+@pytest.mark.parametrize(
+    ("drafter", "cache"),
+    [("bigram", "linear"), ("bigram", "paged"), ("model", "linear"), ("self", "paged")],
+)
+def test_the_torch_step_takes_padding_too(model, tmp_path, monkeypatch, drafter, cache):
     """It refuses a negative index, which ONNX Runtime counts from the end."""
     monkeypatch.setattr(Cpu, "asynchronous", True)
     monkeypatch.setattr(Cpu, "least_context", 32)
     engine = engines.engine_for(
-        model, tmp_path, "torch", kv_cache=cache, max_batch_size=8, chunk=16
+        model, tmp_path, "torch", drafter, kv_cache=cache, max_batch_size=8, chunk=16
     )
     runner = engines.runner_of(engine)
     with runner.executor.device.scope():
@@ -76,10 +88,10 @@ def test_a_greedy_row_breaks_ties_alike_beside_sampled_ones(tmp_path, monkeypatc
     model = tiny.random_model()
     with torch.no_grad():
         model.lm_head.weight[1::2] = model.lm_head.weight[::2]
-    engine = warmed_up(model, tmp_path, monkeypatch, "none", "linear")
+    engine = warmed_up(model, tmp_path, monkeypatch, "bigram", "linear")
     sampled = SamplingParams(max_tokens=20, temperature=1, logit_bias={5: 100})
     greedy = SamplingParams(max_tokens=20, ignore_eos=True)
-    engine.generate([[1]] * 8, sampled)  # which leaves noise and a bias in every slot
+    engine.generate([[1]] * 8, sampled)  # which leaves noise and a bias in every seq_slot
     beside, _ = engine.generate([[1], [1]], [greedy, sampled])
     assert beside.token_ids == reference.greedy(model, [1], 20)
     assert not any(token % 2 for token in beside.token_ids)
@@ -90,20 +102,21 @@ def test_an_overflow_early_in_a_prompt_fails_that_request_alone(tmp_path):
     model = tiny.reciting_model()
     with torch.no_grad():
         model.model.embed_tokens.weight[7] = math.nan
-    engine = engines.engine_for(model, tmp_path, engines.DOUBLE, "none", kv_cache="paged", chunk=16)
+    engine = engines.engine_for(model, tmp_path, engines.DOUBLE, kv_cache="paged", chunk=16)
     with pytest.raises(GenerationError, match="not finite") as caught:
-        engine.generate([[7] + [1] * 20, "a"], SamplingParams(max_tokens=3))
+        engine.generate([[7] + [1] * 20, "a"], SamplingParams(max_tokens=3, tree_size=1))
     assert [result and result.text for result in caught.value.results] == [None, "bcd"]
 
 
 def test_a_lone_top_p_request_soon_runs_no_other_stage(model, tmp_path, monkeypatch):
-    engine = warmed_up(model, tmp_path, monkeypatch, "none", "linear")
+    engine = warmed_up(model, tmp_path, monkeypatch, "bigram", "linear")
     executor, stages = engines.executor_of(engine), []
     launch = executor.launch
     monkeypatch.setattr(
         executor, "launch", lambda p, t: stages.append(t.shape.stages) or launch(p, t)
     )
-    engine.generate([[1]], SamplingParams(max_tokens=60, ignore_eos=True, temperature=1, top_p=0.9))
+    params = SamplingParams(max_tokens=60, ignore_eos=True, temperature=1, top_p=0.9, tree_size=1)
+    engine.generate([[1]], params)
     assert sum(bool(each.control_rows) for each in stages) <= 16 < len(stages) / 3
 
 
@@ -111,6 +124,6 @@ def test_a_padded_row_that_overflows_spoils_no_later_request(tmp_path, monkeypat
     model = tiny.reciting_model()
     with torch.no_grad():
         model.model.embed_tokens.weight[0] = math.nan  # the token that an unused row holds
-    engine = warmed_up(model, tmp_path, monkeypatch, "ngram", "linear")
+    engine = warmed_up(model, tmp_path, monkeypatch, "bigram", "linear")
     results = engine.generate([*"ABCDEFG"], SamplingParams(max_tokens=9))
     assert [result.text[-1] for result in results] == [*"JKLMNOP"]

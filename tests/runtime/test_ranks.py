@@ -19,8 +19,8 @@ import torch
 import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.progress import Reporter
-from redraft.runtime.distributed.protocol import PATIENCE_VARIABLE
-from redraft.runtime.worker import self_check
+from redraft.runtime.distributed.protocol import TIMEOUT_VARIABLE
+from redraft.runtime.worker import group, self_check
 from tests.runtime.test_virtual_tokens import TEXT, assert_gives, tune
 from tests.support import engines, families, heads, reference, tiny
 from tests.support.server import NAME, Gate, is_alive, serving, wait_until
@@ -35,6 +35,9 @@ PARAMS = [
     SamplingParams(max_tokens=16, regex="[a-f]{9}", temperature=1, seed=3),
 ]
 SHAPE = {"head_dim": 32, "intermediate_size": 128}
+PAGED = {"kv_cache": "paged"}
+INT8 = {"quantize": "int8"}
+RTX = {"library": "tensorrt_rtx"}
 
 
 def followers_of(engine):
@@ -54,19 +57,37 @@ def folder(checkpoint, drafter, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pair(folder):
-    with redraft.Engine(folder) as engine:
-        yield engine
+def open_pairs():
+    """Starting a rank takes seconds, so the tests pass one engine on, in this list."""
+    pairs = []
+    yield pairs
+    for engine in pairs:
+        engine.close()
+
+
+@pytest.fixture
+def pair(folder, open_pairs):
+    """An engine of two ranks, which the test must leave in working order."""
+    if not open_pairs:
+        open_pairs.append(redraft.Engine(folder))
+    return open_pairs[0]
+
+
+@pytest.fixture
+def pair_to_close(pair, open_pairs):
+    """The same engine, for a test that closes it."""
+    open_pairs.remove(pair)
+    return pair
 
 
 @pytest.mark.parametrize(
     ("ranks", "backend", "kind", "has_experts", "options"),
     [
-        (4, "torch", "eagle3", False, {"kv_cache": "paged", "quantize": "int8"}),
+        (2, "torch", "model", False, PAGED),
+        pytest.param(4, "torch", "eagle3", False, PAGED | INT8, marks=pytest.mark.slow),
         pytest.param(4, "torch", "bigram", True, {}, marks=pytest.mark.slow),
-        (2, "torch", "eagle3", True, {"quantize": "int8"}),
-        (2, "torch", "model", False, {"kv_cache": "paged"}),
-        (2, engines.DOUBLE, "bigram", False, {"kv_cache": "paged", "library": "tensorrt_rtx"}),
+        pytest.param(2, "torch", "eagle3", True, INT8, marks=pytest.mark.slow),
+        pytest.param(2, engines.DOUBLE, "bigram", False, PAGED | RTX, marks=pytest.mark.slow),
     ],
 )
 def test_texts_and_steps_are_those_of_one_rank(
@@ -137,6 +158,21 @@ def test_ctrl_c_within_a_step_leaves_the_ranks_together(pair, model):
     assert done.token_ids == reference.greedy(model, PROMPTS[0], 16)
 
 
+def test_ranks_that_draft_differently_follow_the_first(pair):
+    expected = [done.token_ids for done in pair.generate(PROMPTS, PARAMS)]
+    draft_head = engines.executor_of(pair).step.drafter.head.weight
+    original = draft_head.clone()
+    noise = torch.randn(original.shape, generator=torch.Generator())
+    try:
+        with torch.inference_mode():
+            draft_head.add_(original.std() * noise)
+        assert [done.token_ids for done in pair.generate(PROMPTS, PARAMS)] == expected
+    finally:
+        with torch.inference_mode():
+            draft_head.copy_(original)
+
+
+@pytest.mark.slow
 def test_ctrl_c_and_then_close(folder):
     def interrupt(*given):
         os.kill(os.getpid(), signal.SIGINT)
@@ -150,8 +186,8 @@ def test_ctrl_c_and_then_close(folder):
     assert follower.poll() in (0, -signal.SIGKILL)
 
 
-def test_a_rank_that_is_killed_in_mid_stream(folder):
-    with redraft.Engine(folder) as engine, serving(engine) as server:
+def test_a_rank_that_is_killed_in_mid_stream(pair_to_close):
+    with pair_to_close as engine, serving(engine) as server:
         (follower,), gate = followers_of(engine), Gate(engine)
         gate.passes.release(2)
         fields = {
@@ -172,11 +208,15 @@ def test_a_rank_that_is_killed_in_mid_stream(folder):
     assert not psutil.pid_exists(follower.pid)
 
 
-def test_a_rank_that_stalls_while_the_server_is_idle(folder, monkeypatch):
-    monkeypatch.setenv(PATIENCE_VARIABLE, "soon")
-    with pytest.raises(RedraftError, match=f"{PATIENCE_VARIABLE} is 'soon'"):
+def test_a_timeout_that_is_no_number_is_refused(folder, monkeypatch):
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "soon")
+    with pytest.raises(RedraftError, match=f"{TIMEOUT_VARIABLE} is 'soon'"):
         redraft.Engine(folder)
-    monkeypatch.setenv(PATIENCE_VARIABLE, "5")
+
+
+@pytest.mark.slow
+def test_a_rank_that_stalls_while_the_server_is_idle(folder, monkeypatch):
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "5")
     with redraft.Engine(folder) as engine, serving(engine) as server:
         time.sleep(1.5)  # until the ranks have told each other that they are loaded
         (follower,) = followers_of(engine)
@@ -185,13 +225,13 @@ def test_a_rank_that_stalls_while_the_server_is_idle(folder, monkeypatch):
         wait_until(lambda: not psutil.pid_exists(follower.pid))
 
 
-def test_ranks_that_draft_differently_follow_the_first(folder):
-    with redraft.Engine(folder) as engine:
-        expected = [done.token_ids for done in engine.generate(PROMPTS, PARAMS)]
-        with torch.inference_mode():
-            head = engines.executor_of(engine).step.drafter.head.weight
-            head.add_(head.std() * torch.randn(head.shape, generator=torch.Generator()))
-        assert [done.token_ids for done in engine.generate(PROMPTS, PARAMS)] == expected
+def test_the_variables_that_nccl_is_given_do_not_stay_set(monkeypatch):
+    monkeypatch.setenv("WAS_SET", "before")
+    monkeypatch.delenv("WAS_UNSET", raising=False)
+    with pytest.raises(RuntimeError), group._environment({"WAS_SET": "a", "WAS_UNSET": "b"}):
+        assert (os.environ["WAS_SET"], os.environ["WAS_UNSET"]) == ("a", "b")
+        raise RuntimeError
+    assert os.environ["WAS_SET"] == "before" and "WAS_UNSET" not in os.environ
 
 
 def test_ranks_turn_off_together_what_fails_the_self_check_on_one(model, tmp_path, monkeypatch):
@@ -212,6 +252,7 @@ def test_a_rank_that_cannot_load_is_named(folder, tmp_path):
         redraft.Engine(copy)
 
 
+@pytest.mark.slow
 def test_the_others_exit_when_the_first_rank_is_killed(folder):
     program = (
         "import sys, redraft; engine = redraft.Engine(sys.argv[1]); print(flush=True); input()"
@@ -224,6 +265,7 @@ def test_the_others_exit_when_the_first_rank_is_killed(folder):
     wait_until(lambda: not is_alive(follower))
 
 
+@pytest.mark.slow
 def test_under_torchrun(folder, model):
     with create_server(("127.0.0.1", 0)) as probe:
         meeting = ("--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1])

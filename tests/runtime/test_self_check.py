@@ -21,7 +21,8 @@ NO_EMPTY, NO_GRAPHS = "every optional stage runs", "without CUDA graphs"
 
 @pytest.fixture(scope="module")
 def built(checkpoint, drafter, tmp_path_factory):
-    return engines.build(checkpoint, tmp_path_factory.mktemp("plan") / "e", engines.DOUBLE, drafter)
+    folder = tmp_path_factory.mktemp("plan") / "e"
+    return engines.build(checkpoint, folder, engines.DOUBLE, drafter, chunk=16)
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def check_text(engine, model):
 def test_what_fails_is_turned_off_and_remembered(folder, model, monkeypatch, faults, said):
     monkeypatch.setattr("tests.support.stand_in_gpu.faults", faults)
     _, first = load(folder)
-    with mock.patch.object(self_check, "_known_steps") as trial:
+    with mock.patch.object(self_check, "_run_trial") as trial:
         engine, again = load(folder)
     assert again == first and not trial.called
     assert all(part in text and SELF_CHECK in text for part, text in zip(said, first, strict=True))
@@ -68,6 +69,7 @@ def test_what_fails_is_turned_off_and_remembered(folder, model, monkeypatch, fau
     assert bool(engines.executor_of(engine).device.replays) == (NO_GRAPHS not in said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("drafter", "cache", "empty"), [("self", "paged", "layers"), ("model", "linear", "tensors")]
 )
@@ -76,7 +78,9 @@ def test_the_other_drafters_need_no_empty_tensor(
 ):
     monkeypatch.setattr("tests.support.stand_in_gpu.faults", {f"refuse empty {empty}"})
     with pytest.warns(UserWarning, match=NO_EMPTY):
-        engine = engines.engine_for(model, tmp_path, engines.DOUBLE, drafter, kv_cache=cache)
+        engine = engines.engine_for(
+            model, tmp_path, engines.DOUBLE, drafter, kv_cache=cache, chunk=16
+        )
     check_text(engine, model)
 
 

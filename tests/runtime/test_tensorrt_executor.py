@@ -18,6 +18,7 @@ from redraft.progress import Reporter
 from redraft.runtime.outputs.text import Detokenizer
 from redraft.runtime.worker.buffers import Arena
 from redraft.runtime.worker.executors import graphs
+from redraft.runtime.worker.executors.tensorrt import _error_log
 from redraft.runtime.worker.sampling import settings
 from tests.support import engines, reference
 from tests.support import tensorrt_double as double
@@ -55,11 +56,19 @@ def test_every_name_that_the_double_offers_is_in_the_real_bindings(library):
     names = [name for name in names if library != "tensorrt_lean" or not FULL_ONLY.search(name)]
     assert "IExecutionContext.execute_async_v3" in names
     # In a child, since two TensorRT libraries cannot share a process. The logger is the real thing.
-    script = (
-        f"import operator, {library} as trt; operator.attrgetter('__version__', *{names})(trt); "
-        "from redraft.runtime.worker.executors.tensorrt import _error_log; log = _error_log(trt); "
-        "log.log(trt.ILogger.ERROR, 'a  b'); log.log(trt.ILogger.WARNING, 'c'); print(log.errors)"
-    )
+    # The child is given the logger's source, because importing its module would load torch.
+    lines = [
+        "from functools import cache",
+        "from typing import Any",
+        f"import operator, {library} as trt",
+        f"operator.attrgetter('__version__', *{names})(trt)",
+        inspect.getsource(_error_log),
+        "log = _error_log(trt)",
+        "log.log(trt.ILogger.ERROR, 'a  b')",
+        "log.log(trt.ILogger.WARNING, 'c')",
+        "print(log.errors)",
+    ]
+    script = "\n".join(lines)
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "['a b']"
 
 
@@ -112,7 +121,8 @@ class ReadsAndAllocations(TorchDispatchMode):
 
 @pytest.mark.parametrize("cache", ["linear", "paged"])
 def test_a_greedy_step_allocates_nothing(checkpoint, drafter, tmp_path, cache):
-    folder = engines.build(checkpoint, tmp_path / "e", engines.DOUBLE, drafter, kv_cache=cache)
+    options = {"kv_cache": cache, "chunk": 16}
+    folder = engines.build(checkpoint, tmp_path / "e", engines.DOUBLE, drafter, **options)
     stream = engines.open_engine(folder, engines.DOUBLE).stream([1] * 5, LONG)
     next(stream)
     with ReadsAndAllocations() as seen:
@@ -141,7 +151,7 @@ def test_steps_are_replayed_from_a_bounded_number_of_graphs(folder, model, monke
 def test_the_double_refuses_a_replay_after_a_shape_or_an_address_has_changed(folder):
     engine = engines.open_engine(folder, engines.DOUBLE)
     executor = engines.executor_of(engine)
-    executor.new_context = lambda profile, own_graphs: executor.contexts[profile]
+    executor.new_context = lambda profile, rtx_captures: executor.contexts[profile]
     with pytest.raises(RedraftError, match="failed twice") as caught:
         engine.generate([[3], [4]], [LONG, replace(LONG, max_tokens=2)])
         engine.generate([[3]], LONG)
@@ -165,20 +175,23 @@ def test_a_capture_that_fails_ends_no_request(folder, model, monkeypatch, error)
 
 def test_rtx_captures_for_itself_and_keeps_its_runtime_cache(checkpoint, drafter, tmp_path):
     def build():
-        return engines.build(checkpoint, tmp_path / "e", engines.DOUBLE, drafter, "tensorrt_rtx")
+        return engines.build(
+            checkpoint, tmp_path / "e", engines.DOUBLE, drafter, "tensorrt_rtx", chunk=16
+        )
 
     def strategies(contexts):
-        return {context._needs[0].cuda_graph_strategy.name for context in contexts}
+        return {context._keep_alive[0].cuda_graph_strategy.name for context in contexts}
 
     def specialisations(engine):
-        own = engines.executor_of(engine).graphs._graphs.values()
-        return {g.needs._needs[0].dynamic_shapes_kernel_specialization_strategy.name for g in own}
+        captured = engines.executor_of(engine).graphs._graphs.values()
+        configs = [graph.keep_alive._keep_alive[0] for graph in captured]
+        return {config.dynamic_shapes_kernel_specialization_strategy.name for config in configs}
 
     def kernels_after_a_run():
         with engines.open_engine(folder, engines.DOUBLE) as engine:
             executor = engines.executor_of(engine)
             engine.generate([[3]], LONG)
-            own = {shape: graph.needs for shape, graph in executor.graphs._graphs.items()}
+            own = {shape: graph.keep_alive for shape, graph in executor.graphs._graphs.items()}
             assert strategies(executor.contexts.values()) == {"DISABLED"}
             assert strategies(own.values()) == {"WHOLE_GRAPH_CAPTURE"}
             assert all(c.inner._shapes["context_slots"] == (s.context,) for s, c in own.items())
@@ -244,7 +257,7 @@ def test_a_plan_that_will_not_load_gives_the_cause_and_the_command(
         return double.Compiled("9.9")
 
     monkeypatch.setattr(double, "compile_plan", foreign_plan)
-    folder = engines.build(checkpoint, tmp_path / "engine", engines.DOUBLE, drafter)
+    folder = engines.build(checkpoint, tmp_path / "engine", engines.DOUBLE, drafter, chunk=16)
     with pytest.raises(RedraftError, match="made by 9.9 for sm_89.*not compatible") as caught:
         engines.open_engine(folder, engines.DOUBLE)
     assert "driver" not in str(caught.value)
@@ -264,7 +277,11 @@ def test_a_missing_library_is_named(folder):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 @pytest.mark.parametrize(
-    ("library", "message"), [("tensorrt_lean", "cannot start.*driver"), ("tensorrt_rtx", "cannot")]
+    ("library", "message"),
+    [
+        ("tensorrt_lean", "cannot start.*driver"),
+        pytest.param("tensorrt_rtx", "cannot", marks=pytest.mark.slow),
+    ],
 )
 def test_a_real_library_with_no_driver_gives_an_error_and_no_crash(folder, library, message):
     if find_spec(library) is None:

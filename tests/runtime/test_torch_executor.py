@@ -6,7 +6,7 @@ from redraft.runtime.worker.executors.torch import compile_layers, compile_tree_
 from tests.support import engines, families, reference, tiny
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.slow)])
 def test_the_layers_compile_whole_and_share_their_code(tmp_path, quantize):
     model, graphs = tiny.random_model("qwen3", num_hidden_layers=4, head_dim=16), []
     prompts, params = tiny.random_prompts([5, 20]), SamplingParams(max_tokens=20, ignore_eos=True)
@@ -20,6 +20,7 @@ def test_the_layers_compile_whole_and_share_their_code(tmp_path, quantize):
     assert 2 <= len(graphs) <= 10
 
 
+@pytest.mark.slow
 def test_a_hybrid_does_not_compile_anew_for_each_length_of_prompt(tmp_path):
     model, graphs = families.random_model("qwen3_5_text"), []
     params = SamplingParams(max_tokens=1)

@@ -22,7 +22,8 @@ def engine(engine_on_double):
 
 @pytest.fixture(scope="module")
 def engine_on_double(checkpoint, drafter, tmp_path_factory):
-    return engines.build(checkpoint, tmp_path_factory.mktemp("plan") / "e", engines.DOUBLE, drafter)
+    folder = tmp_path_factory.mktemp("plan") / "engine"
+    return engines.build(checkpoint, folder, engines.DOUBLE, drafter, chunk=16)
 
 
 def test_a_pinned_buffer_is_read_and_written_only_when_its_turn_comes():
