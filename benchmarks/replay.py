@@ -15,5 +15,5 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             manifest = gpu_sized_manifest(Path(scratch), batch)
         for library, runs in (("tensorrt", 1), ("tensorrt_rtx", RTX_RUNS_TO_CAPTURE)):
-            found = {name: round(x, 3) for name, x in simulate(manifest, runs).items()}
-            print(json.dumps({"max_batch_size": batch, "library": library, **found}), flush=True)
+            figures = {name: round(value, 3) for name, value in simulate(manifest, runs).items()}
+            print(json.dumps({"max_batch_size": batch, "library": library, **figures}), flush=True)
