@@ -25,101 +25,114 @@ typedef struct {
     int64_t heads, rows, nodes, size, capacity, width, tiles, splits;
 } Job;
 
-// Whether any lane sees any of these positions. `bias` is written only if some are hidden.
-static int look(const Job *job, int64_t request, int64_t row, int64_t start, int count, Floats *bias,
-                int *is_biased) {
+// Returns whether any lane sees any of the `count` positions from `start`. If some are hidden too,
+// it sets `is_biased`, and writes 0 or -infinity to `bias` for each position and lane.
+static int read_mask(const Job *job, int64_t request, int64_t row, int64_t start, int count,
+                     Floats *bias, int *is_biased) {
     const uint8_t *mask = job->mask + request * job->nodes * job->width + start;
-    int any = *is_biased = 0;
-    for (int lane = 0; lane < least(LANES, job->nodes); lane++) {
-        const uint8_t *own = mask + (row + lane) % job->nodes * job->width;
-        any = any || memchr(own, 1, count);
-        *is_biased = *is_biased || memchr(own, 0, count);
+    int sees_any = *is_biased = 0;
+    for (int lane = 0; lane < minimum(LANES, job->nodes); lane++) {
+        const uint8_t *node_mask = mask + (row + lane) % job->nodes * job->width;
+        sees_any = sees_any || memchr(node_mask, 1, count);
+        *is_biased = *is_biased || memchr(node_mask, 0, count);
     }
-    for (int lane = 0; any && *is_biased && lane < LANES; lane++) {
-        const uint8_t *own = mask + (row + lane) % job->nodes * job->width;
-        for (int i = 0; i < count; i++) bias[i][lane] = own[i] ? 0 : -INFINITY;
+    for (int lane = 0; sees_any && *is_biased && lane < LANES; lane++) {
+        const uint8_t *node_mask = mask + (row + lane) % job->nodes * job->width;
+        for (int i = 0; i < count; i++) bias[i][lane] = node_mask[i] ? 0 : -INFINITY;
     }
-    return any;
+    return sees_any;
 }
 
-INLINE void score(const Floats *query, const float **keys, int64_t size, int64_t to_values, Floats *scores) {
+// Scores AT_ONCE keys. Meanwhile it prefetches their values, and the keys of a later call.
+INLINE void score(const Floats *query, const float **keys, int64_t size, int64_t value_offset,
+                  Floats *scores) {
     Floats sums[AT_ONCE] = {0};
     for (int64_t line = 0; line < size; line += 16) {
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             __builtin_prefetch(keys[i + 2 * AT_ONCE] + line);
-            __builtin_prefetch(keys[i] + to_values + line, 0, 2);
+            __builtin_prefetch(keys[i] + value_offset + line, 0, 2);
         }
-        for (int64_t d = line; d < least(line + 16, size); d++)
+        for (int64_t d = line; d < minimum(line + 16, size); d++)
             UNROLL for (int i = 0; i < AT_ONCE; i++) sums[i] += keys[i][d] * query[d];
     }
     UNROLL for (int i = 0; i < AT_ONCE; i++) scores[i] = sums[i];
 }
 
-INLINE void add_values(Floats *summed, Floats fade, const Floats *weights, const float **keys, int count,
-                       int64_t offset) {
+// Rescales AT_ONCE of the sums, and adds the weighted values, which lie `offset` past their keys.
+INLINE void add_values(Floats *weighted_sums, Floats rescale, const Floats *weights,
+                       const float **keys, int count, int64_t offset) {
     Floats sums[AT_ONCE];
-    UNROLL for (int d = 0; d < AT_ONCE; d++) sums[d] = summed[d] * fade;
+    UNROLL for (int d = 0; d < AT_ONCE; d++) sums[d] = weighted_sums[d] * rescale;
     for (int i = 0; i < count; i++)
         UNROLL for (int d = 0; d < AT_ONCE; d++) sums[d] += keys[i][offset + d] * weights[i];
-    UNROLL for (int d = 0; d < AT_ONCE; d++) summed[d] = sums[d];
+    UNROLL for (int d = 0; d < AT_ONCE; d++) weighted_sums[d] = sums[d];
 }
 
-static void attend_to_split(void *given, size_t task) {
-    const Job *job = given;
+// One task: an online softmax for a tile of LANES queries, over one split of the positions.
+static void attend_to_split(void *argument, size_t task) {
+    const Job *job = argument;
     const int64_t size = job->size, split = task % job->splits, tile = task / job->splits;
-    const int64_t pair = tile / job->tiles, request = pair / job->heads, row = tile % job->tiles * LANES;
-    const int64_t head = (job->slots ? 0 : 2 * job->heads * request) + pair % job->heads;
-    const int64_t to_values = job->heads * job->capacity * size;
-    const int64_t end = job->splits > 1 ? least((split + 1) * SPLIT, job->width) : job->width;
+    const int64_t request_head = tile / job->tiles, request = request_head / job->heads;
+    const int64_t row = tile % job->tiles * LANES;
+    const int64_t head = (job->slots ? 0 : 2 * job->heads * request) + request_head % job->heads;
+    const int64_t value_offset = job->heads * job->capacity * size;
+    const int64_t end = job->splits > 1 ? minimum((split + 1) * SPLIT, job->width) : job->width;
     const float scale = 1.44269504089f / sqrtf(size);  // the scores are in bits
 
-    Floats query[size], *own = job->partial + task * (size + 2), *summed = own + 2;
+    Floats query[size];
+    Floats *partial = job->partial + task * (size + 2), *weighted_sums = partial + 2;
     for (int lane = 0; lane < LANES; lane++) {
-        const float *from = job->query + (pair * job->rows + least(row + lane, job->rows - 1)) * size;
+        const float *from =
+            job->query + (request_head * job->rows + minimum(row + lane, job->rows - 1)) * size;
         for (int64_t d = 0; d < size; d++) query[d][lane] = from[d] * scale;
     }
-    memset(summed, 0, size * sizeof *summed);
+    memset(weighted_sums, 0, size * sizeof *weighted_sums);
     // The largest starts finite, so that a lane which sees nothing here makes no NaN.
-    Floats most = all(-1e30f), total = all(0), scores[RUN], bias[RUN];
+    Floats max_score = splat(-1e30f), total = splat(0), scores[RUN], bias[RUN];
     for (int64_t start = split * SPLIT; start < end; start += RUN) {
-        int count = least(RUN, end - start), is_biased;
-        if (!look(job, request, row, start, count, bias, &is_biased)) continue;
-        const float *keys[RUN + 2 * AT_ONCE];  // the last are only fetched
+        int count = minimum(RUN, end - start), is_biased;
+        if (!read_mask(job, request, row, start, count, bias, &is_biased)) continue;
+        const float *keys[RUN + 2 * AT_ONCE];  // the last are only prefetched
         for (int i = 0; i < RUN + 2 * AT_ONCE; i++) {
-            int64_t slot = least(start + i, job->width - 1);
+            int64_t slot = minimum(start + i, job->width - 1);
             slot = job->slots ? job->slots[request * job->width + slot] : slot;
             keys[i] = job->cache + (head * job->capacity + slot) * size;
         }
-        for (int i = 0; i < count; i += AT_ONCE) score(query, keys + i, size, to_values, scores + i);
+        for (int i = 0; i < count; i += AT_ONCE)
+            score(query, keys + i, size, value_offset, scores + i);
         for (int i = 0; is_biased && i < count; i++) scores[i] += bias[i];
-        Floats before = most;
-        for (int i = 0; i < count; i++) most = larger(most, scores[i]);
-        const Floats fade = power_of_two(before - most);
-        total *= fade;
-        for (int i = 0; i < count; i++) total += scores[i] = power_of_two(scores[i] - most);
+        Floats old_max_score = max_score;
+        for (int i = 0; i < count; i++) max_score = maximum(max_score, scores[i]);
+        const Floats rescale = power_of_two(old_max_score - max_score);
+        total *= rescale;
+        for (int i = 0; i < count; i++)
+            total += scores[i] = power_of_two(scores[i] - max_score);
         for (int64_t d = 0; d < size; d += AT_ONCE)
-            add_values(summed + d, fade, scores, keys, count, to_values + d);
+            add_values(weighted_sums + d, rescale, scores, keys, count, value_offset + d);
     }
-    own[0] = most, own[1] = total;
+    partial[0] = max_score;
+    partial[1] = total;
 }
 
-static void join_splits(void *given, size_t tile) {
-    const Job *job = given;
+// Adds up a tile's splits by their weights, and writes its queries' results.
+static void join_splits(void *argument, size_t tile) {
+    const Job *job = argument;
     const int64_t size = job->size, row = tile % job->tiles * LANES;
     const Floats *first = job->partial + tile * job->splits * (size + 2);
     const Floats *end = first + job->splits * (size + 2);
-    Floats most = first[0], total = all(0), summed[size];
-    memset(summed, 0, sizeof summed);
-    for (const Floats *own = first; own < end; own += size + 2) most = larger(most, own[0]);
-    for (const Floats *own = first; own < end; own += size + 2) {
-        const Floats share = power_of_two(own[0] - most);
-        total += share * own[1];
-        for (int64_t d = 0; d < size; d++) summed[d] += share * own[2 + d];
+    Floats max_score = first[0], total = splat(0), weighted_sums[size];
+    memset(weighted_sums, 0, sizeof weighted_sums);
+    for (const Floats *partial = first; partial < end; partial += size + 2)
+        max_score = maximum(max_score, partial[0]);
+    for (const Floats *partial = first; partial < end; partial += size + 2) {
+        const Floats share = power_of_two(partial[0] - max_score);
+        total += share * partial[1];
+        for (int64_t d = 0; d < size; d++) weighted_sums[d] += share * partial[2 + d];
     }
-    for (int64_t d = 0; d < size; d++) summed[d] /= total;
-    for (int lane = 0; lane < least(LANES, job->rows - row); lane++) {
+    for (int64_t d = 0; d < size; d++) weighted_sums[d] /= total;
+    for (int lane = 0; lane < minimum(LANES, job->rows - row); lane++) {
         float *to = job->attended + (tile / job->tiles * job->rows + row + lane) * size;
-        for (int64_t d = 0; d < size; d++) to[d] = summed[d][lane];
+        for (int64_t d = 0; d < size; d++) to[d] = weighted_sums[d][lane];
     }
 }
 
@@ -128,12 +141,14 @@ static Status attend(Call call, const int64_t *slots) {
     Job job = {.query = query.data, .cache = cache.data, .mask = mask.data, .slots = slots,
                .heads = cache.size[1] / 2, .nodes = query.size[2], .size = query.size[3],
                .capacity = cache.size[2], .width = mask.size[3]};
-    job.rows = query.size[1] / job.heads * job.nodes, job.tiles = parts_of(job.rows, LANES);
+    job.rows = query.size[1] / job.heads * job.nodes;
+    job.tiles = ceil_div(job.rows, LANES);
     const int64_t tiles = query.size[0] * job.heads * job.tiles;
-    job.splits = tiles < ENOUGH_TASKS ? parts_of(job.width, SPLIT) : 1;
+    job.splits = tiles < ENOUGH_TASKS ? ceil_div(job.width, SPLIT) : 1;
     Status failure = output_of(call, query.size, 4, &job.attended);
     if (failure || !tiles) return failure;
-    job.partial = aligned_alloc(sizeof(Floats), tiles * job.splits * (job.size + 2) * sizeof(Floats));
+    job.partial =
+        aligned_alloc(sizeof(Floats), tiles * job.splits * (job.size + 2) * sizeof(Floats));
     if (!job.partial) return out_of_memory();
     failure = in_parallel(call, attend_to_split, tiles * job.splits, &job);
     if (!failure) failure = in_parallel(call, join_splits, tiles, &job);

@@ -1,8 +1,8 @@
 // Registering the ops with ONNX Runtime. Its C interface is a table of functions that only ever
-// grows, so each is taken by its place there.
+// grows, so each is called by its index there.
 #include "host.h"
 
-enum { INTERFACE_VERSION = 17 };  // the first that lends its threads
+enum { INTERFACE_VERSION = 17 };  // the first version that lets an op use its threads
 enum {
     CREATE_STATUS = 0,
     CREATE_DOMAIN = 26,
@@ -19,7 +19,8 @@ enum {
 enum { FLOAT = 1, INT8 = 3, INT64 = 7, BOOL = 9, FP16 = 10, BF16 = 16 };  // as ONNX numbers them
 
 static void *const *table;
-#define HOST(place, ...) ((Status(*)(__VA_ARGS__))table[place])
+// The function at an index of the table, cast to one with these parameter types.
+#define HOST(index, ...) ((Status(*)(__VA_ARGS__))table[index])
 
 // Reading a tensor that the graph has typed cannot fail, so those statuses are passed over.
 Tensor input_of(Call call, size_t index) {
@@ -35,8 +36,8 @@ Tensor input_of(Call call, size_t index) {
 
 Status output_of(Call call, const int64_t *shape, size_t rank, float **data) {
     void *value;
-    Status failure =
-        HOST(CALL_OUTPUT, Call, size_t, const int64_t *, size_t, void **)(call, 0, shape, rank, &value);
+    Status failure = HOST(CALL_OUTPUT, Call, size_t, const int64_t *, size_t, void **)(
+        call, 0, shape, rank, &value);
     return failure ? failure : HOST(TENSOR_DATA, void *, float **)(value, data);
 }
 
@@ -50,14 +51,14 @@ typedef struct Op Op;
 struct Op {
     // What ONNX Runtime reads, in its order.
     uint32_t version;
-    void *first_create;
+    void *old_create;
     const char *(*name_of)(const Op *);
     const char *(*provider_of)(const Op *);
     int (*input_type)(const Op *, size_t);
     size_t (*input_count)(const Op *);
     int (*output_type)(const Op *, size_t);
     size_t (*output_count)(const Op *);
-    void *first_compute;
+    void *old_compute;
     void (*destroy)(void *);
     int (*input_is_optional)(const Op *, size_t), (*output_is_optional)(const Op *, size_t);
     int (*input_memory)(const Op *, size_t);
@@ -66,6 +67,7 @@ struct Op {
     Status (*compute)(void *, Call);
     void *optional[7];
 
+    // What only we read.
     const char *name;
     size_t inputs;
     int types[5];
@@ -77,7 +79,8 @@ static int input_type(const Op *op, size_t index) { return op->types[index]; }
 static size_t input_count(const Op *op) { return op->inputs; }
 static int output_type(const Op *op, size_t index) { return FLOAT; }
 static size_t output_count(const Op *op) { return 1; }
-static int as_usual(const Op *op, size_t index) { return 0; }
+// 0 means that an input or an output is required, and that it lies in the default memory.
+static int by_default(const Op *op, size_t index) { return 0; }
 static void destroy(void *kernel) {}
 static Status create(const Op *op, const void *api, const void *info, void **kernel) {
     *kernel = (void *)op;  // a kernel has no state
@@ -86,8 +89,8 @@ static Status create(const Op *op, const void *api, const void *info, void **ker
 
 #define OP(op_name, function, count, ...)                                                        \
     {INTERFACE_VERSION, NULL, name_of, provider_of, input_type, input_count, output_type,        \
-     output_count, NULL, destroy, as_usual, as_usual, as_usual, {0}, create, function, {0},      \
-     op_name, count, {__VA_ARGS__}}
+     output_count, NULL, destroy, by_default, by_default, by_default, {0}, create, function,     \
+     {0}, op_name, count, {__VA_ARGS__}}
 
 static const Op ops[] = {
     OP("MatMulBf16", matmul_bf16, 3, FLOAT, BF16, FLOAT),

@@ -20,8 +20,8 @@ typedef struct {
     const float *x, *scales;  // a scale for each output
     float *y;
     const char *weights;
-    void *tiled;   // x in tiles of rows, each [lines, its rows], as floats or as pairs of int16
-    float *units;  // [rows, blocks]: what a 1 in int16 stands for
+    void *tiled;      // x in tiles of rows, each [lines, its rows], as floats or as pairs of int16
+    float *x_scales;  // [rows, blocks]: the scale of each block of x in int16
     int64_t rows, inputs, outputs, tiles, lines, blocks;
 } Job;
 
@@ -31,8 +31,10 @@ typedef struct {
     const char *ahead;  // to prefetch, `stride` further with each line
 } Pass;
 
+// The rows are shared evenly among the tiles.
 INLINE int64_t first_row(const Job *job, int64_t tile) { return tile * job->rows / job->tiles; }
 
+// Scales a vector of sums and writes it to y, leaving out the last panel's padding.
 INLINE void store(const Job *job, Pass pass, int row, int half, Floats sums) {
     const int64_t output = pass.panel * PANEL + half * HALF + pass.lane;
     float *y = job->y + (pass.row + row) * job->outputs + output;
@@ -42,32 +44,37 @@ INLINE void store(const Job *job, Pass pass, int row, int half, Floats sums) {
         for (int i = 0; output + i < job->outputs; i++) y[i] = sums[i] * job->scales[output + i];
 }
 
-INLINE void widen(Kind kind, const char *line, int lane, Floats pair[2]) {
-    if (kind == BF16) {
+// Reads one vector from each half of a 16-bit line.
+INLINE void widen(WeightType type, const char *line, int lane, Floats pair[2]) {
+    if (type == BF16) {
         Ints both = *(const Ints *)(line + 4 * lane);
-        pair[0] = (Floats)(both << 16), pair[1] = (Floats)(both & ~0xFFFF);
+        pair[0] = (Floats)(both << 16);
+        pair[1] = (Floats)(both & ~0xFFFF);
     } else {
-        pair[0] = from_fp16(line + 2 * lane), pair[1] = from_fp16(line + 2 * (HALF + lane));
+        pair[0] = from_fp16(line + 2 * lane);
+        pair[1] = from_fp16(line + 2 * (HALF + lane));
     }
 }
 
-// `kind` and `rows` are constants wherever this is inlined, so the sums stay in registers.
-INLINE void pass_in_floats(const Job *job, Kind kind, int rows, Pass pass) {
+// `type` and `rows` are constants wherever this is inlined, so the sums stay in registers.
+INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass) {
     // With few rows each sum would wait for its last addition, so there are several of each.
     const int ways = rows == 1 ? 4 : rows <= 3 ? 2 : 1;
     const float *x = (const float *)job->tiled + pass.row * job->lines;
     const char *line = job->weights + pass.panel * job->lines * LINE;
     Floats sums[TILE_ROWS][2], pair[2];
-    UNROLL for (int i = 0; i < rows * ways; i++) sums[i][0] = sums[i][1] = all(0);
+    UNROLL for (int i = 0; i < rows * ways; i++) sums[i][0] = sums[i][1] = splat(0);
     for (int64_t left = job->lines; left; left -= ways) {
         UNROLL for (int way = 0; way < ways; way++) {
             __builtin_prefetch(pass.ahead, 0, 2);
-            widen(kind, line, pass.lane, pair);
+            widen(type, line, pass.lane, pair);
             UNROLL for (int i = 0; i < rows; i++) {
                 sums[way * rows + i][0] += x[i] * pair[0];
                 sums[way * rows + i][1] += x[i] * pair[1];
             }
-            x += rows, line += LINE, pass.ahead += pass.stride;
+            x += rows;
+            line += LINE;
+            pass.ahead += pass.stride;
         }
     }
     UNROLL for (int i = 0; i < rows; i++) UNROLL for (int half = 0; half < 2; half++) {
@@ -76,6 +83,7 @@ INLINE void pass_in_floats(const Job *job, Kind kind, int rows, Pass pass) {
     }
 }
 
+// Sums each block in int32, and adds the blocks up in fp32 with their scales.
 INLINE void pass_in_integers(const Job *job, int rows, Pass pass) {
     const int32_t *x = (const int32_t *)job->tiled + pass.row * job->lines;
     const char *line = job->weights + pass.panel * job->lines * LINE + 2 * pass.lane;
@@ -84,35 +92,39 @@ INLINE void pass_in_integers(const Job *job, int rows, Pass pass) {
     for (int64_t block = 0; block < job->blocks; block++) {
         Ints sums[TILE_ROWS][2];
         UNROLL for (int i = 0; i < rows; i++) sums[i][0] = sums[i][1] = (Ints){0};
-        int64_t left = least(BLOCK / 2, job->lines - block * (BLOCK / 2));
+        int64_t left = minimum(BLOCK / 2, job->lines - block * (BLOCK / 2));
         do {
             __builtin_prefetch(pass.ahead, 0, 2);
             const Pairs first = from_int8(line), second = from_int8(line + 2 * HALF);
             UNROLL for (int i = 0; i < rows; i++) {
-                sums[i][0] = plus_products(sums[i][0], first, x[i]);
-                sums[i][1] = plus_products(sums[i][1], second, x[i]);
+                sums[i][0] = add_products(sums[i][0], first, x[i]);
+                sums[i][1] = add_products(sums[i][1], second, x[i]);
             }
-            x += rows, line += LINE, pass.ahead += pass.stride;
+            x += rows;
+            line += LINE;
+            pass.ahead += pass.stride;
         } while (--left);
-        const float *units = job->units + pass.row * job->blocks + block;
+        const float *x_scales = job->x_scales + pass.row * job->blocks + block;
         UNROLL for (int i = 0; i < rows; i++) UNROLL for (int half = 0; half < 2; half++)
-            totals[i][half] += __builtin_convertvector(sums[i][half], Floats) * units[i * job->blocks];
+            totals[i][half] +=
+                __builtin_convertvector(sums[i][half], Floats) * x_scales[i * job->blocks];
     }
     for (int i = 0; i < 2 * rows; i++) store(job, pass, i / 2, i % 2, totals[i / 2][i % 2]);
 }
 
-INLINE void multiply_panel(const Job *job, Kind kind, int64_t panel) {
+INLINE void multiply_panel(const Job *job, WeightType type, int64_t panel) {
     // Each pass over the panel fetches its share of the next, so memory is busy throughout.
     const int64_t passes = job->tiles * (HALF / LANES), bytes = job->lines * LINE;
-    Pass pass = {.panel = panel, .stride = parts_of(LINE, passes),
+    Pass pass = {.panel = panel, .stride = ceil_div(LINE, passes),
                  .ahead = job->weights + panel * bytes + (passes > 1 ? bytes : 4096)};
     for (int64_t index = 0; index < passes; index++, pass.ahead += bytes / passes) {
         const int64_t tile = index / (HALF / LANES);
-        pass.row = first_row(job, tile), pass.lane = index % (HALF / LANES) * LANES;
+        pass.row = first_row(job, tile);
+        pass.lane = index % (HALF / LANES) * LANES;
 #define CASE(rows)                                                                        \
     case rows:                                                                            \
         if (rows > TILE_ROWS) break;                                                      \
-        kind == INT8 ? pass_in_integers(job, rows, pass) : pass_in_floats(job, kind, rows, pass); \
+        type == INT8 ? pass_in_integers(job, rows, pass) : pass_in_floats(job, type, rows, pass); \
         break;
         switch (first_row(job, tile + 1) - pass.row) {
             CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
@@ -125,23 +137,27 @@ static void bf16_panel(void *job, size_t panel) { multiply_panel(job, BF16, pane
 static void fp16_panel(void *job, size_t panel) { multiply_panel(job, FP16, panel); }
 static void int8_panel(void *job, size_t panel) { multiply_panel(job, INT8, panel); }
 
-static void tile_as_floats(void *given, size_t tile) {
-    const Job *job = given;
+// Copies a tile of x, transposed, so that a pass reads it from end to end.
+static void tile_as_floats(void *argument, size_t tile) {
+    const Job *job = argument;
     const int64_t row = first_row(job, tile), rows = first_row(job, tile + 1) - row;
     const int64_t inputs = job->inputs;
     const float *from = job->x + row * inputs;
     float *to = (float *)job->tiled + row * inputs;
     for (int64_t i = 0; i < rows; i++)
-        for (int64_t input = 0; input < inputs; input++) to[input * rows + i] = from[i * inputs + input];
+        for (int64_t input = 0; input < inputs; input++)
+            to[input * rows + i] = from[i * inputs + input];
 }
 
-// Returns what a 1 stands for, which is not finite if any of the block is not.
+// Rounds a block of x to int16. Returns its scale, which is not finite if any of the block is not.
 INLINE float round_block(const float block[BLOCK], int16_t rounded[BLOCK]) {
-    int32_t bits[BLOCK], most = 0;
+    int32_t bits[BLOCK], largest_bits = 0;
     memcpy(bits, block, sizeof bits);
-    for (int i = 0; i < BLOCK; i++) most = (bits[i] & INT32_MAX) > most ? bits[i] & INT32_MAX : most;
+    // Without their signs, floats are ordered as their bits are, and a NaN comes last.
+    for (int i = 0; i < BLOCK; i++)
+        largest_bits = (bits[i] & INT32_MAX) > largest_bits ? bits[i] & INT32_MAX : largest_bits;
     float largest;
-    memcpy(&largest, &most, sizeof largest);
+    memcpy(&largest, &largest_bits, sizeof largest);
     const float factor = largest > 1e-30f ? INT16_MAX / largest : 0;
     for (int i = 0; i < BLOCK; i += LANES) {
         const Ints nearest = (Ints)(*(const Floats *)(block + i) * factor + ROUNDER);
@@ -150,45 +166,47 @@ INLINE float round_block(const float block[BLOCK], int16_t rounded[BLOCK]) {
     return largest / INT16_MAX;
 }
 
-static void tile_as_integers(void *given, size_t tile) {
-    const Job *job = given;
+// The same in int16, with each two inputs of a row side by side.
+static void tile_as_integers(void *argument, size_t tile) {
+    const Job *job = argument;
     const int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
     for (int64_t row = first; row < first + rows; row++) {
         int32_t *to = (int32_t *)job->tiled + first * job->lines + row - first;
         for (int64_t block = 0; block < job->blocks; block++) {
-            const int64_t count = least(BLOCK, job->inputs - block * BLOCK);
+            const int64_t count = minimum(BLOCK, job->inputs - block * BLOCK);
             const float *from = job->x + row * job->inputs + block * BLOCK;
             float padded[BLOCK];
             int16_t rounded[BLOCK];
             if (count < BLOCK) from = memcpy(memset(padded, 0, sizeof padded), from, 4 * count);
-            job->units[row * job->blocks + block] = round_block(from, rounded);
+            job->x_scales[row * job->blocks + block] = round_block(from, rounded);
             for (int64_t i = 0; i < count; i += 2, to += rows) memcpy(to, rounded + i, sizeof *to);
         }
     }
 }
 
-Status multiply(Call call, Kind kind, const float *x, const char *weights, const float *scales,
-                float *y, int64_t rows, int64_t inputs, int64_t outputs) {
+Status multiply(Call call, WeightType type, const float *x, const char *weights,
+                const float *scales, float *y, int64_t rows, int64_t inputs, int64_t outputs) {
     static const Work panels[] = {[BF16] = bf16_panel, [FP16] = fp16_panel, [INT8] = int8_panel};
     Job job = {.x = x, .scales = scales, .y = y, .weights = weights, .rows = rows, .inputs = inputs,
-               .outputs = outputs, .lines = kind == INT8 ? inputs / 2 : inputs,
-               .tiles = parts_of(rows, TILE_ROWS), .blocks = parts_of(inputs, BLOCK)};
+               .outputs = outputs, .lines = type == INT8 ? inputs / 2 : inputs,
+               .tiles = ceil_div(rows, TILE_ROWS), .blocks = ceil_div(inputs, BLOCK)};
     if (!rows) return NULL;
     if (!(job.tiled = malloc(4 * rows * (job.lines + job.blocks)))) return out_of_memory();
-    job.units = (float *)job.tiled + rows * job.lines;
-    Status failure = in_parallel(call, kind == INT8 ? tile_as_integers : tile_as_floats, job.tiles, &job);
-    if (!failure) failure = in_parallel(call, panels[kind], parts_of(outputs, PANEL), &job);
+    job.x_scales = (float *)job.tiled + rows * job.lines;
+    Status failure =
+        in_parallel(call, type == INT8 ? tile_as_integers : tile_as_floats, job.tiles, &job);
+    if (!failure) failure = in_parallel(call, panels[type], ceil_div(outputs, PANEL), &job);
     free(job.tiled);
     return failure;
 }
 
-static Status matmul(Call call, Kind kind) {
+static Status matmul(Call call, WeightType type) {
     const Tensor x = input_of(call, 0), weights = input_of(call, 1), scales = input_of(call, 2);
     const int64_t rows = x.size[0], outputs = scales.size[0];
     float *y;
     Status failure = output_of(call, (int64_t[]){rows, outputs}, 2, &y);
     if (failure) return failure;
-    return multiply(call, kind, x.data, weights.data, scales.data, y, rows, x.size[1], outputs);
+    return multiply(call, type, x.data, weights.data, scales.data, y, rows, x.size[1], outputs);
 }
 
 Status matmul_bf16(void *kernel, Call call) { return matmul(call, BF16); }

@@ -7,7 +7,7 @@
 #if defined(__AVX512F__)
 #include <immintrin.h>
 #define LANES 16
-#define TILE_ROWS 12  // of a product, each with two sums in registers
+#define TILE_ROWS 12  // the rows of a product whose sums fit in registers, two vectors for each
 #elif defined(__AVX2__)
 #include <immintrin.h>
 #define LANES 8
@@ -27,12 +27,17 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
-// `Pairs` has two int16 for each lane, and `plus_products` multiplies them with the halves of `x`.
+// `Pairs` has two int16 for each lane. `add_products` multiplies them by the two int16 in `x`, and
+// adds both products to the lane's sum.
 #if LANES == 16
 typedef __m512i Pairs;
-INLINE Floats from_fp16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
-INLINE Pairs from_int8(const void *at) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256(at)); }
-INLINE Ints plus_products(Ints sums, Pairs pairs, int32_t x) {
+INLINE Floats from_fp16(const void *address) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256(address));
+}
+INLINE Pairs from_int8(const void *address) {
+    return _mm512_cvtepi8_epi16(_mm256_loadu_si256(address));
+}
+INLINE Ints add_products(Ints sums, Pairs pairs, int32_t x) {
 #ifdef __AVX512VNNI__
     // With the intrinsic, GCC copies each sum to another register and back.
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(pairs), "v"(_mm512_set1_epi32(x)));
@@ -43,19 +48,21 @@ INLINE Ints plus_products(Ints sums, Pairs pairs, int32_t x) {
 }
 #elif LANES == 8
 typedef __m256i Pairs;
-INLINE Floats from_fp16(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
-INLINE Pairs from_int8(const void *at) { return _mm256_cvtepi8_epi16(_mm_loadu_si128(at)); }
-INLINE Ints plus_products(Ints sums, Pairs pairs, int32_t x) {
+INLINE Floats from_fp16(const void *address) { return _mm256_cvtph_ps(_mm_loadu_si128(address)); }
+INLINE Pairs from_int8(const void *address) {
+    return _mm256_cvtepi8_epi16(_mm_loadu_si128(address));
+}
+INLINE Ints add_products(Ints sums, Pairs pairs, int32_t x) {
     return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi32(x));
 }
 #else
 typedef int16x4x2_t Pairs;
-INLINE Floats from_fp16(const void *at) { return (Floats)vcvt_f32_f16(vld1_f16(at)); }
-INLINE Pairs from_int8(const void *at) {
-    const int16x8_t both = vmovl_s8(vld1_s8(at));
+INLINE Floats from_fp16(const void *address) { return (Floats)vcvt_f32_f16(vld1_f16(address)); }
+INLINE Pairs from_int8(const void *address) {
+    const int16x8_t both = vmovl_s8(vld1_s8(address));
     return vuzp_s16(vget_low_s16(both), vget_high_s16(both));
 }
-INLINE Ints plus_products(Ints sums, Pairs pairs, int32_t x) {
+INLINE Ints add_products(Ints sums, Pairs pairs, int32_t x) {
     const int32x4_t half = vmlal_n_s16((int32x4_t)sums, pairs.val[0], (int16_t)x);
     return (Ints)vmlal_n_s16(half, pairs.val[1], (int16_t)(x >> 16));
 }
@@ -63,18 +70,22 @@ INLINE Ints plus_products(Ints sums, Pairs pairs, int32_t x) {
 
 #define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the lowest bits
 
-INLINE Floats all(float x) { return x - (Floats){0}; }
-INLINE Floats where(Ints is, Floats a, Floats b) { return (Floats)((is & (Ints)a) | (~is & (Ints)b)); }
-INLINE Floats larger(Floats a, Floats b) { return where(a > b, a, b); }
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t parts_of(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats where(Ints mask, Floats a, Floats b) {
+    return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
+}
+INLINE Floats maximum(Floats a, Floats b) { return where(a > b, a, b); }
+INLINE int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t ceil_div(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 
 // 2^x for x <= 0, to fp32's precision. It is 0 below -100, so that no product is subnormal, which
 // is slow. A NaN stays one.
 INLINE Floats power_of_two(Floats x) {
+    // The nearest integer becomes the exponent, and a Taylor series of e^y gives the rest.
     Floats shifted = x + ROUNDER, y = (x - (shifted - ROUNDER)) * 0.69314718056f;
-    Floats series = all(1.0f / 5040);
+    Floats series = splat(1.0f / 5040);
     static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     UNROLL for (int i = 0; i < 7; i++) series = series * y + terms[i];
-    return where(x < -100.0f, all(0), series * (Floats)((((Ints)shifted & 0xFF) + 127 & 0xFF) << 23));
+    return where(x < -100.0f, splat(0),
+                 series * (Floats)((((Ints)shifted & 0xFF) + 127 & 0xFF) << 23));
 }
