@@ -4,6 +4,8 @@ A layer's cache is one tensor, [rows, 2 * key-value heads, slots, head size]: th
 the values'. A linear cache has a row for each request. A paged cache has one row, cut into blocks.
 Its first slots belong to no request: each step leaves its B * N nodes there, and the runtime then
 copies the accepted ones into their requests' blocks.
+
+B is the number of requests, N the nodes of each one's tree, and S the positions that a mask covers.
 """
 
 from typing import Any
@@ -18,7 +20,7 @@ from redraft.plugins.context import Context
 
 def cached_attention(
     query: Tensor,  # [B, heads, N, head size]
-    new: Tensor,  # [B, 2 * key-value heads, N, head size]
+    new: Tensor,  # [B, 2 * key-value heads, N, head size], the nodes' keys and then their values
     cache: Tensor,
     context: Context,
     soft_cap: float | None = None,
@@ -26,36 +28,52 @@ def cached_attention(
 ) -> tuple[Tensor, Tensor]:
     """Return the attended values, shaped as `query`, and the cache, which is updated in place."""
     if exporting():
-        optional = [tensor for tensor in (context.slots, sinks) if tensor is not None]
-        attended, updated = torch.onnx.ops.symbolic_multi_out(
-            "redraft::CachedAttention" if context.slots is None else "redraft::PagedAttention",
-            (query, new, cache, context.lengths, context.mask, *optional),
-            _sizes(query, new.shape[1] // 2, soft_cap),
-            dtypes=[query.dtype] * 2,
+        op_type = "redraft::CachedAttention"
+        inputs = [query, new, cache, context.lengths, context.mask]
+        if context.slots is not None:
+            op_type = "redraft::PagedAttention"
+            inputs.append(context.slots)
+        if sinks is not None:
+            inputs.append(sinks)
+        attended, updated_cache = torch.onnx.ops.symbolic_multi_out(
+            op_type,
+            inputs,
+            _onnx_attributes(query, kv_heads=new.shape[1] // 2, soft_cap=soft_cap),
+            dtypes=[query.dtype, query.dtype],
             shapes=[query.shape, cache.shape],
             version=1,
         )
-        return attended, updated
+        return attended, updated_cache
 
     _store(new, cache, context)
-    if triton.has_kernels(query) and context.mask.dtype == torch.bool:
-        from redraft.plugins.triton.attention import attend as kernel
+    if uses_triton(query, context):
+        from redraft.plugins.triton import attention as triton_attention
 
-        return kernel(query, cache, context, soft_cap, sinks), cache
-    return attend(query, cache, context, soft_cap, sinks), cache
+        return triton_attention.attend_to_cache(query, cache, context, soft_cap, sinks), cache
+    return attend_to_cache(query, cache, context, soft_cap, sinks), cache
+
+
+def uses_triton(query: Tensor, context: Context) -> bool:
+    """Whether the Triton kernel runs this attention. It takes only a boolean mask."""
+    return not exporting() and triton.has_kernels(query) and context.mask.dtype == torch.bool
 
 
 def soft_capped(x: Tensor, cap: float | None) -> Tensor:
+    """Squash x smoothly into the range from -cap to cap, if there is a cap."""
     return (x / cap).tanh() * cap if cap else x
 
 
 def store_nodes(new: Tensor, cache: Tensor, context: Context) -> Tensor:
-    """The first half of `cached_attention`, for a drafter that attends only when it drafts."""
+    """Write the nodes' keys and values to the cache, and return the cache.
+
+    This is the first half of `cached_attention`, for a drafter that attends only when it drafts.
+    """
     if exporting():
+        is_paged = context.slots is not None
         return torch.onnx.ops.symbolic(
             "redraft::StoreNodes",
             (new, cache, context.lengths),
-            {"paged": int(context.slots is not None)},
+            {"paged": int(is_paged)},  # ONNX has no boolean attributes
             dtype=cache.dtype,
             shape=cache.shape,
             version=1,
@@ -65,87 +83,111 @@ def store_nodes(new: Tensor, cache: Tensor, context: Context) -> Tensor:
 
 
 def read_context(cache: Tensor, rows: Tensor, positions: Tensor, context: Context) -> Tensor:
-    """A copy of what a cache holds at the S `positions` of `rows`, [R, heads, S, head size]."""
-    _, heads, length, size = cache.shape
+    """Copy what a cache holds at the S `positions` of R batch `rows`: [R, heads, S, head size]."""
+    _, heads, capacity, head_size = cache.shape
     if context.slots is None:
         slots = positions[None]
+        cache_rows = rows
     else:
         slots = context.slots.index_select(0, rows)
-        rows = torch.zeros_like(rows)
+        cache_rows = torch.zeros_like(rows)  # a paged cache has only one row
     if exporting():
         return torch.onnx.ops.symbolic(
             "redraft::ReadContext",
-            (cache, rows, slots),
+            (cache, cache_rows, slots),
             dtype=cache.dtype,
-            shape=(rows.shape[0], heads, positions.shape[0], size),
+            shape=(cache_rows.shape[0], heads, positions.shape[0], head_size),
             version=1,
         )
-    head_starts = (rows[:, None] * heads + torch.arange(heads, device=cache.device)) * length
-    return F.embedding(head_starts[:, :, None] + slots[:, None], cache.reshape(-1, size))
+    flat_heads = cache_rows[:, None] * heads + torch.arange(heads, device=cache.device)
+    head_starts = flat_heads * capacity
+    flat_slots = head_starts[:, :, None] + slots[:, None]
+    return F.embedding(flat_slots, cache.reshape(-1, head_size))
 
 
-def attend(
+def attend_to_cache(
     query: Tensor,
     cache: Tensor,
     context: Context,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """The reference. Of a paged cache it gathers one copy, where the Triton kernel makes none."""
+    """Attend to a cache that already holds the nodes. This is the reference for the kernels.
+
+    It gathers one copy of a paged cache's live context, where the kernels make none.
+    """
     if context.slots is None:
         live = cache[:, :, : context.mask.shape[3]]
     else:
         live = cache[0].index_select(1, context.slots.flatten())
         live = live.unflatten(1, context.slots.shape).transpose(0, 1)
     keys, values = live.chunk(2, dim=1)
-    return attend_to(query, keys, values, context.mask, soft_cap, sinks)
+    return attend(query, keys, values, mask=context.mask, soft_cap=soft_cap, sinks=sinks)
 
 
-def attend_to(
-    query: Tensor,
+def attend(
+    query: Tensor,  # [B, heads, N, head size]
     keys: Tensor,  # [B, key-value heads, S, head size]
     values: Tensor,
-    mask: Tensor,
+    *,
+    mask: Tensor,  # booleans [B, 1, N, S], or floats [B, heads, N, S] to add to the scores
     soft_cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Grouped-query attention with no cache. The result is shaped as `query`."""
     if exporting():
+        inputs = [query, keys, values, mask]
+        if sinks is not None:
+            inputs.append(sinks)
         return torch.onnx.ops.symbolic(
             "redraft::Attention",
-            (query, keys, values, mask, *([] if sinks is None else [sinks])),
-            _sizes(query, keys.shape[1], soft_cap),
+            inputs,
+            _onnx_attributes(query, kv_heads=keys.shape[1], soft_cap=soft_cap),
             dtype=query.dtype,
             shape=query.shape,
             version=1,
         )
+    _, heads, _, head_size = query.shape
+    batch, kv_heads, _, _ = keys.shape
+    _, _, nodes, width = mask.shape
+
     # The heads of a group become extra query rows, so that their shared keys are read once.
-    group, (_, _, nodes, width) = query.shape[1] // keys.shape[1], mask.shape
-    grouped = query.reshape(*keys.shape[:2], group * nodes, -1)
+    group_size = heads // kv_heads
+    grouped = query.reshape(batch, kv_heads, group_size * nodes, -1)
     if mask.dtype == torch.bool:
-        mask = mask.repeat(1, 1, group, 1)
+        mask = mask.repeat(1, 1, group_size, 1)
     else:
-        mask = mask.reshape(*grouped.shape[:3], width)
+        mask = mask.reshape(batch, kv_heads, group_size * nodes, width)
     if not soft_cap and sinks is None:
         return F.scaled_dot_product_attention(grouped, keys, values, mask).reshape(query.shape)
-    scores = soft_capped((grouped * query.shape[3] ** -0.5 @ keys.mT).float(), soft_cap)
-    scores = scores.masked_fill(~mask, -torch.inf)
+
+    scores = (grouped * head_size**-0.5) @ keys.mT
+    scores = soft_capped(scores.float(), soft_cap).masked_fill(~mask, -torch.inf)
     attended = (scores.softmax(-1).to(values.dtype) @ values).reshape(query.shape)
     if sinks is None:
         return attended
-    kept = (scores.logsumexp(-1).view(query.shape[:3]) - sinks[:, None]).sigmoid()
-    return attended * kept[..., None].to(attended.dtype)
+    # A sink takes its share of the softmax, and leaves this much to the real positions.
+    log_total = scores.logsumexp(-1).view(query.shape[:3])
+    real_share = (log_total - sinks[:, None]).sigmoid()
+    return attended * real_share[..., None].to(attended.dtype)
 
 
-def _sizes(query: Tensor, kv_heads: int, soft_cap: float | None) -> dict[str, Any]:
-    sizes = {"heads": query.shape[1], "kv_heads": kv_heads, "head_size": query.shape[3]}
-    return {**sizes, "soft_cap": float(soft_cap or 0)}
+def _onnx_attributes(query: Tensor, kv_heads: int, soft_cap: float | None) -> dict[str, Any]:
+    return {
+        "heads": query.shape[1],
+        "kv_heads": kv_heads,
+        "head_size": query.shape[3],
+        "soft_cap": float(soft_cap or 0),
+    }
 
 
 def _store(new: Tensor, cache: Tensor, context: Context) -> None:
+    """Write the nodes after each row's cached tokens, or to a paged cache's first B * N slots."""
     batch, _, nodes, _ = new.shape
     if context.slots is None:
         rows = torch.arange(batch, device=new.device)[:, None]
         positions = context.lengths[:, None] + torch.arange(nodes, device=new.device)
         cache[rows, :, positions] = new.transpose(1, 2)
     else:
-        cache[0, :, : batch * nodes].unflatten(1, (batch, nodes)).copy_(new.transpose(0, 1))
+        node_slots = cache[0, :, : batch * nodes].unflatten(1, (batch, nodes))
+        node_slots.copy_(new.transpose(0, 1))

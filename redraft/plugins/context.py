@@ -6,8 +6,14 @@ from torch import Tensor
 
 
 class Context(NamedTuple):
-    lengths: Tensor  # [B], the cached tokens; the nodes' positions follow them
-    # [B, 1, N, S], over the first S positions. Or [B, heads, N, S] of floats, to add to the scores.
+    """There are B requests with N nodes each, and the mask covers their first S positions."""
+
+    # [B], the number of cached tokens. The nodes' positions follow them.
+    lengths: Tensor
+    # Booleans [B, 1, N, S] that say what each node sees, or floats [B, heads, N, S] that are added
+    # to the scores.
     mask: Tensor
-    slots: Tensor | None = None  # [B, S], the slot of each position, if the cache is paged
-    window: int | None = None  # already in the mask; it lets a kernel skip what lies before it
+    # [B, S], the cache slot of each position, if the cache is paged.
+    slots: Tensor | None = None
+    # The size of a sliding window. The mask already has it; this lets a kernel skip older tokens.
+    window: int | None = None

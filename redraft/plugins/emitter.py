@@ -10,52 +10,76 @@ from torch import Tensor
 
 from redraft.plugins import KERNEL_DOMAIN
 
+ONNXRUNTIME_DOMAIN = "com.microsoft"  # of the ops that ONNX Runtime adds to the standard
+
+# A list stands for an int64 constant, a number for an fp32 one, and None for an input left out.
 Operand = ir.Value | list[int] | float | None
+
+# It is called with an emitter, a node's inputs and its attributes, and returns the node's outputs.
+Lowering = Callable[..., tuple[ir.Value, ...]]
 
 
 class Emitter:
+    """Records new nodes, as in `op("Add", x, 1.0)`, and what else they need of the graph."""
+
     def __init__(self) -> None:
         self.tape = ir.tape.Tape()
-        # Weights that the new nodes want in another layout, with the function that makes it.
+        # For each weight that the nodes want in another layout, the function that converts it.
         self.layouts: dict[str, Callable[[Tensor], Tensor]] = {}
-        self.functions: dict[str, Callable[[int], ir.Function]] = {}  # made for an opset, by name
-        self.outputs: list[ir.Value] = []  # that the graph must have besides the step's
+        # For each ONNX function that the nodes call, what defines it, given the model's opset.
+        self.functions: dict[str, Callable[[int], ir.Function]] = {}
+        # The values that must be outputs of the graph, besides the step's own.
+        self.outputs: list[ir.Value] = []
 
     def __call__(
-        self, op: str, *operands: Operand, domain: str = "", **attributes: Any
+        self, op_type: str, *operands: Operand, domain: str = "", **attributes: Any
     ) -> ir.Value:
-        """Add one node. A list stands for an int64 constant, and a number for an fp32 one."""
-        return self.tape.op(op, [self._value(x) for x in operands], attributes, domain=domain)
+        """Add a node with one output, and return that output."""
+        inputs = [self._as_value(operand) for operand in operands]
+        return self.tape.op(op_type, inputs, attributes, domain=domain)
 
-    def several(
-        self, op: str, outputs: int, *operands: Operand, **attributes: Any
+    def multi_output(
+        self, op_type: str, *operands: Operand, outputs: int, **attributes: Any
     ) -> Sequence[ir.Value]:
-        inputs = [self._value(x) for x in operands]
-        return self.tape.op_multi_out(op, inputs, attributes, num_outputs=outputs)
+        """Add a node with several outputs, and return them."""
+        inputs = [self._as_value(operand) for operand in operands]
+        return self.tape.op_multi_out(op_type, inputs, attributes, num_outputs=outputs)
 
-    def kernel(
-        self, name: str, standard: Callable[..., ir.Value], *inputs: ir.Value, sizes: str = ""
+    def cpu_kernel(
+        self,
+        kernel: str,
+        inputs: Sequence[ir.Value],
+        fallback: Callable[..., ir.Value],
+        variant: str = "",
     ) -> ir.Value:
-        """A node for one of our CPU kernels. It calls a function that `standard` writes, so that
-        the graph runs without the kernel too. `sizes` tells apart those whose nodes differ."""
+        """Add a node for one of our C kernels, and return its output.
 
-        def function(opset: int) -> ir.Function:
-            op = Emitter()
-            given = [
-                ir.Value(name=f"in{i}", type=x.type, shape=x.shape) for i, x in enumerate(inputs)
+        The node calls an ONNX function, so the graph also runs where the kernels cannot be
+        compiled. `fallback(op, *inputs)` writes that function's body. Nodes whose bodies differ
+        need different `variant`s, since a model has one function of each name.
+        """
+        function_name = f"{kernel}_{variant}"
+
+        def define_function(opset: int) -> ir.Function:
+            parameters = [
+                ir.Value(name=f"in{index}", type=value.type, shape=value.shape)
+                for index, value in enumerate(inputs)
             ]
-            result, opsets = standard(op, *given), {"": opset, "com.microsoft": 1}
-            body = ir.Graph(given, [result], nodes=op.tape.nodes, opset_imports=opsets)
-            return ir.Function(KERNEL_DOMAIN, whole_name, graph=body, attributes=())
+            op = Emitter()
+            result = fallback(op, *parameters)
+            opsets = {"": opset, ONNXRUNTIME_DOMAIN: 1}
+            body = ir.Graph(parameters, [result], nodes=op.tape.nodes, opset_imports=opsets)
+            return ir.Function(KERNEL_DOMAIN, function_name, graph=body, attributes=())
 
-        self.functions[whole_name := f"{name}_{sizes}"] = function
-        return self(whole_name, *inputs, domain=KERNEL_DOMAIN)
+        self.functions[function_name] = define_function
+        return self(function_name, *inputs, domain=KERNEL_DOMAIN)
 
-    def make_output(self, value: ir.Value, axes: list[int | str]) -> None:
+    def add_graph_output(self, value: ir.Value, axes: list[int | str]) -> None:
         value.shape = ir.Shape(axes)
         self.outputs.append(value)
 
-    def floats(self, values: list[Any]) -> ir.Value:
+    def float_constant(self, values: list[Any]) -> ir.Value:
+        """An fp32 constant, from a list that may be nested."""
         return self._constant(np.array(values, np.float32))
 
     def relayout(
@@ -63,14 +87,17 @@ class Emitter:
         weight: ir.Value,
         dtype: ir.DataType,
         shape: list[int],
-        convert: Callable[[Tensor], Tensor],
+        convert: Callable[[Tensor], Tensor] = lambda stored: stored,
     ) -> None:
+        """Give a weight a new type and shape. `convert` is applied to its data when that is
+        written. By default the bytes stay as they are, and are only read in the new way."""
         assert weight.name is not None
-        # A new type, since the layers of one kind share the old one.
-        weight.type, weight.shape = ir.TensorType(dtype), ir.Shape(shape)
+        # The type is replaced and not changed, since the layers of one kind share the old one.
+        weight.type = ir.TensorType(dtype)
+        weight.shape = ir.Shape(shape)
         self.layouts[weight.name] = convert
 
-    def _value(self, operand: Operand) -> ir.Value | None:
+    def _as_value(self, operand: Operand) -> ir.Value | None:
         if operand is None or isinstance(operand, ir.Value):
             return operand
         dtype = np.int64 if isinstance(operand, list) else np.float32
@@ -85,20 +112,25 @@ def attributes_of(node: ir.Node) -> dict[str, Any]:
 
 
 def put_in_place(model: ir.Model, node: ir.Node, op: Emitter, outputs: Sequence[ir.Value]) -> None:
-    """Replace a node with those of `op`, which take their names from it."""
-    for index, new in enumerate(op.tape.nodes):
-        new.name = f"{node.name}.{index}"
-        model.opset_imports.setdefault(new.domain, 1)
-        for count, value in enumerate(new.outputs):
-            value.name = new.name + "'" * count
-    for name, function in op.functions.items():
-        if (key := (KERNEL_DOMAIN, name, "")) not in model.functions:
-            model.functions[key] = function(model.opset_imports[""])
-            model.opset_imports.setdefault("com.microsoft", 1)
+    """Replace `node` with the nodes that `op` has recorded, which are named after it.
+
+    Whatever read the node's outputs then reads `outputs`.
+    """
+    for node_index, new_node in enumerate(op.tape.nodes):
+        new_node.name = f"{node.name}.{node_index}"
+        model.opset_imports.setdefault(new_node.domain, 1)
+        for output_index, value in enumerate(new_node.outputs):
+            value.name = new_node.name + "'" * output_index
+    for name, define_function in op.functions.items():
+        identifier = (KERNEL_DOMAIN, name, "")
+        if identifier not in model.functions:
+            model.functions[identifier] = define_function(model.opset_imports[""])
+            model.opset_imports.setdefault(ONNXRUNTIME_DOMAIN, 1)
     ir.convenience.replace_nodes_and_values(
-        model.graph, node, [node], op.tape.nodes, node.outputs, outputs
+        model.graph,
+        insertion_point=node,
+        old_nodes=[node],
+        new_nodes=op.tape.nodes,
+        old_values=node.outputs,
+        new_values=outputs,
     )
-
-
-# Called with an emitter, the node's inputs and its attributes; returns the node's outputs.
-Lowering = Callable[..., tuple[ir.Value, ...]]

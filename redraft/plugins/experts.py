@@ -1,4 +1,15 @@
-"""A mixture of experts: each token goes through a few of many gated MLPs, and reads no others."""
+"""A mixture of experts: each token goes through a few of many gated MLPs, and reads no others.
+
+There are T tokens of width H, and E experts, of which each token chooses K. Four methods compute
+the mixture, each for its own kind of device. All of them return [T, H], and take:
+
+    x        [T, H]
+    chosen   [T, K], each token's experts
+    shares   [T, K], the weight of each of those in the token's result
+    first    the matrices before the activation, with a first axis for the expert
+    second   the matrices after it
+    gate     the activation
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,167 +23,247 @@ from redraft.plugins.quantized import BITS, dequantize, quantized_matmul
 
 # On other GPUs torch's grouped product reads its sizes back, which a CUDA graph cannot do.
 _GROUPED_CAPABILITIES = (9, 10)
-_LEAST_TILE = 16  # of a tensor core. Our kernel needs widths that are multiples of it
+# A tensor core's smallest tile. Our kernel needs widths that are multiples of it.
+_LEAST_TILE = 16
 
 
 class Matrices(NamedTuple):
-    """One for each expert, with their rows laid end to end."""
+    """One matrix for each expert, with their rows laid end to end."""
 
-    weight: Tensor  # or the codes
+    weight: Tensor  # the codes, if it is quantized
     scales: Tensor | None = None
     bias: Tensor | None = None
-    precision: str = ""
+    precision: str = ""  # empty unless it is quantized
 
     def split(self, experts: int) -> "Matrices":
-        """With a first axis for the expert."""
-        weight, scales, bias = (x if x is None else x.unflatten(0, (experts, -1)) for x in self[:3])
-        assert weight is not None
-        return Matrices(weight, scales, bias, self.precision)
+        """The same matrices, with a first axis for the expert."""
+        axes = (experts, -1)
+        return Matrices(
+            weight=self.weight.unflatten(0, axes),
+            scales=None if self.scales is None else self.scales.unflatten(0, axes),
+            bias=None if self.bias is None else self.bias.unflatten(0, axes),
+            precision=self.precision,
+        )
+
+    @property
+    def columns(self) -> int:
+        """The number of inputs. A byte of 4-bit codes holds two of them."""
+        if self.precision:
+            return self.weight.shape[-1] * 8 // BITS[self.precision]
+        return self.weight.shape[-1]
 
 
 class Gate(NamedTuple):
-    """The activation: gate * sigmoid(alpha * gate) * (up + beta), of values within any limit."""
+    """The activation, gate * sigmoid(alpha * gate) * (up + beta). By default it is SwiGLU."""
 
     alpha: float = 1.0
     beta: float = 0.0
-    limit: float = 0.0
+    limit: float = 0.0  # at which `gate` and `up` are clamped first; 0 for none
 
-    def __call__(self, both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, dim=-1)
+    def __call__(self, gate_and_up: Tensor) -> Tensor:
+        gate, up = gate_and_up.chunk(2, dim=-1)
         if self.limit:
-            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+            gate = gate.clamp(max=self.limit)
+            up = up.clamp(-self.limit, self.limit)
         return gate * (self.alpha * gate).sigmoid() * (up + self.beta)
 
 
 def mix_experts(
     x: Tensor,  # [T, H]
     logits: Tensor,  # [T, E], the router's
-    first: Matrices,  # for each expert the gate's rows, and then as many more
-    second: Matrices,
+    first: Matrices,  # for each expert, the gate projection's rows and then the up projection's
+    second: Matrices,  # the down projections
     active: int,
     gate: Gate,
 ) -> Tensor:
     """The sum over each token's `active` best experts, weighted by the softmax of their logits."""
-    experts = logits.shape[1]
     if exporting():
-        columns = (first.weight.shape[1], second.weight.shape[1])
-        width, size = (count * 8 // BITS.get(first.precision, 8) for count in columns)
-        sizes = {"experts": experts, "active": active, "width": width, "size": size}
+        weights = [
+            first.weight,
+            first.scales,
+            first.bias,
+            second.weight,
+            second.scales,
+            second.bias,
+        ]
+        inputs = [x, logits] + [weight for weight in weights if weight is not None]
         return torch.onnx.ops.symbolic(
             "redraft::Experts",
-            (x, logits, *(t for each in (first, second) for t in each[:3] if t is not None)),
-            {**sizes, **gate._asdict(), "precision": first.precision or "none"},
+            inputs,
+            {
+                "experts": logits.shape[1],
+                "active": active,
+                "width": first.columns,
+                "size": second.columns,
+                **gate._asdict(),
+                "precision": first.precision or "none",
+            },
             dtype=x.dtype,
             shape=x.shape,
             version=1,
         )
-    return _mix(x, logits, *first[:3], *second[:3], first.precision, active, list(gate))
+    return _mix_experts_op(
+        x,
+        logits,
+        first_weight=first.weight,
+        first_scales=first.scales,
+        first_bias=first.bias,
+        second_weight=second.weight,
+        second_scales=second.scales,
+        second_bias=second.bias,
+        precision=first.precision,
+        active=active,
+        gate_fields=list(gate),
+    )
 
 
-# An op of its own, so that torch.compile leaves the choice of method to each call.
+# This is a custom op so that torch.compile leaves the choice of method to each call. A custom op
+# takes no records, so they are passed field by field.
 @torch.library.custom_op("redraft::mix_experts", mutates_args=())
-def _mix(
+def _mix_experts_op(
     x: Tensor,
     logits: Tensor,
-    first: Tensor,
+    first_weight: Tensor,
     first_scales: Tensor | None,
     first_bias: Tensor | None,
-    second: Tensor,
+    second_weight: Tensor,
     second_scales: Tensor | None,
     second_bias: Tensor | None,
     precision: str,
     active: int,
-    gate: list[float],
+    gate_fields: list[float],
 ) -> Tensor:
     if not len(x):
         return torch.empty_like(x)
-    best, chosen = logits.float().topk(active)
-    pair = ((first, first_scales, first_bias), (second, second_scales, second_bias))
-    one, two = (Matrices(*parts, precision).split(logits.shape[1]) for parts in pair)
-    return _method(x, two)(x, chosen, best.softmax(-1).to(x.dtype), one, two, Gate(*gate))
+    experts = logits.shape[1]
+    best_logits, chosen = logits.float().topk(active)
+    shares = best_logits.softmax(-1).to(x.dtype)
+    first = Matrices(first_weight, first_scales, first_bias, precision).split(experts)
+    second = Matrices(second_weight, second_scales, second_bias, precision).split(experts)
+    method = _choose_method(x, second)
+    return method(x, chosen, shares, first, second, Gate(*gate_fields))
 
 
-@_mix.register_fake
-def _mixed_shape(x: Tensor, *others: object) -> Tensor:
+@_mix_experts_op.register_fake
+def _mix_experts_shape(x: Tensor, *others: object) -> Tensor:
     return torch.empty_like(x)
 
 
-def _method(x: Tensor, second: Matrices) -> Callable[..., Tensor]:
-    is_native = x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in _GROUPED_CAPABILITIES
-    if is_native and x.dtype == torch.bfloat16 and not second.precision:
+def _choose_method(x: Tensor, second: Matrices) -> Callable[..., Tensor]:
+    is_plain_bf16 = x.dtype == torch.bfloat16 and not second.precision
+    if is_plain_bf16 and _has_grouped_product(x):
         return grouped
-    if triton.has_kernels(x) and not any(size % _LEAST_TILE for size in second.weight.shape[1:]):
+    fits_tiles = all(size % _LEAST_TILE == 0 for size in second.weight.shape[1:])
+    if triton.has_kernels(x) and fits_tiles:
         return fused
     return gathered if x.is_cuda else one_by_one
 
 
-def one_by_one(
-    x: Tensor, chosen: Tensor, weights: Tensor, first: Matrices, second: Matrices, gate: Gate
-) -> Tensor:
-    """On a CPU, where sizes may depend on data."""
+def _has_grouped_product(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.get_device_capability(x.device)[0] in _GROUPED_CAPABILITIES
 
-    def apply(own: Matrices, expert: int, x: Tensor) -> Tensor:
-        if own.scales is None:
-            product = F.linear(x, own.weight[expert])
+
+def one_by_one(
+    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
+) -> Tensor:
+    """Run each chosen expert on its own tokens. It is for a CPU, where sizes may depend on data."""
+
+    def multiply(x: Tensor, matrices: Matrices, expert: int) -> Tensor:
+        weight = matrices.weight[expert]
+        if matrices.scales is None:
+            product = F.linear(x, weight)
         else:
-            product = quantized_matmul(x, own.weight[expert], own.scales[expert], own.precision)
-        return product if own.bias is None else product + own.bias[expert]
+            product = quantized_matmul(x, weight, matrices.scales[expert], matrices.precision)
+        return product if matrices.bias is None else product + matrices.bias[expert]
 
     total = torch.zeros_like(x)
     for expert in chosen.unique().tolist():
-        tokens, ranks = torch.where(chosen == expert)
-        result = apply(second, expert, gate(apply(first, expert, x[tokens])))
-        total.index_add_(0, tokens, result * weights[tokens, ranks, None])
+        tokens, choices = torch.where(chosen == expert)
+        middle = gate(multiply(x[tokens], first, expert))
+        result = multiply(middle, second, expert)
+        total.index_add_(0, tokens, result * shares[tokens, choices, None])
     return total
 
 
 def grouped(
-    x: Tensor, chosen: Tensor, weights: Tensor, first: Matrices, second: Matrices, gate: Gate
+    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
 ) -> Tensor:
-    """torch's own product of groups, over the pairs of token and expert in the experts' order."""
-    experts, order, ends = _by_expert(chosen, len(first.weight))
+    """Use torch's grouped product, in which each expert's tokens are one group."""
+    tokens, active = chosen.shape
+    pairs = _sort_by_expert(chosen, experts=len(first.weight))
 
-    def apply(own: Matrices, x: Tensor) -> Tensor:
-        product = F.grouped_mm(x, own.weight.mT, offs=ends)
-        return product if own.bias is None else product + own.bias[experts]
+    def multiply(x: Tensor, matrices: Matrices) -> Tensor:
+        product = F.grouped_mm(x, matrices.weight.mT, offs=pairs.ends)
+        return product if matrices.bias is None else product + matrices.bias[pairs.experts]
 
-    results = apply(second, gate(apply(first, x[order // chosen.shape[1]])))
-    by_token = torch.empty_like(results).index_copy_(0, order, results).view(*chosen.shape, -1)
-    return (by_token * weights[:, :, None]).sum(1)
+    middle = gate(multiply(x[pairs.order // active], first))
+    by_expert = multiply(middle, second)
+    by_token = torch.empty_like(by_expert).index_copy_(0, pairs.order, by_expert)
+    return (by_token.view(tokens, active, -1) * shares[:, :, None]).sum(1)
 
 
 def fused(
-    x: Tensor, chosen: Tensor, weights: Tensor, first: Matrices, second: Matrices, gate: Gate
+    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
 ) -> Tensor:
-    """Our Triton kernel, which dequantizes the woken experts as it reads them."""
-    from redraft.plugins.triton.experts import multiply
+    """Use our Triton kernel, which dequantizes the chosen experts as it reads them."""
+    from redraft.plugins.triton import experts as triton_experts
 
-    _, order, ends = _by_expert(chosen, len(first.weight))
-    results = multiply(gate(multiply(x, order, ends, *first)), order, ends, *second)
-    return (results.view(*chosen.shape, -1) * weights[:, :, None]).sum(1)
+    tokens, active = chosen.shape
+    pairs = _sort_by_expert(chosen, experts=len(first.weight))
 
+    def multiply(x: Tensor, matrices: Matrices) -> Tensor:
+        return triton_experts.multiply(
+            x,
+            order=pairs.order,
+            ends=pairs.ends,
+            weight=matrices.weight,
+            scales=matrices.scales,
+            bias=matrices.bias,
+            precision=matrices.precision,
+        )
 
-def _by_expert(chosen: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The pairs of token and expert, sorted: their experts, their indices, and each run's end."""
-    experts, order = chosen.flatten().sort()
-    every = torch.arange(count, device=chosen.device)
-    return experts, order, torch.searchsorted(experts, every, right=True, out_int32=True)
+    middle = gate(multiply(x, first))
+    by_token = multiply(middle, second)
+    return (by_token.view(tokens, active, -1) * shares[:, :, None]).sum(1)
 
 
 def gathered(
-    x: Tensor, chosen: Tensor, weights: Tensor, first: Matrices, second: Matrices, gate: Gate
+    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
 ) -> Tensor:
-    """Without Triton: copy as many experts as the tokens could wake, and run each on them all."""
-    shares = x.new_zeros(len(x), len(first.weight)).scatter_(1, chosen, weights)
-    woken = shares.amax(0).topk(min(chosen.numel(), len(first.weight))).indices
-    shares = shares.T[woken, :, None]
+    """Copy as many experts as the tokens could have chosen, and run each on all the tokens.
 
-    def apply(own: Matrices, x: Tensor) -> Tensor:
-        weight = own.weight[woken]
-        if own.scales is not None:
-            rows = dequantize(weight.flatten(0, 1), own.scales[woken].flatten(0, 1), own.precision)
+    It is for a GPU without Triton. No shape depends on data, so a CUDA graph can hold it.
+    """
+    experts = len(first.weight)
+    all_shares = x.new_zeros(len(x), experts).scatter_(1, chosen, shares)  # [T, E]
+    copied = all_shares.amax(0).topk(min(chosen.numel(), experts)).indices
+    copied_shares = all_shares.T[copied, :, None]  # [copied experts, T, 1]
+
+    def multiply(x: Tensor, matrices: Matrices) -> Tensor:
+        weight = matrices.weight[copied]
+        if matrices.scales is not None:
+            scales = matrices.scales[copied]
+            rows = dequantize(weight.flatten(0, 1), scales.flatten(0, 1), matrices.precision)
             weight = rows.unflatten(0, weight.shape[:2])
-        return x @ weight.mT if own.bias is None else x @ weight.mT + own.bias[woken, None]
+        product = x @ weight.mT
+        return product if matrices.bias is None else product + matrices.bias[copied, None]
 
-    # An expert may overflow on a token that is not its own.
-    return torch.where(shares > 0, apply(second, gate(apply(first, x))) * shares, 0).sum(0)
+    middle = gate(multiply(x, first))
+    results = multiply(middle, second)
+    # An expert may overflow on a token that did not choose it, so a share of zero is not enough.
+    return torch.where(copied_shares > 0, results * copied_shares, 0).sum(0)
+
+
+class _SortedPairs(NamedTuple):
+    """The T * K pairs of a token and one of its experts, sorted by expert."""
+
+    experts: Tensor  # [T * K]
+    order: Tensor  # [T * K], each pair's index in the flattened `chosen`
+    ends: Tensor  # [E], where each expert's pairs end
+
+
+def _sort_by_expert(chosen: Tensor, experts: int) -> _SortedPairs:
+    sorted_experts, order = chosen.flatten().sort()
+    expert_ids = torch.arange(experts, device=chosen.device)
+    ends = torch.searchsorted(sorted_experts, expert_ids, right=True, out_int32=True)
+    return _SortedPairs(sorted_experts, order, ends)

@@ -11,56 +11,66 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.plugins import exporting, triton
-from redraft.plugins.attention import attend_to, store_nodes
+from redraft.plugins.attention import attend, cached_attention, uses_triton
 from redraft.plugins.context import Context
 
 SCALES = 4  # for each head
-# Eight exponents to a doubling, from 2^-20 to nearly 2^12. The Triton kernel has the same.
-_LOG_STEP, _LOG_MIDDLE, _LEAST_SCALE = math.log(2) / 8, -4 * math.log(2), 2.0**-19
+# The exponent e stands for the scale 2^(e / 8 - 4), from 2^-20 to nearly 2^12. The Triton kernel
+# has the same formula.
+_LOG_STEP = math.log(2) / 8
+_LOG_MIDDLE = -4 * math.log(2)
+_LEAST_SCALE = 2.0**-19
 
 
 def encode(x: Tensor) -> Tensor:
-    """[..., head size] -> int8 [..., head size + SCALES]."""
-    parts = _in_parts(x.float())
-    least = (parts.abs().amax(-1) / 127).clamp(min=_LEAST_SCALE)
-    exponents = ((least.log() - _LOG_MIDDLE) / _LOG_STEP).ceil().clamp(max=127)
-    codes = (parts / _scales(exponents)).round().clamp(-127, 127)
+    """[..., head size] -> int8 [..., head size + SCALES]: the codes, and then the exponents."""
+    quarters = _split_into_quarters(x.float())
+    needed_scales = (quarters.abs().amax(-1) / 127).clamp(min=_LEAST_SCALE)
+    exponents = ((needed_scales.log() - _LOG_MIDDLE) / _LOG_STEP).ceil().clamp(max=127)
+    codes = (quarters / _scales(exponents)).round().clamp(-127, 127)
     return torch.cat([codes.flatten(-2), exponents], dim=-1).to(torch.int8)
 
 
 def decode(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `encode`, up to rounding."""
     codes, exponents = stored.float().split([stored.shape[-1] - SCALES, SCALES], dim=-1)
-    return (_in_parts(codes) * _scales(exponents)).flatten(-2).to(dtype)
+    return (_split_into_quarters(codes) * _scales(exponents)).flatten(-2).to(dtype)
 
 
 def int8_attention(
-    query: Tensor,
-    new: Tensor,
-    pool: Tensor,
+    query: Tensor,  # [B, heads, N, head size]
+    new: Tensor,  # [B, 2 * key-value heads, N, head size], the nodes' keys and then their values
+    pool: Tensor,  # [1, 2 * key-value heads, slots, head size + SCALES]
     context: Context,
     soft_cap: float | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """As `cached_attention`, but it returns the nodes' codes in the place of the cache."""
+    """Return the attended values, shaped as `query`, and the encoded form of `new`."""
     assert context.slots is not None
-    (_, heads, length, size), device, codes = pool.shape, pool.device, encode(new)
-    if not exporting() and triton.has_kernels(query) and context.mask.dtype == torch.bool:
-        from redraft.plugins.triton.attention import attend as kernel
+    codes = encode(new)
+    if uses_triton(query, context):  # the kernel decodes the pool as it reads it
+        attended, _ = cached_attention(query, codes, pool, context, soft_cap, sinks)
+        return attended, codes
 
-        return kernel(query, store_nodes(codes, pool, context), context, soft_cap, sinks), codes
-    slots = context.slots[:, None] + torch.arange(heads, device=device)[:, None] * length
-    live = decode(F.embedding(slots, pool.reshape(-1, size)), new.dtype)
+    _, heads, capacity, stored_size = pool.shape
+    slots = context.slots[:, None]
+    head_starts = torch.arange(heads, device=pool.device)[:, None] * capacity
+    live = decode(F.embedding(slots + head_starts, pool.reshape(-1, stored_size)), new.dtype)
+
     # A node sees the others as they will be stored, or the text would depend on the tree.
-    positions = context.lengths[:, None] + torch.arange(new.shape[2], device=device)
-    live = live.scatter(2, positions[:, None, :, None].expand(new.shape), decode(codes, new.dtype))
-    keys, values = live.split([heads // 2] * 2, dim=1)
-    return attend_to(query, keys, values, context.mask, soft_cap, sinks), codes
+    positions = context.lengths[:, None] + torch.arange(new.shape[2], device=pool.device)
+    positions = positions[:, None, :, None].expand(new.shape)
+    live = live.scatter(2, positions, decode(codes, new.dtype))
+
+    keys, values = live.split([heads // 2, heads // 2], dim=1)
+    attended = attend(query, keys, values, mask=context.mask, soft_cap=soft_cap, sinks=sinks)
+    return attended, codes
 
 
-def _in_parts(x: Tensor) -> Tensor:
+def _split_into_quarters(x: Tensor) -> Tensor:
     return x.reshape(*x.shape[:-1], SCALES, x.shape[-1] // SCALES)
 
 
 def _scales(exponents: Tensor) -> Tensor:
+    """[..., SCALES] -> [..., SCALES, 1]: the scale that each exponent stands for."""
     return (exponents * _LOG_STEP + _LOG_MIDDLE).exp()[..., None]

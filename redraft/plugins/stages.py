@@ -11,6 +11,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 def stage(name: Stage) -> AbstractContextManager[object]:
+    """Label the ops of a `with` block, for the exported graph or for torch's profiler."""
     if torch.compiler.is_dynamo_compiling():
         return nullcontext()
     if torch.compiler.is_exporting():

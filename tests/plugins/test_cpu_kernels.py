@@ -13,7 +13,7 @@ from redraft import SamplingParams
 from redraft.format.manifest import Manifest
 from redraft.format.sizes import memory_needed
 from redraft.plugins import KERNEL_DOMAIN
-from redraft.plugins.attention import attend
+from redraft.plugins.attention import attend_to_cache
 from redraft.plugins.cpu import library, matmul
 from redraft.plugins.emitter import Emitter
 from redraft.runtime.worker.executors import onnxruntime as executor
@@ -99,7 +99,7 @@ def test_attention_matches_the_reference(kernels, paged):
         query[:, 0] *= 40  # so that some weights underflow
         given = zip(types, (query, cache, context.mask, context.slots), strict=False)
         found = run(**{name: x.cpu() for name, x in given})
-        expected = attend(query.double(), cache.double(), context).float().cpu()
+        expected = attend_to_cache(query.double(), cache.double(), context).float().cpu()
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(found[:, 1:], expected[:, 1:], atol=2e-6, rtol=0)
 
@@ -119,9 +119,18 @@ def test_16_bit_weights_stay_so_and_run_with_or_without_a_compiler(dtype, tmp_pa
     check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_so_do_16_bit_experts(dtype, tmp_path, monkeypatch):
-    drafting = {"drafter": "self", "skip": "mlp.1"}  # whose drafts give those experts no rows
+@pytest.mark.parametrize(
+    ("dtype", "drafting"),
+    [
+        pytest.param(torch.bfloat16, {}, id="bf16"),
+        pytest.param(torch.float16, {}, id="fp16"),
+        # Its drafts give the 16-bit experts no rows.
+        pytest.param(
+            torch.bfloat16, {"drafter": "self", "skip": "mlp.1"}, id="self", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_so_do_16_bit_experts(dtype, drafting, tmp_path, monkeypatch):
     sizes = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 44}
     model = families.random_model("mixtral", **sizes).requires_grad_(False)
     for name, weight in model.named_parameters():

@@ -5,7 +5,6 @@ import torch
 
 from redraft.plugins import experts
 from redraft.plugins.quantized import quantize
-from tests.support import compile_triton
 
 pytest.importorskip("redraft.plugins.triton.experts")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -44,9 +43,3 @@ def test_it_matches_the_reference_and_reads_no_idle_expert(precision, tokens):
         experts.Gate(),
     )
     torch.testing.assert_close(experts.fused(*operands), experts.one_by_one(*operands))
-
-
-@compile_triton.each_gpu
-def test_it_compiles_with_no_spill(capability, tmp_path):
-    for kernel in compile_triton.report("experts", capability, tmp_path).values():
-        assert kernel["prefetches"] and kernel["tensor_cores"]

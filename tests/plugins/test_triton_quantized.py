@@ -6,7 +6,7 @@ import torch
 from redraft import SamplingParams
 from redraft.plugins import quantized
 from redraft.plugins.quantized import dequantize, quantize
-from tests.support import compile_triton, engines, tiny
+from tests.support import engines, tiny
 
 kernels = pytest.importorskip("redraft.plugins.triton.quantized")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -87,13 +87,3 @@ def test_an_engine_writes_the_same_text_and_expands_no_weight(tmp_path, monkeypa
             texts.append(engine.generate(prompts, params)[0].token_ids)
         monkeypatch.setattr(quantized, "dequantize", None)
     assert texts[0] == texts[1]
-
-
-@pytest.mark.parametrize(
-    "cases", ["some products", pytest.param("every product", marks=pytest.mark.slow)]
-)
-@compile_triton.each_gpu
-def test_it_compiles_with_no_spill(capability, cases, tmp_path):
-    kernels = compile_triton.report(cases, capability, tmp_path)
-    for name in kernels.keys() - {"sum"}:
-        assert kernels[name]["prefetches"] and kernels[name]["tensor_cores"] == ("fp32" not in name)

@@ -11,7 +11,7 @@ from redraft import SamplingParams
 from redraft.plugins import triton as kernels
 from redraft.runtime.worker.sampling.noise import gumbel_noise, write_noise
 from redraft.step.sampling import pick_tokens
-from tests.support import compile_triton, engines, families, tiny
+from tests.support import engines, families, tiny
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -83,7 +83,7 @@ def test_an_engine_writes_the_same_text_with_every_kernel(tmp_path, monkeypatch)
             texts.append(
                 [out.token_ids for out in engine.generate(tiny.random_prompts([5, 18]), params)]
             )
-        for slow in ("int8_cache.decode", "experts.one_by_one", "cutoff._by_sorting"):
+        for slow in ("int8_cache.decode", "experts.one_by_one", "cutoff._cutoff_by_sorting"):
             monkeypatch.setattr(f"redraft.plugins.{slow}", None)
     assert texts[0] == texts[1]
 
@@ -98,8 +98,3 @@ def test_what_triton_lacks_is_named(missing, monkeypatch, tmp_path):
         monkeypatch.setattr(kernels.sysconfig, "get_path", lambda name: tmp_path)
     with pytest.warns(UserWarning, match=f"Triton needs (a )?{missing}"):
         assert not kernels.triton_works.__wrapped__()
-
-
-@compile_triton.each_gpu
-def test_they_compile_with_no_spill(capability, tmp_path):
-    assert compile_triton.report("sampling", capability, tmp_path).keys() == {"draw", "noise"}

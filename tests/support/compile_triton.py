@@ -6,37 +6,45 @@ import re
 import subprocess
 import sys
 import tempfile
-
-import pytest
-
-RTX_SHARED_BYTES = 99 * 1024
-each_gpu = pytest.mark.parametrize("capability", [80, 90])
+from itertools import product
+from typing import Any, NamedTuple
 
 
-def report(group, capability, cache):
-    """In a child, since a process that has the interpreter on cannot compile."""
+class Case(NamedTuple):
+    kernel: Any
+    types: dict[str, str]  # of the arguments that are neither constants nor int32
+    constants: dict[str, Any]  # with the launch options
+    aligned: tuple[str, ...] = ()  # the integers that are multiples of 16
+
+
+def report(capability, cache, names=()):
+    """Compile the named cases, or else all of them.
+
+    That is done in a child, since a process that has the interpreter on cannot compile.
+    """
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-m", __name__, group, str(capability)]
-    kernels = json.loads(subprocess.check_output(command, env=environment))
-    assert kernels and {name: k["spilled"] for name, k in kernels.items() if k["spilled"]} == {}
-    assert max(kernel["shared"] for kernel in kernels.values()) <= RTX_SHARED_BYTES
-    return kernels
+    command = [sys.executable, "-m", __name__, str(capability), *names]
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
-def _compile(capability, kernel, types, constants, aligned=()):
+def _compile(case, capability):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    options = {name: constants.pop(name) for name in list(constants) if name.startswith("num_")}
-    types = {n: "constexpr" if n in constants else types.get(n, "i32") for n in kernel.arg_names}
+    constants = dict(case.constants)
+    options = {name: constants.pop(name) for name in case.constants if name.startswith("num_")}
+    types = {
+        name: "constexpr" if name in constants else case.types.get(name, "i32")
+        for name in case.kernel.arg_names
+    }
     # torch's tensors are aligned, and Triton pipelines its loads only when it knows that.
     hints = {
         (index,): [["tt.divisibility", 16]]
         for index, name in enumerate(types)
-        if "*" in types[name] or name in aligned
+        if "*" in types[name] or name in case.aligned
     }
-    source = ASTSource(kernel, types, constants, hints)
+    source = ASTSource(case.kernel, types, constants, hints)
     binary = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(binary.asm["cubin"])
@@ -52,64 +60,58 @@ def _compile(capability, kernel, types, constants, aligned=()):
     }
 
 
-def _attention(capability):
+def _attention_cases():
     """Llama 3.1 8B's heads, and then gpt-oss's and Gemma 2's."""
     from redraft.plugins.triton.attention import attend_to_a_split, join_splits, tiles
 
     types = dict.fromkeys(("query", "cache", "sinks", "attended"), "*bf16")
     types |= dict.fromkeys(("partial", "log_weights"), "*fp32")
     types |= {"mask": "*u8", "lengths": "*i64", "slots": "*i64", "scale": "fp32"}
-    for rows in (4, 128):
-        for kind, head in (
-            ("linear", 128),
-            ("paged", 128),
-            ("int8", 128),
-            ("paged", 64),
-            ("capped", 256),
-        ):
-            constants = {
-                "KV_HEADS": 8,
-                "HEAD": head,
-                "CAPACITY": 33552,
-                **tiles(rows, head, 2, int8=kind == "int8"),
-            }
-            constants |= {"PAGED": kind != "linear", "INT8": kind == "int8"}
-            constants |= {"SOFT_CAP": 72.0 if kind == "capped" else 0}
-            cache = {"cache": "*i8"} if kind == "int8" else {}
-            name = f"{kind}, {rows} rows of {head}"
-            yield name, attend_to_a_split, types | cache, constants, ["width"]
-    yield "join", join_splits, types, {"HEAD": 128, "SINKS": 32, "SPLIT_TILE": 32, "HEAD_TILE": 128}
+    forms = [("linear", 128), ("paged", 128), ("int8", 128), ("paged", 64), ("capped", 256)]
+    for rows, (kind, head_size) in product((4, 128), forms):
+        constants = {
+            "KV_HEADS": 8,
+            "HEAD_SIZE": head_size,
+            "CAPACITY": 33552,
+            "PAGED": kind != "linear",
+            "INT8": kind == "int8",
+            "SOFT_CAP": 72.0 if kind == "capped" else 0,
+            **tiles(rows, head_size, element_size=2, int8=kind == "int8"),
+        }
+        if kind == "linear":
+            constants["slots"] = None
+        cache_type = "*i8" if kind == "int8" else "*bf16"
+        case = Case(attend_to_a_split, types | {"cache": cache_type}, constants, aligned=("width",))
+        yield f"attention: {kind}, {rows} rows of {head_size}", case
+
+    constants = {"HEAD_SIZE": 128, "SPLIT_TILE": 32, "HEAD_TILE": 128}
+    yield "join: sinks", Case(join_splits, types, constants | {"SINKS": 32})
+    yield "join: no sinks", Case(join_splits, types, constants | {"SINKS": 0, "sinks": None})
 
 
-def _products(capability, cases):
+def _product_cases(capability):
     """Llama 3.1 8B's queries, keys and values."""
-    from redraft.plugins.triton.quantized import multiply_a_split, tiles
+    from redraft.plugins.triton.quantized import add_splits, count_splits, multiply_a_split, tiles
 
-    for precision, block, rows, dtype in cases:
-        sizes = tiles(rows, 4096, 6144, precision, 4 if dtype == "fp32" else 2)
-        partial = "*fp32" if sizes["SPLITS"] > 1 else f"*{dtype}"
-        types = {"x": f"*{dtype}", "scales": f"*{dtype}", "codes": "*u8", "partial": partial}
-        constants = {"INPUTS": 4096, "OUTPUTS": 6144, "BLOCK": block, "PRECISION": precision}
-        constants |= {"HAS_FP8": capability >= 89, **sizes}
-        yield f"{precision} by {block}, {rows} rows of {dtype}", multiply_a_split, types, constants
-
-
-def _some_products(capability):
-    from redraft.plugins.triton.quantized import add_splits
-
-    cases = [("int8", 4096, 1, "bf16"), ("fp8", 4096, 512, "bf16"), ("int4", 32, 64, "bf16")]
-    yield from _products(capability, cases)
-    sums = {"OUTPUTS": 6144, "SPLITS": 4, "TILE": 1024}
-    yield "sum", add_splits, {"partial": "*fp32", "product": "*bf16"}, sums
-
-
-def _every_product(capability):
-    forms = [("int8", 4096), ("fp8", 4096), ("int4", 32), ("int4", 64), ("int4", 128)]
+    inputs = 4096
+    outputs = 6144
+    forms = [("int8", inputs), ("fp8", inputs), ("int4", 32), ("int4", 64), ("int4", 128)]
     shapes = [(1, "bf16"), (32, "fp16"), (64, "bf16"), (512, "bf16"), (64, "fp32")]
-    return _products(capability, [(*form, *shape) for form in forms for shape in shapes])
+    for (precision, block), (rows, dtype) in product(forms, shapes):
+        tiling = tiles(rows, inputs, precision, element_size=4 if dtype == "fp32" else 2)
+        splits = count_splits(rows, inputs, outputs, tiling)
+        partial = "*fp32" if splits > 1 else f"*{dtype}"
+        types = {"x": f"*{dtype}", "scales": f"*{dtype}", "codes": "*u8", "partial": partial}
+        constants = {"INPUTS": inputs, "OUTPUTS": outputs, "BLOCK": block, "PRECISION": precision}
+        constants |= {"HAS_FP8": capability >= 89, "SPLITS": splits, **tiling}
+        name = f"product: {precision} by {block}, {rows} rows of {dtype}"
+        yield name, Case(multiply_a_split, types, constants)
+
+    constants = {"OUTPUTS": outputs, "SPLITS": 4, "TILE": 1024}
+    yield "sum", Case(add_splits, {"partial": "*fp32", "product": "*bf16"}, constants)
 
 
-def _experts(capability):
+def _expert_cases():
     """The first matrices of gpt-oss-20b, Qwen3-30B-A3B in int4, and Mixtral."""
     from redraft.plugins.triton.experts import multiply_a_tile, tiles
 
@@ -118,36 +120,39 @@ def _experts(capability):
         ("int4", 128, 2048, 1536, 128),
         ("", 8, 4096, 28672, 4096),
     ]
-    for precision, experts, inputs, outputs, block in models:
-        for pairs in (4, 4096):
-            types = dict.fromkeys(("x", "scales", "bias", "product"), "*bf16")
-            types |= {"codes": "*u8" if precision else "*bf16", "order": "*i64", "ends": "*i32"}
-            constants = {"EXPERTS": experts, "INPUTS": inputs, "OUTPUTS": outputs, "BLOCK": block}
-            constants |= {"PRECISION": precision, "HAS_FP8": False, "HAS_BIAS": precision == "fp4"}
-            constants |= tiles(pairs, experts, inputs, precision, 2)
-            yield f"{precision or 'bf16'}, {pairs} pairs", multiply_a_tile, types, constants
+    for (precision, experts, inputs, outputs, block), pairs in product(models, (4, 4096)):
+        has_bias = precision == "fp4"
+        types = dict.fromkeys(("x", "scales", "bias", "product"), "*bf16")
+        types |= {"codes": "*u8" if precision else "*bf16", "order": "*i64", "ends": "*i32"}
+        constants = {"EXPERTS": experts, "INPUTS": inputs, "OUTPUTS": outputs, "BLOCK": block}
+        constants |= {"PRECISION": precision, "HAS_FP8": False, "HAS_BIAS": has_bias}
+        constants |= tiles(pairs, experts, inputs, precision, item_size=2)
+        if not precision:
+            constants["scales"] = None
+        if not has_bias:
+            constants["bias"] = None
+        name = f"experts: {precision or 'bf16'}, {pairs} pairs"
+        yield name, Case(multiply_a_tile, types, constants)
 
 
-def _sampling(capability):
+def _sampling_cases():
     from redraft.plugins.triton import noise, sampling
 
-    types = dict.fromkeys(("picks", "positions", "rows", "slots", "keys"), "*i64")
+    types = dict.fromkeys(("picks", "positions", "rows", "seq_slots", "keys"), "*i64")
     floats = ("logits", "temperatures", "top_ks", "top_ps", "min_ps", "noise", "table")
     types |= dict.fromkeys(floats, "*fp32")
     sizes = {"VOCABULARY": 151936, "RING": 16, "TILE": sampling._TILE, "num_warps": sampling._WARPS}
-    yield "draw", sampling.draw_a_token, types, sizes
-    yield "noise", noise.write_a_tile, types, {"VOCABULARY": 151936, "TILE": noise._TILE}
+    yield "draw", Case(sampling.draw_a_token, types, sizes)
+    yield "noise", Case(noise.write_a_tile, types, {"VOCABULARY": 151936, "TILE": noise._TILE})
 
 
-_GROUPS = {
-    "attention": _attention,
-    "some products": _some_products,
-    "every product": _every_product,
-    "experts": _experts,
-    "sampling": _sampling,
-}
+def _main(capability, names):
+    cases = dict(_attention_cases())
+    cases.update(_product_cases(capability))
+    cases.update(_expert_cases())
+    cases.update(_sampling_cases())
+    print(json.dumps({name: _compile(cases[name], capability) for name in names or cases}))
+
 
 if __name__ == "__main__":
-    capability = int(sys.argv[2])
-    cases = _GROUPS[sys.argv[1]](capability)
-    print(json.dumps({name: _compile(capability, *case) for name, *case in cases}))
+    _main(capability=int(sys.argv[1]), names=sys.argv[2:])

@@ -1,1 +1,1 @@
-"""The plugin ops as each back end's own ONNX nodes."""
+"""The lowerings: each plugin op, written in the ONNX nodes that suit a back end."""

@@ -1,4 +1,8 @@
-"""Attention in ONNX: the parts that the back ends share."""
+"""Attention in ONNX: the parts that the back ends share.
+
+There are B requests with N nodes each, and the mask covers their first S positions. A cache is
+[rows, heads, capacity, head size]. A paged cache, or pool, has one row for all the requests.
+"""
 
 from typing import NamedTuple
 
@@ -7,89 +11,131 @@ import onnx_ir as ir
 from redraft.plugins.emitter import Emitter
 
 
-class Sizes(NamedTuple):
+class AttentionSizes(NamedTuple):
+    """The attributes of an attention node."""
+
     heads: int
     kv_heads: int
     head_size: int
     soft_cap: float = 0.0  # of the scores; 0 for none
 
+    @property
+    def group_size(self) -> int:
+        """The number of query heads that share one key-value head."""
+        return self.heads // self.kv_heads
 
-class Operands(NamedTuple):
+
+class AttentionOperands(NamedTuple):
     query: ir.Value  # [B, heads, N, head size]
     keys: ir.Value  # [B, key-value heads, S, head size]
     values: ir.Value
-    mask: ir.Value  # as in a Context
-    sinks: ir.Value | None = None  # [heads]
+    mask: ir.Value  # booleans [B, 1, N, S], or a bias [B, heads, N, S] to add to the scores
+    sinks: ir.Value | None = None  # [heads]: a score that takes part in the softmax, with no value
 
     @property
     def mask_is_bias(self) -> bool:
         return self.mask.dtype != ir.DataType.BOOL
 
 
+class CacheShape(NamedTuple):
+    """The sizes of a cache that are fixed. Its number of rows may not be."""
+
+    heads: int
+    capacity: int
+    head_size: int
+
+
+def cache_shape(cache: ir.Value) -> CacheShape:
+    """A size that is not fixed is given as -1."""
+    assert cache.shape is not None
+    return CacheShape(*(size if isinstance(size, int) else -1 for size in cache.shape[1:]))
+
+
 def gather_heads(op: Emitter, cache: ir.Value, slots: ir.Value, heads: range) -> ir.Value:
-    """[B, heads, S, head size]. `slots` [B, S] is where head 0 lies, in the flattened cache."""
-    _, _, capacity, head_size = fixed_sizes(cache)
-    offsets = op("Unsqueeze", [head * capacity for head in heads], [1])
-    places = op("Add", op("Unsqueeze", slots, [1]), offsets)
-    return op("Gather", op("Reshape", cache, [-1, head_size]), places)
+    """Gather some of a cache's heads, giving [B, heads, S, head size].
+
+    `slots` [B, S] says where head 0 lies, in the cache flattened to [-1, head size].
+    """
+    shape = cache_shape(cache)
+    head_offsets = op("Unsqueeze", [head * shape.capacity for head in heads], [1])
+    indices = op("Add", op("Unsqueeze", slots, [1]), head_offsets)
+    return op("Gather", op("Reshape", cache, [-1, shape.head_size]), indices)
 
 
-def read_context(op: Emitter, cache: ir.Value, rows: ir.Value, slots: ir.Value) -> ir.Value:
-    """Every head at `slots` [R or 1, S] of `rows` [R]."""
-    _, heads, capacity, _ = fixed_sizes(cache)
-    row_starts = op("Unsqueeze", op("Mul", rows, [heads * capacity]), [1])
-    return gather_heads(op, cache, op("Add", row_starts, slots), range(heads))
+def row_starts(op: Emitter, cache: ir.Value, rows: ir.Value) -> ir.Value:
+    """[R] -> [R, 1]: where each of `rows` starts, in the cache flattened to [-1, head size]."""
+    shape = cache_shape(cache)
+    return op("Unsqueeze", op("Mul", rows, [shape.heads * shape.capacity]), [1])
 
 
-def append_to_rows(op: Emitter, cache: ir.Value, new: ir.Value, at: ir.Value) -> ir.Value:
-    return shaped_like(cache, op("TensorScatter", cache, new, at))
+def gather_rows(op: Emitter, cache: ir.Value, rows: ir.Value, slots: ir.Value) -> ir.Value:
+    """Gather every head at `slots` [R or 1, S] of `rows` [R], giving [R, heads, S, head size]."""
+    flat_slots = op("Add", row_starts(op, cache, rows), slots)
+    return gather_heads(op, cache, flat_slots, range(cache_shape(cache).heads))
+
+
+def append_to_rows(op: Emitter, cache: ir.Value, new: ir.Value, lengths: ir.Value) -> ir.Value:
+    """Put each row's nodes after its cached tokens, and return the updated cache."""
+    return declare_like(cache, op("TensorScatter", cache, new, lengths))
 
 
 def write_to_pool(op: Emitter, pool: ir.Value, new: ir.Value) -> ir.Value:
-    """Put the B * N nodes in the pool's first slots."""
-    _, heads, _, head_size = fixed_sizes(pool)
-    nodes = op("Reshape", op("Transpose", new, perm=[1, 0, 2, 3]), [1, heads, -1, head_size])
-    return shaped_like(pool, op("TensorScatter", pool, nodes, [0]))
+    """Put the B * N nodes in the pool's first slots, and return the updated pool."""
+    shape = cache_shape(pool)
+    nodes = merge_requests(op, new, shape.heads, shape.head_size)
+    return declare_like(pool, op("TensorScatter", pool, nodes, [0]))
+
+
+def merge_requests(op: Emitter, x: ir.Value, heads: int, head_size: int) -> ir.Value:
+    """[B, heads, N, head size] -> [1, heads, B * N, head size]."""
+    return op("Reshape", op("Transpose", x, perm=[1, 0, 2, 3]), [1, heads, -1, head_size])
 
 
 def soft_capped(op: Emitter, scores: ir.Value, cap: float) -> ir.Value:
-    return op("Mul", op("Tanh", op("Mul", scores, 1 / cap)), cap) if cap else scores
+    """cap * tanh(scores / cap), unless the cap is 0."""
+    if not cap:
+        return scores
+    return op("Mul", op("Tanh", op("Mul", scores, 1 / cap)), cap)
 
 
 def weighted_values(
-    op: Emitter, scores: ir.Value, values: ir.Value, operands: Operands, sizes: Sizes
+    op: Emitter,
+    scores: ir.Value,
+    values: ir.Value,
+    operands: AttentionOperands,
+    sizes: AttentionSizes,
 ) -> ir.Value:
-    """The end of a decomposed attention, from its masked fp32 scores, however they are grouped."""
+    """Finish a decomposed attention, giving [B, heads, N, head size] in the keys' type.
+
+    The masked `scores` and the `values` are fp32. Their heads may be grouped in any way.
+    """
     weights = op("Softmax", scores, axis=-1)
     attended = op("Reshape", op("MatMul", weights, values), [0, sizes.heads, -1, sizes.head_size])
     if operands.sinks is not None:
-        most, its_weight = (op("ReduceMax", x, [-1]) for x in (scores, weights))
-        log_total = op("Reshape", op("Sub", most, op("Log", its_weight)), [0, sizes.heads, -1, 1])
+        # Each weight is exp(score) / total, so the largest of each gives the total's logarithm.
+        largest_score = op("ReduceMax", scores, [-1])
+        largest_weight = op("ReduceMax", weights, [-1])
+        log_total = op("Sub", largest_score, op("Log", largest_weight))
+        log_total = op("Reshape", log_total, [0, sizes.heads, -1, 1])
+        # A sink takes its share of the softmax, and leaves this much to the real positions.
         sinks = op("Unsqueeze", op("Cast", operands.sinks, to=ir.DataType.FLOAT), [0, 2, 3])
-        attended = op("Mul", attended, op("Sigmoid", op("Sub", log_total, sinks)))
+        real_share = op("Sigmoid", op("Sub", log_total, sinks))
+        attended = op("Mul", attended, real_share)
     return op("CastLike", attended, operands.keys)
 
 
-def count_along(op: Emitter, x: ir.Value, axis: int) -> ir.Value:
-    """0, 1, 2 and so on, up to the size of that axis."""
-    return count_to(op, size_of(op, x, axis))
-
-
-def count_to(op: Emitter, end: ir.Value) -> ir.Value:
-    return op("Range", *(op("Squeeze", bound) for bound in ([0], end, [1])))
+def arange(op: Emitter, end: ir.Value) -> ir.Value:
+    """0, 1, 2 and so on, below `end`, which has the shape [1]."""
+    return op("Range", op("Squeeze", [0]), op("Squeeze", end), op("Squeeze", [1]))
 
 
 def size_of(op: Emitter, x: ir.Value, axis: int) -> ir.Value:
+    """The size of one axis at run time, as a tensor of shape [1]."""
     return op("Shape", x, start=axis, end=axis + 1)
 
 
-def fixed_sizes(cache: ir.Value) -> list[int]:
-    """A cache's shape, with -1 for a dynamic number of rows."""
-    assert cache.shape is not None
-    return [size if isinstance(size, int) else -1 for size in cache.shape]
-
-
-def shaped_like(source: ir.Value, value: ir.Value) -> ir.Value:
+def declare_like(source: ir.Value, value: ir.Value) -> ir.Value:
+    """Return `value`, declared to have the shape and the type of `source`."""
     value.shape = source.shape
     value.type = source.type
     return value

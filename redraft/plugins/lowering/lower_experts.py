@@ -1,25 +1,32 @@
-"""A mixture of experts in ONNX, for each back end."""
+"""A mixture of experts in ONNX, for each back end.
+
+There are T tokens and E experts. An Experts node takes x [T, width], the router's logits [T, E],
+and two projections: the gate and up projection, and the down projection. Each is a weight, its
+scales if it is quantized, and its bias if it has one, with all the experts' rows laid end to end.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.emitter import ONNXRUNTIME_DOMAIN, Emitter
 from redraft.plugins.lowering.lower_quantized import INT8_COMPUTE, onnxruntime_block
 from redraft.plugins.quantized import BITS, unpack
 
 
-class _Layer(NamedTuple):
+class _ExpertsAttributes(NamedTuple):
     experts: int
-    active: int
-    width: int
-    size: int  # of an expert's middle
+    active: int  # for each token
+    width: int  # of x
+    size: int  # of an expert's activations
+    # The activation is gate * sigmoid(alpha * gate) * (up + beta).
     alpha: float
     beta: float
-    limit: float
+    limit: float  # at which the gate and up values are clamped first; 0 for none
     precision: str
 
     @property
@@ -27,127 +34,226 @@ class _Layer(NamedTuple):
         return self.precision in BITS
 
 
-class _Matrices(NamedTuple):
-    rows: int  # of each expert's
-    columns: int
-    weight: ir.Value
+class _ExpertProjection(NamedTuple):
+    weight: ir.Value  # the codes, if it is quantized
     scales: ir.Value | None
     bias: ir.Value | None
+    rows: int  # of one expert's matrix
+    columns: int
+    parts: int  # the matrices that are stacked in those rows: 2 for gate and up, 1 for down
 
     @property
     def blocks(self) -> int:
+        """The number of scales in a row."""
+        assert self.scales is not None
         return _last_size(self.scales)
 
 
-def _last_size(value: ir.Value | None) -> int:
-    assert value is not None and value.shape is not None
+def _projections(
+    layer: _ExpertsAttributes, weights: Sequence[ir.Value]
+) -> tuple[_ExpertProjection, _ExpertProjection]:
+    """Sort the node's weights into the gate and up projection and the down projection."""
+
+    def projection(
+        inputs: Sequence[ir.Value], rows: int, columns: int, parts: int
+    ) -> _ExpertProjection:
+        remaining = iter(inputs)
+        weight = next(remaining)
+        scales = next(remaining) if layer.is_quantized else None
+        bias = next(remaining, None)
+        return _ExpertProjection(weight, scales, bias, rows=rows, columns=columns, parts=parts)
+
+    half = len(weights) // 2
+    gate_up = projection(weights[:half], rows=2 * layer.size, columns=layer.width, parts=2)
+    down = projection(weights[half:], rows=layer.width, columns=layer.size, parts=1)
+    return gate_up, down
+
+
+def _last_size(value: ir.Value) -> int:
+    assert value.shape is not None
     size = value.shape[-1]
     assert isinstance(size, int)
     return size
-
-
-def _matrices(layer: _Layer, values: list[ir.Value]) -> tuple[_Matrices, _Matrices]:
-    def one(rows: int, columns: int, own: list[ir.Value]) -> _Matrices:
-        weight, scales = own.pop(0), own.pop(0) if layer.is_quantized else None
-        return _Matrices(rows, columns, weight, scales, own[0] if own else None)
-
-    half = len(values) // 2
-    first = one(2 * layer.size, layer.width, values[:half])
-    return first, one(layer.width, layer.size, values[half:])
-
-
-def experts_for_onnxruntime(op: Emitter, *inputs: ir.Value, **given: Any) -> tuple[ir.Value, ...]:
-    """Its own ops, which take the gate's rows and the others in turn."""
-    (x, logits, *values), layer = inputs, _Layer(**given)
-    pair, operands = _matrices(layer, values), list[ir.Value | None]()
-    attributes: dict[str, Any] = {"swiglu_limit": layer.limit} if layer.limit else {}
-    if layer.is_quantized:  # it has one size of block for both matrices
-        block = math.gcd(*(onnxruntime_block(m.columns // m.blocks, m.columns) for m in pair))
-        bits = BITS[layer.precision]
-        attributes |= {"block_size": block, "expert_weight_bits": bits}
-        attributes |= {"accuracy_level": INT8_COMPUTE}
-
-    def lay_out(value: ir.Value, own: _Matrices, *last: int, repeats: int = 1) -> ir.Value:
-        def convert(stored: Tensor) -> Tensor:
-            stored = stored.repeat_interleave(repeats, -1) if repeats > 1 else stored
-            halves = stored.view(layer.experts, 2 if own is pair[0] else 1, -1, *last)
-            return halves.transpose(1, 2)
-
-        assert value.dtype is not None
-        op.relayout(value, value.dtype, [layer.experts, own.rows, *last], convert)
-        return value if value.dtype == ir.DataType.UINT8 else _in_fp32(op, value)
-
-    for own in pair:
-        operands.append(lay_out(own.weight, own, _last_size(own.weight)))
-        if own.scales is not None:
-            blocks = own.columns // block
-            operands.append(lay_out(own.scales, own, blocks, repeats=blocks // own.blocks))
-        operands.append(None if own.bias is None else lay_out(own.bias, own))
-    mixed = op(
-        "QMoE" if layer.is_quantized else "MoE",
-        *(_in_fp32(op, x), _in_fp32(op, logits), *operands),
-        domain="com.microsoft",
-        k=layer.active,
-        normalize_routing_weights=1,
-        activation_type="swiglu",
-        swiglu_fusion=1,
-        activation_alpha=layer.alpha,
-        activation_beta=layer.beta,
-        **attributes,
-    )
-    return (op("Cast", mixed, to=x.dtype),)
 
 
 def _in_fp32(op: Emitter, x: ir.Value) -> ir.Value:
     return x if x.dtype == ir.DataType.FLOAT else op("Cast", x, to=ir.DataType.FLOAT)
 
 
-def experts_for_tensorrt(op: Emitter, *inputs: ir.Value, **given: Any) -> tuple[ir.Value, ...]:
-    """As `experts.gathered`. TensorRT's own layer is only for sm_100 to sm_110."""
-    (x, logits, *values), layer = inputs, _Layer(**given)
-    best, chosen = op.several("TopK", 2, _in_fp32(op, logits), [layer.active])
-    empty = op("Expand", 0.0, op("Shape", logits))
-    shares = op("ScatterElements", empty, chosen, op("Softmax", best), axis=1)
-    _, ranked = op.several("TopK", 2, op("ReduceMax", shares, [0]), [layer.experts])
-    most = op("Min", op("Mul", op("Shape", x, end=1), [layer.active]), [layer.experts])
-    woken = op("Slice", op("Reshape", ranked, [-1]), [0], most)
-    shares = op("Unsqueeze", op("Gather", op("Transpose", shares), woken), [1])
-
-    def of_woken(value: ir.Value, own: _Matrices, *last: int) -> ir.Value:
-        assert value.dtype is not None
-        dtype = value.dtype
-        if dtype == ir.DataType.UINT8:  # TensorRT gathers no constant of bytes
-            dtype, last = ir.DataType.INT32, (last[0] // 4, 1)
-        op.relayout(value, dtype, [layer.experts, own.rows, *last], lambda stored: stored)
-        return op("Gather", value, woken)
-
-    def apply(own: _Matrices, columns: ir.Value) -> ir.Value:
-        """The tokens are columns, so that no weight is transposed."""
-        weight = of_woken(own.weight, own, _last_size(own.weight))
-        if own.scales is not None:
-            levels = op("Reshape", _levels(op, weight, layer.precision, x), [0, 0, own.blocks, -1])
-            scaled = op("Mul", levels, of_woken(own.scales, own, own.blocks, 1))
-            weight = op("Reshape", scaled, [0, 0, own.columns])
-        product = op("MatMul", weight, columns)
-        if own.bias is not None:
-            product = op("Add", product, of_woken(own.bias, own, 1))
-        return _in_fp32(op, product)
-
-    first, second = _matrices(layer, values)
-    both = apply(first, op("Unsqueeze", op("Transpose", x), [0]))
-    gate, up = (op("Slice", both, [at], [at + layer.size], [1]) for at in (0, layer.size))
+def experts_for_onnxruntime(
+    op: Emitter, x: ir.Value, logits: ir.Value, *weights: ir.Value, **attributes: Any
+) -> tuple[ir.Value, ...]:
+    """Emit ONNX Runtime's own op: MoE, or QMoE for quantized weights."""
+    layer = _ExpertsAttributes(**attributes)
+    projections = _projections(layer, weights)
+    moe_attributes: dict[str, Any] = {
+        "k": layer.active,
+        "normalize_routing_weights": 1,
+        "activation_type": "swiglu",
+        "swiglu_fusion": 1,  # the gate's rows and the up rows alternate in one matrix
+        "activation_alpha": layer.alpha,
+        "activation_beta": layer.beta,
+    }
     if layer.limit:
-        gate, up = op("Clip", gate, None, layer.limit), op("Clip", up, -layer.limit, layer.limit)
+        moe_attributes["swiglu_limit"] = layer.limit
+    block = None
+    if layer.is_quantized:
+        block = _common_block(projections)
+        moe_attributes["block_size"] = block
+        moe_attributes["expert_weight_bits"] = BITS[layer.precision]
+        moe_attributes["accuracy_level"] = INT8_COMPUTE
+
+    moe_weights: list[ir.Value | None] = []
+    for projection in projections:
+        moe_weights += _moe_inputs(op, projection, layer.experts, block)
+    mixed = op(
+        "QMoE" if layer.is_quantized else "MoE",
+        _in_fp32(op, x),
+        _in_fp32(op, logits),
+        *moe_weights,
+        domain=ONNXRUNTIME_DOMAIN,
+        **moe_attributes,
+    )
+    return (op("Cast", mixed, to=x.dtype),)
+
+
+def _common_block(projections: Sequence[_ExpertProjection]) -> int:
+    """QMoE has one size of block for both projections."""
+    blocks = []
+    for projection in projections:
+        stored_block = projection.columns // projection.blocks
+        blocks.append(onnxruntime_block(stored_block, projection.columns))
+    return math.gcd(*blocks)
+
+
+def _moe_inputs(
+    op: Emitter, projection: _ExpertProjection, experts: int, block: int | None
+) -> list[ir.Value | None]:
+    """A projection's weight, any scales, and its bias or None, laid out as MoE and QMoE take them.
+
+    Each is [experts, rows, ...], and the gate's rows alternate with the up rows.
+    """
+
+    def lay_out(value: ir.Value, row_shape: list[int], repeats: int = 1) -> ir.Value:
+        def convert(stored: Tensor) -> Tensor:
+            if repeats > 1:
+                stored = stored.repeat_interleave(repeats, -1)
+            return stored.view(experts, projection.parts, -1, *row_shape).transpose(1, 2)
+
+        assert value.dtype is not None
+        op.relayout(value, value.dtype, [experts, projection.rows, *row_shape], convert)
+        holds_codes = value.dtype == ir.DataType.UINT8
+        return value if holds_codes else _in_fp32(op, value)
+
+    inputs: list[ir.Value | None] = [lay_out(projection.weight, [_last_size(projection.weight)])]
+    if projection.scales is not None:
+        assert block is not None
+        blocks = projection.columns // block
+        # A stored block may span several of QMoE's, and each of those then gets its scale.
+        inputs.append(lay_out(projection.scales, [blocks], repeats=blocks // projection.blocks))
+    inputs.append(None if projection.bias is None else lay_out(projection.bias, []))
+    return inputs
+
+
+def experts_for_tensorrt(
+    op: Emitter, x: ir.Value, logits: ir.Value, *weights: ir.Value, **attributes: Any
+) -> tuple[ir.Value, ...]:
+    """Gather as many experts as the tokens could have chosen, and run each on all the tokens.
+
+    TensorRT's own layer for experts is only for sm_100 to sm_110.
+    """
+    layer = _ExpertsAttributes(**attributes)
+    gate_up, down = _projections(layer, weights)
+    expert_ids, shares = _route(op, x, logits, layer)
+
+    # The tokens become columns, so that no weight is transposed.
+    tokens = op("Unsqueeze", op("Transpose", x), [0])
+    gate_and_up = _project(op, tokens, gate_up, expert_ids, layer, dtype=x.dtype)
+    activations = op("Cast", _activate(op, gate_and_up, layer), to=x.dtype)
+    results = _project(op, activations, down, expert_ids, layer, dtype=x.dtype)
+
+    # An expert may overflow on a token that did not choose it, so a share of zero is not enough.
+    weighted = op("Where", op("Greater", shares, 0.0), op("Mul", results, shares), 0.0)
+    mixed = op("Transpose", op("ReduceSum", weighted, [0], keepdims=0))
+    return (op("Cast", mixed, to=x.dtype),)
+
+
+def _route(
+    op: Emitter, x: ir.Value, logits: ir.Value, layer: _ExpertsAttributes
+) -> tuple[ir.Value, ir.Value]:
+    """Return the G experts to gather, [G], and their shares of each token's result, [G, 1, T].
+
+    G is min(T * active, E), so it follows from shapes alone and covers every chosen expert.
+    """
+    best_logits, chosen = op.multi_output("TopK", _in_fp32(op, logits), [layer.active], outputs=2)
+    zeros = op("Expand", 0.0, op("Shape", logits))
+    all_shares = op("ScatterElements", zeros, chosen, op("Softmax", best_logits), axis=1)  # [T, E]
+    largest_shares = op("ReduceMax", all_shares, [0])
+    _, ranked_experts = op.multi_output("TopK", largest_shares, [layer.experts], outputs=2)
+    choices = op("Mul", op("Shape", x, end=1), [layer.active])
+    gathered_count = op("Min", choices, [layer.experts])
+    expert_ids = op("Slice", op("Reshape", ranked_experts, [-1]), [0], gathered_count)
+    shares = op("Gather", op("Transpose", all_shares), expert_ids)
+    return expert_ids, op("Unsqueeze", shares, [1])
+
+
+def _project(
+    op: Emitter,
+    x: ir.Value,  # [G or 1, columns, T]
+    projection: _ExpertProjection,
+    expert_ids: ir.Value,  # [G]
+    layer: _ExpertsAttributes,
+    dtype: ir.DataType | None,  # of x
+) -> ir.Value:
+    """Multiply x by the matrix of each of those experts, giving fp32 [G, rows, T]."""
+
+    def gather(value: ir.Value, row_shape: list[int]) -> ir.Value:
+        stored_type = value.dtype
+        assert stored_type is not None
+        if stored_type == ir.DataType.UINT8:  # TensorRT gathers no constant of bytes
+            stored_type = ir.DataType.INT32
+            row_shape = [row_shape[0] // 4, 1]
+        op.relayout(value, stored_type, [layer.experts, projection.rows, *row_shape])
+        return op("Gather", value, expert_ids)
+
+    weight = gather(projection.weight, [_last_size(projection.weight)])
+    if projection.scales is not None:
+        blocks = projection.blocks
+        levels = op(
+            "Reshape", _unpack_words(op, weight, layer.precision, dtype), [0, 0, blocks, -1]
+        )
+        scaled = op("Mul", levels, gather(projection.scales, [blocks, 1]))
+        weight = op("Reshape", scaled, [0, 0, projection.columns])
+    product = op("MatMul", weight, x)
+    if projection.bias is not None:
+        product = op("Add", product, gather(projection.bias, [1]))
+    return _in_fp32(op, product)
+
+
+def _activate(op: Emitter, gate_and_up: ir.Value, layer: _ExpertsAttributes) -> ir.Value:
+    """The gated activation: [G, 2 * size, T] -> [G, size, T]."""
+    gate = op("Slice", gate_and_up, [0], [layer.size], [1])
+    up = op("Slice", gate_and_up, [layer.size], [2 * layer.size], [1])
+    if layer.limit:
+        gate = op("Clip", gate, None, layer.limit)
+        up = op("Clip", up, -layer.limit, layer.limit)
     gate = op("Mul", gate, op("Sigmoid", op("Mul", gate, layer.alpha)))
-    results = apply(second, op("Cast", op("Mul", gate, op("Add", up, layer.beta)), to=x.dtype))
-    counted = op("Where", op("Greater", shares, 0.0), op("Mul", results, shares), 0.0)
-    return (op("Cast", op("Transpose", op("ReduceSum", counted, [0], keepdims=0)), to=x.dtype),)
+    return op("Mul", gate, op("Add", up, layer.beta))
 
 
-def _levels(op: Emitter, words: ir.Value, precision: str, like: ir.Value) -> ir.Value:
-    """Division cuts a word into its bytes, and a table of what each stands for does the rest."""
-    places = op("Cast", [256**place for place in range(4)], to=ir.DataType.INT32)
-    upper = op("Div", op("Sub", words, op("Mod", words, places)), places)  # rounded down
-    index = op("Mod", upper, op("Cast", [256], to=ir.DataType.INT32))
-    table = unpack(torch.arange(256, dtype=torch.uint8)[:, None], precision).float().nan_to_num()
-    return op("Gather", op("Cast", op.floats(table.tolist()), to=like.dtype), index)
+def _unpack_words(
+    op: Emitter, words: ir.Value, precision: str, dtype: ir.DataType | None
+) -> ir.Value:
+    """From codes in int32 words [..., 1], their signed levels: [..., 4 bytes, levels in a byte].
+
+    TensorRT has no bitwise ops. So division cuts a word into its bytes, and a table gives the
+    levels that each byte stands for.
+    """
+    place_values = op("Cast", [256**byte for byte in range(4)], to=ir.DataType.INT32)
+    # Without its remainder, a negative word is rounded down too, as a shift would round it.
+    multiples = op("Sub", words, op("Mod", words, place_values))
+    shifted = op("Div", multiples, place_values)
+    byte_values = op("Mod", shifted, op("Cast", [256], to=ir.DataType.INT32))
+    every_byte = torch.arange(256, dtype=torch.uint8)[:, None]
+    table = unpack(every_byte, precision).float().nan_to_num()
+    return op("Gather", op("Cast", op.float_constant(table.tolist()), to=dtype), byte_values)

@@ -1,21 +1,31 @@
-"""The plugin ops in the forms that ONNX Runtime runs fastest on a CPU."""
+"""The plugin ops in the forms that ONNX Runtime runs fastest on a CPU.
+
+Each public function lowers one op, and takes that op's inputs and attributes.
+
+In sampling, a token's level is its distance below the likeliest token, in nats. Levels are
+[R, K, V], for R requests, K nodes and V tokens. A cutoff, [R, K, 1], is the highest level to keep.
+
+In attention, there are B requests with N nodes each, and the mask covers their first S positions.
+A cache holds the keys' heads and then the values', and so does `new`, which has the nodes' own.
+"""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
 
 from redraft.plugins.cutoff import DEEPEST_LEVEL
-from redraft.plugins.emitter import Emitter, Lowering
+from redraft.plugins.emitter import ONNXRUNTIME_DOMAIN, Emitter, Lowering
 from redraft.plugins.lowering.lower_attention import (
-    Operands,
-    Sizes,
+    AttentionOperands,
+    AttentionSizes,
     append_to_rows,
-    count_along,
-    fixed_sizes,
+    arange,
+    cache_shape,
     gather_heads,
-    read_context,
+    gather_rows,
+    row_starts,
+    size_of,
     soft_capped,
     weighted_values,
     write_to_pool,
@@ -25,118 +35,188 @@ from redraft.plugins.lowering.lower_quantized import for_onnxruntime
 
 _BINS = 1024
 _FINEST_BIN = 2.0**-24  # in nats: the resolution of an fp32 probability
-_KERNEL_HEAD_MULTIPLE = 8
+_KERNEL_HEAD_MULTIPLE = 8  # the C kernel's head size must be a multiple of this
 
 
-def top_k_cutoff(op: Emitter, *inputs: ir.Value, vocab_size: int) -> tuple[ir.Value, ...]:
-    levels, top_k, _ = inputs
-    shape = op("Shape", levels)
-    target = op("Expand", top_k, op("Concat", op("Shape", levels, end=2), [1], axis=0))
-    return (_cutoff(op, levels, op("Expand", 1.0, shape), target),)
+def top_k_cutoff(
+    op: Emitter, levels: ir.Value, top_k: ir.Value, temperature: ir.Value, *, vocab_size: int
+) -> tuple[ir.Value, ...]:
+    """The least level that keeps `top_k` tokens."""
+    levels_shape = op("Shape", levels)
+    cutoff_shape = op("Concat", op("Shape", levels, end=2), [1], axis=0)
+    target = op("Expand", top_k, cutoff_shape)
+    ones = op("Expand", 1.0, levels_shape)
+    return (_radix_select(op, levels, weights=ones, target=target),)
 
 
-def top_p_cutoff(op: Emitter, *inputs: ir.Value, vocab_size: int) -> tuple[ir.Value, ...]:
-    levels, top_p, _, limit = inputs
+def top_p_cutoff(
+    op: Emitter,
+    levels: ir.Value,
+    top_p: ir.Value,
+    temperature: ir.Value,
+    limit: ir.Value,
+    *,
+    vocab_size: int,
+) -> tuple[ir.Value, ...]:
+    """The least level that keeps the share `top_p` of the probability up to the level `limit`."""
     is_kept = op("Cast", op("LessOrEqual", levels, limit), to=ir.DataType.FLOAT)
     mass = op("Mul", op("Exp", op("Neg", levels)), is_kept)
-    return (_cutoff(op, levels, mass, op("Mul", top_p, op("ReduceSum", mass, [2]))),)
+    target = op("Mul", top_p, op("ReduceSum", mass, [2]))
+    return (_radix_select(op, levels, weights=mass, target=target),)
 
 
-def best_draw(op: Emitter, scores: ir.Value, vocab_size: int) -> tuple[ir.Value, ...]:
+def best_draw(op: Emitter, scores: ir.Value, *, vocab_size: int) -> tuple[ir.Value, ...]:
     return (op("ArgMax", scores, axis=2, keepdims=0),)
 
 
-def _cutoff(op: Emitter, levels: ir.Value, weights: ir.Value, target: ir.Value) -> ir.Value:
-    """Radix selection: three histograms, each over the bin in which the last one met the target."""
-    shape = op("Concat", op("Shape", levels, end=2), [_BINS + 2], axis=0)
-    empty = op("Expand", 0.0, shape)
-    found = op("Mul", target, 0.0)
-    width = (DEEPEST_LEVEL + 1) / _BINS
-    while width >= _FINEST_BIN:
+def _radix_select(op: Emitter, levels: ir.Value, weights: ir.Value, target: ir.Value) -> ir.Value:
+    """The least level at which the tokens' weights add up to `target`.
+
+    It takes three histograms, each over the bin in which the one before met the target.
+    """
+    histogram_shape = op("Concat", op("Shape", levels, end=2), [_BINS + 2], axis=0)
+    zeros = op("Expand", 0.0, histogram_shape)
+    range_start = op("Mul", target, 0.0)
+    bin_width = (DEEPEST_LEVEL + 1) / _BINS
+    while bin_width >= _FINEST_BIN:
         # Bin _BINS takes what lies above the range, and bin -1, the last, what lies below it.
-        bins = op("Clip", op("Mul", op("Sub", levels, found), 1 / width), -1.0, _BINS)
-        bins = op("Cast", op("Floor", bins), to=ir.DataType.INT32)
-        histogram = op("ScatterElements", empty, bins, weights, axis=2, reduction="add")
-        missing = op("Sub", target, op("Slice", histogram, [_BINS + 1], [_BINS + 2], [2]))
-        running = op("CumSum", op("Slice", histogram, [0], [_BINS - 1], [2]), op("Squeeze", [2]))
-        short = op("ReduceSum", op("Cast", op("Less", running, missing), to=ir.DataType.FLOAT), [2])
-        found, width = op("Add", found, op("Mul", short, width)), width / _BINS
-    return op("Add", found, _FINEST_BIN)
+        bins = op("Mul", op("Sub", levels, range_start), 1 / bin_width)
+        bins = op("Cast", op("Floor", op("Clip", bins, -1.0, _BINS)), to=ir.DataType.INT32)
+        histogram = op("ScatterElements", zeros, bins, weights, axis=2, reduction="add")
 
+        below_range = op("Slice", histogram, [_BINS + 1], [_BINS + 2], [2])
+        missing = op("Sub", target, below_range)
+        # The range's own last bin is left out, so that it is chosen if no other meets the target.
+        in_range = op("Slice", histogram, [0], [_BINS - 1], [2])
+        running_total = op("CumSum", in_range, op("Squeeze", [2]))
+        falls_short = op("Cast", op("Less", running_total, missing), to=ir.DataType.FLOAT)
+        chosen_bin = op("ReduceSum", falls_short, [2])
 
-def _attend(op: Emitter, operands: Operands, sizes: Sizes) -> ir.Value:
-    """A group's heads become rows of one product. The Attention op reads the keys for each head."""
-    heads, kv_heads, head_size, cap = sizes
-    query, keys, values = (op("Cast", x, to=ir.DataType.FLOAT) for x in operands[:3])
-    grouped = op("Reshape", query, [0, kv_heads, -1, head_size])
-    scale = head_size**-0.5
-    scores = op("FusedMatMul", grouped, keys, domain="com.microsoft", transB=1, alpha=scale)
-    if operands.mask_is_bias:
-        bias = op("Reshape", op("Cast", operands.mask, to=ir.DataType.FLOAT), [0, kv_heads, -1, 0])
-    else:
-        bias = op("Tile", op("Where", operands.mask, 0.0, -math.inf), [1, 1, heads // kv_heads, 1])
-    scores = op("Add", soft_capped(op, scores, cap), bias)
-    return weighted_values(op, scores, values, operands, sizes)
+        range_start = op("Add", range_start, op("Mul", chosen_bin, bin_width))
+        bin_width /= _BINS
+    return op("Add", range_start, _FINEST_BIN)
 
 
 def attention(op: Emitter, *inputs: ir.Value, **attributes: Any) -> tuple[ir.Value, ...]:
-    return (_attend(op, Operands(*inputs), Sizes(**attributes)),)
+    """Attention to keys and values that are in no cache."""
+    return (_attend(op, AttentionOperands(*inputs), AttentionSizes(**attributes)),)
 
 
-def cached_attention(op: Emitter, *inputs: ir.Value, **attributes: Any) -> tuple[ir.Value, ...]:
-    query, new, cache, lengths, mask, *sinks = inputs
-    sizes = Sizes(**attributes)
-
-    def attend(op: Emitter, query: ir.Value, cache: ir.Value, mask: ir.Value) -> ir.Value:
-        """Gather copies on every thread, and Slice on one."""
-        _, heads, capacity, _ = fixed_sizes(cache)
-        row_starts = op("Unsqueeze", op("Mul", count_along(op, mask, 0), [heads * capacity]), [1])
-        slots = op("Add", row_starts, count_along(op, mask, 3))
-        return _attend(op, Operands(query, *_gathered(op, cache, slots), mask, *sinks), sizes)
-
-    updated = append_to_rows(op, cache, new, lengths)
-    return _with_kernel(op, "AttendLinear", attend, (query, updated, mask), sizes, sinks), updated
-
-
-def paged_attention(op: Emitter, *inputs: ir.Value, **attributes: Any) -> tuple[ir.Value, ...]:
-    query, new, pool, _, mask, slots, *sinks = inputs
-    sizes = Sizes(**attributes)
-
-    def attend(op: Emitter, *operands: ir.Value) -> ir.Value:
-        query, pool, mask, slots = operands
-        return _attend(op, Operands(query, *_gathered(op, pool, slots), mask, *sinks), sizes)
-
-    updated = write_to_pool(op, pool, new)
-    operands = (query, updated, mask, slots)
-    return _with_kernel(op, "AttendPaged", attend, operands, sizes, sinks), updated
-
-
-def store_nodes(op: Emitter, *inputs: ir.Value, paged: int) -> tuple[ir.Value, ...]:
-    new, cache, lengths = inputs
-    return (write_to_pool(op, cache, new) if paged else append_to_rows(op, cache, new, lengths),)
-
-
-def _gathered(op: Emitter, cache: ir.Value, slots: ir.Value) -> tuple[ir.Value, ir.Value]:
-    heads = fixed_sizes(cache)[1]
-    keys = gather_heads(op, cache, slots, range(heads // 2))
-    return keys, gather_heads(op, cache, slots, range(heads // 2, heads))
-
-
-def _with_kernel(
+def cached_attention(
     op: Emitter,
-    kernel: str,
-    attend: Callable[..., ir.Value],
-    operands: tuple[ir.Value, ...],
-    sizes: Sizes,
-    sinks: list[ir.Value],
-) -> ir.Value:
-    """Our C kernel where it applies, and otherwise what `attend` writes."""
-    _, cache, mask, *_ = operands
-    is_plain = not (sinks or sizes.soft_cap or sizes.head_size % _KERNEL_HEAD_MULTIPLE)
-    if not is_plain or (cache.dtype, mask.dtype) != (ir.DataType.FLOAT, ir.DataType.BOOL):
-        return attend(op, *operands)
-    named = "_".join(map(str, (*sizes[:3], fixed_sizes(cache)[2])))
-    return op.kernel(kernel, attend, *operands, sizes=named)
+    query: ir.Value,
+    new: ir.Value,
+    cache: ir.Value,
+    lengths: ir.Value,
+    mask: ir.Value,
+    sinks: ir.Value | None = None,
+    **attributes: Any,
+) -> tuple[ir.Value, ...]:
+    """Return the attended values and the updated cache, which has a row for each request."""
+    sizes = AttentionSizes(**attributes)
+
+    def in_standard_ops(op: Emitter, query: ir.Value, cache: ir.Value, mask: ir.Value) -> ir.Value:
+        # The live context is gathered, since Gather copies on every thread and Slice on only one.
+        starts = row_starts(op, cache, rows=arange(op, size_of(op, mask, 0)))
+        slots = op("Add", starts, arange(op, size_of(op, mask, 3)))
+        keys, values = _gather_keys_and_values(op, cache, slots)
+        return _attend(op, AttentionOperands(query, keys, values, mask, sinks), sizes)
+
+    cache = append_to_rows(op, cache, new, lengths)
+    if not _kernel_applies(cache, mask, sinks, sizes):
+        return in_standard_ops(op, query, cache, mask), cache
+    variant = _kernel_variant(cache, sizes)
+    return op.cpu_kernel("AttendLinear", [query, cache, mask], in_standard_ops, variant), cache
+
+
+def paged_attention(
+    op: Emitter,
+    query: ir.Value,
+    new: ir.Value,
+    pool: ir.Value,
+    lengths: ir.Value,
+    mask: ir.Value,
+    slots: ir.Value,  # [B, S], the pool's slot for each position
+    sinks: ir.Value | None = None,
+    **attributes: Any,
+) -> tuple[ir.Value, ...]:
+    """Return the attended values and the updated pool, whose one row all the requests share."""
+    sizes = AttentionSizes(**attributes)
+
+    def in_standard_ops(
+        op: Emitter, query: ir.Value, pool: ir.Value, mask: ir.Value, slots: ir.Value
+    ) -> ir.Value:
+        keys, values = _gather_keys_and_values(op, pool, slots)
+        return _attend(op, AttentionOperands(query, keys, values, mask, sinks), sizes)
+
+    pool = write_to_pool(op, pool, new)
+    if not _kernel_applies(pool, mask, sinks, sizes):
+        return in_standard_ops(op, query, pool, mask, slots), pool
+    variant = _kernel_variant(pool, sizes)
+    return op.cpu_kernel("AttendPaged", [query, pool, mask, slots], in_standard_ops, variant), pool
+
+
+def store_nodes(
+    op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *, paged: int
+) -> tuple[ir.Value, ...]:
+    if paged:
+        return (write_to_pool(op, cache, new),)
+    return (append_to_rows(op, cache, new, lengths),)
+
+
+def read_context(
+    op: Emitter, cache: ir.Value, rows: ir.Value, slots: ir.Value
+) -> tuple[ir.Value, ...]:
+    """Copy what a cache holds at `slots` of `rows`."""
+    return (gather_rows(op, cache, rows, slots),)
+
+
+def _attend(op: Emitter, operands: AttentionOperands, sizes: AttentionSizes) -> ir.Value:
+    """Attention in elementary ops, where the heads of a group become the rows of one product.
+
+    ONNX Runtime's own Attention op would read the group's keys again for each head.
+    """
+    query = op("Cast", operands.query, to=ir.DataType.FLOAT)
+    keys = op("Cast", operands.keys, to=ir.DataType.FLOAT)
+    values = op("Cast", operands.values, to=ir.DataType.FLOAT)
+    grouped = op("Reshape", query, [0, sizes.kv_heads, -1, sizes.head_size])
+    scale = sizes.head_size**-0.5
+    scores = op("FusedMatMul", grouped, keys, domain=ONNXRUNTIME_DOMAIN, transB=1, alpha=scale)
+    if operands.mask_is_bias:
+        bias = op("Cast", operands.mask, to=ir.DataType.FLOAT)
+        bias = op("Reshape", bias, [0, sizes.kv_heads, -1, 0])
+    else:
+        bias = op("Where", operands.mask, 0.0, -math.inf)
+        bias = op("Tile", bias, [1, 1, sizes.group_size, 1])
+    scores = op("Add", soft_capped(op, scores, sizes.soft_cap), bias)
+    return weighted_values(op, scores, values, operands, sizes)
+
+
+def _gather_keys_and_values(
+    op: Emitter, cache: ir.Value, slots: ir.Value
+) -> tuple[ir.Value, ir.Value]:
+    kv_heads = cache_shape(cache).heads // 2
+    keys = gather_heads(op, cache, slots, range(kv_heads))
+    values = gather_heads(op, cache, slots, range(kv_heads, 2 * kv_heads))
+    return keys, values
+
+
+def _kernel_applies(
+    cache: ir.Value, mask: ir.Value, sinks: ir.Value | None, sizes: AttentionSizes
+) -> bool:
+    """Whether our C kernel can run this attention."""
+    return (
+        sinks is None
+        and not sizes.soft_cap
+        and sizes.head_size % _KERNEL_HEAD_MULTIPLE == 0
+        and cache.dtype == ir.DataType.FLOAT
+        and mask.dtype == ir.DataType.BOOL
+    )
+
+
+def _kernel_variant(cache: ir.Value, sizes: AttentionSizes) -> str:
+    """The sizes that are constants in the kernel's fallback function, as a part of its name."""
+    return f"{sizes.heads}_{sizes.kv_heads}_{sizes.head_size}_{cache_shape(cache).capacity}"
 
 
 LOWERINGS: dict[str, Lowering] = {
@@ -145,7 +225,7 @@ LOWERINGS: dict[str, Lowering] = {
     "CachedAttention": cached_attention,
     "PagedAttention": paged_attention,
     "QuantizedMatMul": for_onnxruntime,
-    "ReadContext": lambda op, *inputs: (read_context(op, *inputs),),
+    "ReadContext": read_context,
     "StoreNodes": store_nodes,
     "TopKCutoff": top_k_cutoff,
     "TopPCutoff": top_p_cutoff,

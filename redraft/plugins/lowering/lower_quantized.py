@@ -1,12 +1,17 @@
-"""The quantized matmul in ONNX, for each back end."""
+"""The quantized matmul in ONNX, for each back end.
+
+The op multiplies x [T, columns] by the transpose of a weight [rows, columns]. It is given the
+weight's codes, as bytes, and its scales, [rows, columns / block].
+"""
 
 import math
 
 import numpy as np
 import onnx_ir as ir
+from torch import Tensor
 
 from redraft.plugins.cpu.matmul import packed, packed_product, packed_shape
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.emitter import ONNXRUNTIME_DOMAIN, Emitter
 from redraft.plugins.quantized import BITS, pack_nibbles, unpack
 
 # The int4 blocks that TensorRT supports, from "Quantization Schemes" in its documentation.
@@ -19,21 +24,35 @@ INT8_COMPUTE = 4
 
 
 def for_tensorrt(
-    op: Emitter, *inputs: ir.Value, precision: str, rows: int, columns: int, block: int
+    op: Emitter,
+    x: ir.Value,
+    codes: ir.Value,
+    scales: ir.Value,
+    *,
+    precision: str,
+    rows: int,
+    columns: int,
+    block: int,
 ) -> tuple[ir.Value, ...]:
-    x, codes, scales = inputs
+    """Emit DequantizeLinear and MatMul, which TensorRT fuses. The weight is stored transposed."""
     assert scales.dtype is not None
     if precision == "int4":
-        op.relayout(
-            codes, ir.DataType.INT4, [columns, rows], lambda c: pack_nibbles(unpack(c, "int4").T)
-        )
-        repeats = block // (block := math.gcd(block, max(TENSORRT_BLOCKS)))
-        shape = [columns // block, rows]
-        op.relayout(scales, scales.dtype, shape, lambda s: s.repeat_interleave(repeats, 1).T)
-        return (op("MatMul", x, op("DequantizeLinear", codes, scales, axis=0, block_size=block)),)
-    stored = ir.DataType.FLOAT8E4M3FN if precision == "fp8" else ir.DataType.INT8
-    op.relayout(codes, stored, [columns, rows], lambda c: unpack(c, precision).T)
-    op.relayout(scales, scales.dtype, [rows], lambda s: s)
+        new_block = math.gcd(block, max(TENSORRT_BLOCKS))
+
+        def convert_codes(stored: Tensor) -> Tensor:
+            return pack_nibbles(unpack(stored, "int4").T)
+
+        def convert_scales(stored: Tensor) -> Tensor:
+            return stored.repeat_interleave(block // new_block, 1).T
+
+        op.relayout(codes, ir.DataType.INT4, [columns, rows], convert_codes)
+        op.relayout(scales, scales.dtype, [columns // new_block, rows], convert_scales)
+        weight = op("DequantizeLinear", codes, scales, axis=0, block_size=new_block)
+        return (op("MatMul", x, weight),)
+
+    code_type = ir.DataType.FLOAT8E4M3FN if precision == "fp8" else ir.DataType.INT8
+    op.relayout(codes, code_type, [columns, rows], lambda stored: unpack(stored, precision).T)
+    op.relayout(scales, scales.dtype, [rows])
     weight = op("DequantizeLinear", codes, scales, axis=1)
     if precision == "fp8":
         return (_fp8_product(op, x, weight, scales.dtype),)
@@ -41,45 +60,71 @@ def for_tensorrt(
 
 
 def _fp8_product(op: Emitter, x: ir.Value, weight: ir.Value, dtype: ir.DataType) -> ir.Value:
-    """TensorRT's fp8 kernel wants x in fp8 too, under one constant scale. So each row is divided
-    by its own largest value, and its product multiplied by that again. This needs no calibration,
-    and no row depends on another."""
-    least, scale = (
-        op("Constant", value=ir.tensor(np.array(number, dtype.numpy())))
-        for number in (_LEAST_PEAK, _FP8_SCALE)
-    )
-    peak = op("Max", op("ReduceMax", op("Abs", x), [1]), least)
+    """x times the weight, in the form that TensorRT's fp8 kernel takes.
+
+    That kernel wants x in fp8 too, under one constant scale. So each row of x is divided by its own
+    largest value, and its product is multiplied by that again. This needs no calibration, and no
+    row depends on another.
+    """
+    least_peak = op("Constant", value=ir.tensor(np.array(_LEAST_PEAK, dtype.numpy())))
+    scale = op("Constant", value=ir.tensor(np.array(_FP8_SCALE, dtype.numpy())))
+    peak = op("Max", op("ReduceMax", op("Abs", x), [1]), least_peak)
     codes = op("QuantizeLinear", op("Div", x, peak), scale, output_dtype=ir.DataType.FLOAT8E4M3FN)
-    return op("Mul", op("MatMul", op("DequantizeLinear", codes, scale), weight), peak)
+    product = op("MatMul", op("DequantizeLinear", codes, scale), weight)
+    return op("Mul", product, peak)
 
 
 def onnxruntime_block(block: int, columns: int) -> int:
-    """It has no scale for a whole row, so that is repeated for each block."""
-    return math.gcd(block, 64 if block == columns else 128)
+    """The size of block that ONNX Runtime is given, which divides the stored `block`.
+
+    It takes no scale for a whole row, so such a row is cut into blocks that repeat the scale.
+    """
+    has_one_scale_per_row = block == columns
+    return math.gcd(block, 64 if has_one_scale_per_row else 128)
 
 
 def for_onnxruntime(
-    op: Emitter, *inputs: ir.Value, precision: str, rows: int, columns: int, block: int
+    op: Emitter,
+    x: ir.Value,
+    codes: ir.Value,
+    scales: ir.Value,
+    *,
+    precision: str,
+    rows: int,
+    columns: int,
+    block: int,
 ) -> tuple[ir.Value, ...]:
-    x, codes, scales = inputs
+    """Emit our C kernel for int8 with an fp32 scale for each row, and otherwise MatMulNBits."""
     assert scales.dtype is not None and precision != "fp8"
     if precision == "int8" and block == columns and scales.dtype == ir.DataType.FLOAT:
-        shape = packed_shape(rows, columns, int8 := ir.DataType.INT8)
-        op.relayout(codes, int8, shape, lambda c: packed(unpack(c, "int8"), int8))
-        op.relayout(scales, scales.dtype, [rows], lambda s: s)
+
+        def convert_codes(stored: Tensor) -> Tensor:
+            return packed(unpack(stored, "int8"), ir.DataType.INT8)
+
+        shape = packed_shape(rows, columns, ir.DataType.INT8)
+        op.relayout(codes, ir.DataType.INT8, shape, convert_codes)
+        op.relayout(scales, scales.dtype, [rows])
         return (packed_product(op, x, codes, scales),)
-    repeats = block // (block := onnxruntime_block(block, columns))
-    bits, blocks = BITS[precision], columns // block
-    op.relayout(codes, ir.DataType.UINT8, [rows, blocks, block * bits // 8], lambda c: c)
-    op.relayout(scales, scales.dtype, [rows, blocks], lambda s: s.repeat_interleave(repeats, 1))
-    sizes = {"K": columns, "N": rows, "bits": bits, "block_size": block}
+
+    bits = BITS[precision]
+    new_block = onnxruntime_block(block, columns)
+    blocks = columns // new_block
+
+    def convert_scales(stored: Tensor) -> Tensor:
+        return stored.repeat_interleave(block // new_block, 1)
+
+    op.relayout(codes, ir.DataType.UINT8, [rows, blocks, new_block * bits // 8])
+    op.relayout(scales, scales.dtype, [rows, blocks], convert_scales)
     product = op(
         "MatMulNBits",
         x,
         codes,
         scales,
-        domain="com.microsoft",
+        domain=ONNXRUNTIME_DOMAIN,
         accuracy_level=INT8_COMPUTE,
-        **sizes,
+        K=columns,
+        N=rows,
+        bits=bits,
+        block_size=new_block,
     )
     return (product,)

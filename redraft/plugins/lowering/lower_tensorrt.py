@@ -8,34 +8,51 @@ from redraft.plugins.emitter import Emitter, Lowering
 from redraft.plugins.lowering.lower_experts import experts_for_tensorrt
 from redraft.plugins.lowering.lower_quantized import for_tensorrt
 from redraft.plugins.lowering.lower_tensorrt_attention import (
-    CachedAttention,
     attention,
-    read_both,
+    cached_attention,
+    paged_attention,
+    read_context,
     store_nodes,
 )
-from redraft.plugins.lowering.lower_tensorrt_sampling import Cutoffs, best_draw
+from redraft.plugins.lowering.lower_tensorrt_sampling import (
+    best_draw,
+    search_rounds,
+    top_k_cutoff,
+    top_p_cutoff,
+)
 
 
 def lowerings(dtype: str, *, in_place: bool) -> dict[str, Lowering]:
-    """`in_place` says that every GPU that the plan is for can read a cache in place."""
-    cached = CachedAttention(in_place)
-    cutoffs = Cutoffs.for_logits(dtype)
+    """The lowering of each plugin op, for a model of this `dtype`.
+
+    `in_place` says that every GPU that the plan is for can read a cache in place.
+    """
+    rounds = search_rounds(dtype)
     return {
-        "AllGather": partial(_collective, "all_gather", "none"),
-        "AllReduce": partial(_collective, "all_reduce", "sum"),
+        "AllGather": partial(_collective, operation="all_gather", reduction="none"),
+        "AllReduce": partial(_collective, operation="all_reduce", reduction="sum"),
         "Attention": attention,
         "Experts": experts_for_tensorrt,
-        "CachedAttention": cached.linear,
-        "PagedAttention": cached.paged,
+        "CachedAttention": partial(cached_attention, in_place=in_place),
+        "PagedAttention": partial(paged_attention, in_place=in_place),
         "QuantizedMatMul": for_tensorrt,
-        "ReadContext": read_both,
+        "ReadContext": read_context,
         "StoreNodes": store_nodes,
-        "TopKCutoff": cutoffs.top_k,
-        "TopPCutoff": cutoffs.top_p,
+        "TopKCutoff": partial(top_k_cutoff, rounds=rounds),
+        "TopPCutoff": partial(top_p_cutoff, rounds=rounds),
         "BestDraw": best_draw,
     }
 
 
-def _collective(kind: str, reduction: str, op: Emitter, x: ir.Value, ranks: int) -> tuple[ir.Value]:
-    fields = {"collective_operation": kind, "reduce_op": reduction, "root": -1, "nb_rank": ranks}
-    return (op("DistCollective", x, domain="", **fields),)
+def _collective(
+    op: Emitter, x: ir.Value, *, ranks: int, operation: str, reduction: str
+) -> tuple[ir.Value, ...]:
+    result = op(
+        "DistCollective",
+        x,
+        collective_operation=operation,
+        reduce_op=reduction,
+        root=-1,  # every rank gets the result
+        nb_rank=ranks,
+    )
+    return (result,)

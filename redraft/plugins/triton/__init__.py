@@ -12,13 +12,14 @@ from torch import Tensor
 
 
 def has_kernels(x: Tensor) -> bool:
+    """Whether the Triton kernels can run on the device that holds x."""
     return x.is_cuda and triton_works()
 
 
 @cache
 def triton_works() -> bool:
-    """Triton compiles a C launcher for each kernel, and fails obscurely if it cannot."""
-    missing = _missing()
+    """Whether Triton has all that it needs. If not, this warns once, and names what is missing."""
+    missing = _missing_requirement()
     if missing:
         warnings.warn(
             f"redraft runs without its Triton kernels, which is slower: {missing}",
@@ -27,11 +28,12 @@ def triton_works() -> bool:
     return missing is None
 
 
-def _missing() -> str | None:
+def _missing_requirement() -> str | None:
+    """Triton compiles a C launcher for each kernel, and fails obscurely if it cannot."""
     if find_spec("triton") is None:
         return "Triton is not installed. Run pip install triton"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    if not any(map(shutil.which, compilers)):
+    if not any(shutil.which(compiler) for compiler in compilers):
         return (
             f"Triton needs a C compiler, and {compilers[0]} is not found. Install gcc, or set CC."
         )

@@ -1,8 +1,10 @@
-"""The experts' products in Triton. Only the woken experts are read, and codes are never expanded
-in memory. The grid follows from shapes alone, so a CUDA graph can hold it.
+"""The experts' products in Triton.
 
-A pair is a token with one of its experts. In the experts' order, the pairs are cut into tiles that
-each belong to one expert.
+Only the chosen experts are read, and codes are never expanded in memory. The grid follows from
+shapes alone, so a CUDA graph can hold it.
+
+A pair is a token with one of its experts, and a token's pairs are numbered one after the other.
+Sorted by expert, the pairs are cut into tiles that each belong to one expert.
 """
 
 import math
@@ -15,18 +17,19 @@ from torch import Tensor
 from redraft.plugins.triton import quantized
 from redraft.plugins.triton.quantized import sum_products
 
-_FEWEST_ROWS, _MOST_ROWS = 16, 64  # in a tile
+_SMALL_ROW_TILE = 16
+_LARGE_ROW_TILE = 64
 
 
 @triton.jit(do_not_specialize=["pairs_per_row"])
 def multiply_a_tile(
     x,  # [pairs / pairs_per_row, INPUTS]
-    codes,  # [EXPERTS * OUTPUTS, INPUTS / codes in a byte]
-    scales,  # [EXPERTS * OUTPUTS, INPUTS / BLOCK]
-    bias,  # [EXPERTS * OUTPUTS]
-    order,  # [pairs], sorted by expert
-    ends,  # [EXPERTS], of each expert's pairs in `order`
-    product,  # [pairs, OUTPUTS]
+    codes,  # [EXPERTS * OUTPUTS, INPUTS / codes in a byte], or with no PRECISION the weights
+    scales,  # [EXPERTS * OUTPUTS, INPUTS / BLOCK], or with no PRECISION None
+    bias,  # [EXPERTS * OUTPUTS], or None
+    order,  # [pairs], the pairs sorted by expert
+    ends,  # [EXPERTS], where each expert's pairs end in `order`
+    product,  # out: [pairs, OUTPUTS]
     pairs_per_row,
     EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -40,58 +43,87 @@ def multiply_a_tile(
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
 ):
-    every = tl.arange(0, EXPERT_TILE)
-    all_ends = tl.load(ends + every, every < EXPERTS, 0)
-    all_starts = tl.load(ends + every - 1, (every > 0) & (every < EXPERTS), 0)
-    tiles = tl.cdiv(all_ends - all_starts, ROW_TILE)
-    is_before = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    expert = tl.sum(is_before.to(tl.int32), 0)
-    if expert < EXPERTS:  # or else the grid has more tiles than this step needs
-        tile = tl.program_id(0) - tl.sum(tl.where(is_before, tiles, 0), 0)
-        start = tl.sum(tl.where(every == expert, all_starts, 0), 0)
+    """Compute a tile of outputs for a tile of one expert's pairs."""
+    # The experts' tiles are numbered one after the other. Find whose tile this program has.
+    expert_ids = tl.arange(0, EXPERT_TILE)
+    all_ends = tl.load(ends + expert_ids, mask=expert_ids < EXPERTS, other=0)
+    all_starts = tl.load(
+        ends + expert_ids - 1, mask=(expert_ids > 0) & (expert_ids < EXPERTS), other=0
+    )
+    tile_counts = tl.cdiv(all_ends - all_starts, ROW_TILE)
+    is_earlier = tl.cumsum(tile_counts, 0) <= tl.program_id(0)
+    expert = tl.sum(is_earlier.to(tl.int32), 0)
+    if expert < EXPERTS:  # the grid may have more tiles than this step needs
+        tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, tile_counts, 0), 0)
+        start = tl.sum(tl.where(expert_ids == expert, all_starts, 0), 0)
         end = tl.load(ends + expert)
-        place = start + tile * ROW_TILE + tl.arange(0, ROW_TILE)
+        sorted_index = start + tile * ROW_TILE + tl.arange(0, ROW_TILE)
         output = tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE)
         # A tile that overhangs reads the last row again, so the loop needs no masks.
-        pair = tl.load(order + tl.minimum(place, end - 1))
+        pair = tl.load(order + tl.minimum(sorted_index, end - 1))
         weight_row = expert.to(tl.int64) * OUTPUTS + tl.minimum(output, OUTPUTS - 1)
-        summed = sum_products(
-            x, codes, scales, pair // pairs_per_row, weight_row, 0, INPUTS // INPUT_TILE,
-            INPUTS, BLOCK, PRECISION, HAS_FP8, ROW_TILE, OUTPUT_TILE, INPUT_TILE,
-        )  # fmt: skip
+        sums = sum_products(
+            x,
+            codes,
+            scales,
+            row=pair // pairs_per_row,
+            output=weight_row,
+            first_tile=0,
+            TILES=INPUTS // INPUT_TILE,
+            INPUTS=INPUTS,
+            BLOCK=BLOCK,
+            PRECISION=PRECISION,
+            HAS_FP8=HAS_FP8,
+            ROW_TILE=ROW_TILE,
+            OUTPUT_TILE=OUTPUT_TILE,
+            INPUT_TILE=INPUT_TILE,
+        )
         if HAS_BIAS:
-            summed += tl.load(bias + weight_row).to(tl.float32)[:, None]
-        real = (place < end)[None, :] & (output < OUTPUTS)[:, None]
+            sums += tl.load(bias + weight_row).to(tl.float32)[:, None]
+        is_real = (sorted_index < end)[None, :] & (output < OUTPUTS)[:, None]
         cells = pair[None, :] * OUTPUTS + output[:, None]
-        tl.store(product + cells, summed.to(product.dtype.element_ty), real)
+        tl.store(product + cells, sums.to(product.dtype.element_ty), mask=is_real)
 
 
 def tiles(pairs: int, experts: int, inputs: int, precision: str, item_size: int) -> dict[str, int]:
-    """A tile has room for twice an expert's average, so that most experts are read once."""
-    rows = _FEWEST_ROWS if 2 * pairs <= _FEWEST_ROWS * experts else _MOST_ROWS
-    sizes = quantized.tiles(rows, inputs, 1, precision, item_size)
-    del sizes["SPLITS"]
-    return {"EXPERT_TILE": triton.next_power_of_2(experts), **sizes}
+    """The tile sizes and the launch options for `multiply_a_tile`.
+
+    A tile should have room for twice an expert's average pairs, so that most experts are read once.
+    """
+    small_tile_is_enough = 2 * pairs <= _SMALL_ROW_TILE * experts
+    rows = _SMALL_ROW_TILE if small_tile_is_enough else _LARGE_ROW_TILE
+    tiling = quantized.tiles(rows, inputs, precision, item_size)
+    return {"EXPERT_TILE": triton.next_power_of_2(experts), **tiling}
 
 
 def multiply(
-    x: Tensor,  # a row for each token, or for each pair
-    order: Tensor,
-    ends: Tensor,
+    x: Tensor,  # a row for each token, or a row for each pair
+    *,
+    order: Tensor,  # [pairs], the pairs sorted by expert
+    ends: Tensor,  # [experts], where each expert's pairs end in `order`
     weight: Tensor,  # [experts, outputs, inputs], or the codes
     scales: Tensor | None,
     bias: Tensor | None,
-    precision: str,
+    precision: str,  # empty unless the weight is quantized
 ) -> Tensor:
-    """[pairs, outputs]: each pair's row of x times its expert's matrix."""
-    pairs, inputs = len(order), x.shape[1]
+    """Each pair's row of x times its expert's matrix, [pairs, outputs]."""
+    pairs = len(order)
+    inputs = x.shape[1]
     experts, outputs, _ = weight.shape
-    sizes: dict[str, Any] = tiles(pairs, experts, inputs, precision, x.element_size())
-    most_tiles = min(experts + pairs // sizes["ROW_TILE"], pairs)
+    tiling: dict[str, Any] = tiles(pairs, experts, inputs, precision, x.element_size())
+    # Each expert has at most one tile that is not full, and no tile is empty.
+    most_row_tiles = min(experts + pairs // tiling["ROW_TILE"], pairs)
+    output_tiles = math.ceil(outputs / tiling["OUTPUT_TILE"])
     product = x.new_empty(pairs, outputs)
-    optional = (x if tensor is None else tensor.contiguous() for tensor in (scales, bias))
-    multiply_a_tile[most_tiles, math.ceil(outputs / sizes["OUTPUT_TILE"])](
-        *(x.contiguous(), weight.contiguous(), *optional, order, ends, product, pairs // len(x)),
+    multiply_a_tile[most_row_tiles, output_tiles](
+        x=x.contiguous(),
+        codes=weight.contiguous(),
+        scales=None if scales is None else scales.contiguous(),
+        bias=None if bias is None else bias.contiguous(),
+        order=order,
+        ends=ends,
+        product=product,
+        pairs_per_row=pairs // len(x),
         EXPERTS=experts,
         INPUTS=inputs,
         OUTPUTS=outputs,
@@ -99,6 +131,6 @@ def multiply(
         PRECISION=precision,
         HAS_FP8=quantized.has_fp8(x),
         HAS_BIAS=bias is not None,
-        **sizes,
+        **tiling,
     )
     return product
