@@ -1,5 +1,6 @@
 """Each lowering of the cutoffs keeps the tokens that a sort keeps, up to its resolution."""
 
+from functools import cache
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -19,14 +20,21 @@ class Cutoffs(NamedTuple):
 
 
 def lowered(lowering):
-    def run(*tensors):
-        inputs = [ir.val(f"x{i}", ir.DataType.FLOAT, [*x.shape]) for i, x in enumerate(tensors)]
+    @cache
+    def session_for(*shapes):
+        inputs = [ir.val(f"x{i}", ir.DataType.FLOAT, [*shape]) for i, shape in enumerate(shapes)]
         op = Emitter()
-        (output,) = lowering(op, *inputs, vocab_size=tensors[0].shape[2])
+        (output,) = lowering(op, *inputs, vocab_size=shapes[0][2])
         graph = ir.Graph(inputs, [output], nodes=op.tape.nodes, opset_imports={"": 24}, name="cut")
         model = ir.to_proto(ir.Model(graph, ir_version=10)).SerializeToString()
-        feeds = {value.name: x.numpy() for value, x in zip(inputs, tensors, strict=True)}
-        return torch.from_numpy(ort.InferenceSession(model).run(None, feeds)[0])
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1  # so that the sessions, which are kept, hold no threads
+        return ort.InferenceSession(model, options)
+
+    def run(*tensors):
+        session = session_for(*(x.shape for x in tensors))
+        feeds = {f"x{i}": x.numpy() for i, x in enumerate(tensors)}
+        return torch.from_numpy(session.run(None, feeds)[0])
 
     return run
 
@@ -48,6 +56,7 @@ def cut(request):
     return FORMS[request.param]
 
 
+@cache
 def distances(spread, size=50_021):  # a prime, so that it must be padded into groups
     logits = spread * torch.randn(2, 3, size, generator=torch.Generator().manual_seed(0))
     return levels_of(logits.amax(-1, keepdim=True) - logits)
