@@ -1,7 +1,10 @@
 """An engine reads text as its checkpoint does, and a damaged tokenizer is refused by name."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -12,9 +15,11 @@ from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import BuildError, CheckpointError, EngineError, PromptError
 from redraft.format.paths import writing
 from tests.support import engines, text, tiny
+from tests.support.frozen import RELEASES
 from tests.support.text import LLAMA_IDS, edit_settings, say
 
 TEXTS = ["Hi", " Hi  Hi\n", "<s>[INST] Hi</s>Hi", "é 語"]
+CHAT = [say("system", "é\n"), say("user", "hello world")]
 
 
 @pytest.fixture
@@ -146,3 +151,53 @@ def test_padding_and_truncation_in_the_file_touch_no_prompt(folder):
     ours = stored(folder)
     assert ours.encode_turns([say("user", "<end>")]) == [tiny.TURN, *b"<end>", tiny.TURN]
     assert ours.encode("abc") == [*b"abc"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        tiny.TEMPLATE + "{{ eos_token }}",
+        "{% set n = namespace(a=1) %}\n  {% set n.a = 2 %}{{ n.a }}" + tiny.TEMPLATE,
+        "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}" + tiny.TEMPLATE,
+        tiny.TEMPLATE + "{{ 'é<' | tojson }}",
+        "{% generation %}a{% endgeneration %}" + tiny.TEMPLATE,
+    ],
+)
+def test_a_chat_is_rendered_as_by_transformers(template, tmp_path):
+    original = tiny.byte_tokenizer(template)
+    original.save_pretrained(tmp_path / "model")
+    tokenizer = stored(tmp_path / "model")
+    expected = original.apply_chat_template(CHAT, add_generation_prompt=True, tokenize=False)
+    assert tokenizer.render_chat(CHAT) == expected
+    assert tokenizer.encode("hello world<end>é") == original.encode("hello world<end>é")
+
+
+def test_a_template_stays_in_its_sandbox(checkpoint):
+    tokenizer = Tokenizer(checkpoint)
+    tokenizer.use_template("{{ messages.__class__.__mro__[1].__subclasses__() }}")
+    with pytest.raises(PromptError):
+        tokenizer.render_chat(CHAT)
+
+
+def test_a_released_engine_that_has_a_tokenizer_summary_reads_text_as_it_says():
+    folder = RELEASES[1] / "engines" / "torch-ngram-two-ranks"
+    summary = json.loads((folder / "tokenizer_summary.json").read_text())
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.end_token == summary["eos_token_id"]
+    assert tokenizer.encode_turns([say("user", "a<end>")]) == [tiny.TURN, *b"a<end>", tiny.TURN]
+
+
+def test_an_engines_folder_need_not_have_a_name_in_utf8(folder, tmp_path):
+    stored(folder)
+    renamed = (tmp_path / "stored").rename(tmp_path / os.fsdecode(b"caf\xe9"))
+    assert Tokenizer(renamed).encode("abc") == [*b"abc"]
+
+
+def test_a_first_answer_imports_neither_onnx_nor_torchs_compiler(engine_folder):
+    program = (
+        "import sys, redraft; assert 'torch' not in sys.modules; "
+        "engine = redraft.Engine(sys.argv[1]); "
+        "engine.generate([[{'role': 'user', 'content': 'a'}]]); "
+        "print(*{'onnx', 'torch._dynamo'} & sys.modules.keys(), end='')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, engine_folder]) == b""

@@ -23,7 +23,8 @@ def agent(tmp_path_factory):
 
 
 def test_a_dict_gives_the_template_its_options(agent):
-    tools, theirs = agents.as_tools(agents.WEATHER), engines.core_of(agent).tokenizer._inner.whole
+    tools = agents.as_tools(agents.WEATHER)
+    theirs = engines.core_of(agent).tokenizer._inner
     prompts = [
         {"messages": ASK, "tools": tools},
         {"messages": ASK, "chat_template_kwargs": {"enable_thinking": True}},

@@ -6,7 +6,6 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jinja2
@@ -16,8 +15,10 @@ from redraft.checkpoints.tokenization.template_clock import OutOfTime, time_limi
 from redraft.errors import PromptError
 
 MAX_TEMPLATE_SECONDS = 5
-_ROLES = ("system", "user", "assistant", "user")
-_TAG = "7040593861"  # stands for a message's content, with the message's index after it
+# Chats that show how a template frames its turns. Some templates refuse the longer ones.
+_SAMPLE_CHATS = (("system", "user", "assistant", "user"), ("user", "assistant", "user"), ("user",))
+# This takes the place of a text or a name, to see whether the template writes it.
+_PROBE = "7040593861"
 _LONGEST_REASON = 500
 
 
@@ -33,14 +34,18 @@ PLAIN_CHAT = ChatOptions()
 
 
 class ChatTemplate:
+    """Runs a tokenizer's chat template, and refuses what the template would silently drop."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._knows_developer = bool(re.search("['\"]developer['\"]", str(tokenizer.chat_template)))
 
     def reads(self, variable: str, *, with_tools: bool = False) -> bool:
+        """Whether the template's source uses this variable."""
         source = self._tokenizer.chat_template or ""
-        if isinstance(source, Mapping):  # transformers chooses among them in the same way
-            source = (with_tools and source.get("tool_use")) or source.get("default", "")
+        if isinstance(source, Mapping):  # of several templates, chosen as transformers does
+            name = "tool_use" if with_tools and source.get("tool_use") else "default"
+            source = source.get(name, "")
         return variable in _names_in(source)
 
     def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
@@ -51,38 +56,50 @@ class ChatTemplate:
         return text
 
     def check_calls_are_shown(self, messages: Sequence[Message], options: ChatOptions) -> None:
-        """Some templates leave out old calls by design, so one call that is shown is enough."""
+        """Require the template to write the messages' tool calls.
+
+        Some templates leave out old calls by design, so one call that is shown is enough.
+        """
         if not any(message.get("tool_calls") for message in messages):
             return
-        tagged = [
-            {**message, "tool_calls": [_renamed(call, _TAG) for call in message["tool_calls"]]}
-            if message.get("tool_calls")
-            else message
-            for message in messages
-        ]
-        if _TAG not in self._apply(tagged, options):
+        probed = [dict(message) for message in messages]
+        for message in probed:
+            if message.get("tool_calls"):
+                message["tool_calls"] = [_renamed(call, _PROBE) for call in message["tool_calls"]]
+        if _PROBE not in self._apply(probed, options):
             raise PromptError(
                 "The model's chat template would leave out the earlier calls of tools. Move them "
                 "into the messages' text, or use a template that shows them (redraft serve "
                 "--chat-template FILE)."
             )
 
-    def encode_as_text(
+    def encode_guarded(
         self, messages: Sequence[Message], options: ChatOptions, text: str
     ) -> list[int] | None:
-        """The ids of `text`, which `messages` rendered to, with the control tokens that they spell
-        read as text. None if it has none of theirs, so that the tokenizer can read it as it is."""
-        controls, data = self._controls, [list(options.tools), options.variables]
+        """Encode the rendered `text`, keeping any control token that a message spells as text.
+
+        Return None if it holds no such token, in which case the tokenizer can encode it as usual.
+        """
+        controls = self._control_tokens
+        tools = list(options.tools)
         try:
-            hidden = [controls.hide(message) for message in messages]
-            tools, variables = controls.hide_in_data(data)
+            hidden_messages = [controls.hide(message) for message in messages]
+            hidden_tools = controls.hide_in_data(tools)
+            hidden_variables = controls.hide_in_data(options.variables)
         except RecursionError:
             raise PromptError("A message or a tool is nested too deeply. Flatten it.") from None
-        if hidden == messages and [tools, variables] == data:
+        if (
+            hidden_messages == messages
+            and hidden_tools == tools
+            and hidden_variables == options.variables
+        ):
             return None
-        guarded = self._apply(hidden, ChatOptions(tools, variables, options.continues))
+        hidden_options = options._replace(tools=hidden_tools, variables=hidden_variables)
+        guarded_text = self._apply(hidden_messages, hidden_options)
         # The template may have taken them out itself, as some do with a past turn's reasoning.
-        return None if controls.find(guarded) == controls.find(text) else controls.encode(guarded)
+        if controls.find(guarded_text) == controls.find(text):
+            return None
+        return controls.encode(guarded_text)
 
     def _check_options(self, messages: Sequence[Message], options: ChatOptions) -> None:
         if options.continues and messages[-1]["role"] != "assistant":
@@ -92,15 +109,18 @@ class ChatTemplate:
         if options.tools and not self.reads("tools", with_tools=True):
             raise _tools_dropped("the tools")
         for name in options.variables:
-            has = f"chat_template_kwargs has {reprlib.repr(name)}"
-            if name in self._reserved:
-                raise PromptError(f"{has}, which a prompt cannot set in this way. Drop it.")
+            subject = f"chat_template_kwargs has {reprlib.repr(name)}"
+            if name in self._reserved_names:
+                raise PromptError(f"{subject}, which a prompt cannot set in this way. Drop it.")
             if not self.reads(name, with_tools=bool(options.tools)):
-                raise PromptError(f"{has}, which the model's chat template never reads. Drop it.")
+                raise PromptError(
+                    f"{subject}, which the model's chat template never reads. Drop it."
+                )
 
     def _apply(
         self, messages: Sequence[Message], options: ChatOptions, *, opens_reply: bool = True
     ) -> str:
+        """Run the template under its time limit, with none of `render`'s checks."""
         turns = [dict(message) for message in messages]
         for turn in turns:
             if turn["role"] == "developer" and not self._knows_developer:
@@ -122,7 +142,7 @@ class ChatTemplate:
             ) from None
         except Exception as cause:  # a template is a program, and can fail in any way
             reason = str(cause)[:_LONGEST_REASON]
-            if type(cause) is jinja2.TemplateError:  # its own call of raise_exception
+            if type(cause) is jinja2.TemplateError:  # the template called raise_exception
                 message = f"The model's chat template refuses these messages: {reason}"
             else:
                 message = (
@@ -132,25 +152,30 @@ class ChatTemplate:
             raise PromptError(message) from cause
 
     def _check_none_is_dropped(self, messages: Sequence[Message], options: ChatOptions) -> None:
-        """Many templates skip a role that they do not know, or a second system message."""
-        tags = {
-            index: f"{_TAG}{index:09}"
-            for index, message in enumerate(messages)
-            # Some leave out what is said beside a call of a tool, by design.
-            if message["content"].strip() and not message.get("tool_calls")
-        }
-        tagged = [{**m, "content": tags.get(i, m["content"])} for i, m in enumerate(messages)]
-        names = [f"{_TAG}{len(messages) + index:09}" for index in range(len(options.tools))]
-        renamed = options._replace(tools=[*map(_renamed, options.tools, names)])
+        """Render the chat with a probe for each text and tool name, and require every probe.
+
+        Many templates skip a role that they do not know, or a second system message.
+        """
+        message_probes = {}
+        probed_messages = [dict(message) for message in messages]
+        for index, message in enumerate(probed_messages):
+            # Some templates leave out the text beside a tool call, by design.
+            if message["content"].strip() and not message.get("tool_calls"):
+                message_probes[index] = _numbered_probe(index)
+                message["content"] = message_probes[index]
+        tool_probes = [_numbered_probe(len(messages) + i) for i in range(len(options.tools))]
+        probed_tools = list(map(_renamed, options.tools, tool_probes))
+
         try:
-            shown = set(re.findall(rf"{_TAG}\d{{9}}", self._apply(tagged, renamed)))
-        except PromptError:  # it demands something of the content, so it reads it
+            text = self._apply(probed_messages, options._replace(tools=probed_tools))
+        except PromptError:  # a template that refuses the probes does read the messages
             return
-        for index, name in enumerate(names):
-            if name not in shown:
+        written = set(re.findall(rf"{_PROBE}\d{{9}}", text))
+        for index, probe in enumerate(tool_probes):
+            if probe not in written:
                 raise _tools_dropped(f"tools[{index}]")
-        for index, tag in tags.items():
-            if tag not in shown:
+        for index, probe in message_probes.items():
+            if probe not in written:
                 raise PromptError(
                     f"The model's chat template would leave out messages[{index}], whose role is "
                     f"{reprlib.repr(messages[index]['role'])}. Move its text into another message, "
@@ -158,46 +183,61 @@ class ChatTemplate:
                 )
 
     @cached_property
-    def _reserved(self) -> set[str]:
-        """transformers would take these for its own arguments, or sets them for the template."""
+    def _reserved_names(self) -> set[str]:
+        """The variables that transformers would take as its arguments, or that it sets itself."""
         from transformers import PreTrainedTokenizerBase
 
         arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
         return {"messages", *arguments, *self._tokenizer.special_tokens_map}
 
     @cached_property
-    def _controls(self) -> ControlTokens:
-        # DeepSeek's token for a user's turn is not marked as special. Nor is Qwen's <tool_call>,
-        # but that frames no turn, and a system message that explains it means the token.
-        frames = ""
-        for roles in (_ROLES, _ROLES[1:], _ROLES[1:2]):
+    def _control_tokens(self) -> ControlTokens:
+        """Any added token in brackets is a tag. One that frames a plain turn is also a marker.
+
+        Neither need be marked as special: DeepSeek's token for a user's turn is a marker, and
+        Qwen's <tool_call> is only a tag.
+        """
+        sample_text = ""
+        for roles in _SAMPLE_CHATS:
+            turns = [{"role": role, "content": "a"} for role in roles]
             with suppress(PromptError):
-                turns = [{"role": role, "content": "a"} for role in roles]
-                frames += self._apply(turns, PLAIN_CHAT, opens_reply=False)
+                sample_text += self._apply(turns, PLAIN_CHAT, opens_reply=False)
         tags = {
             id_: token.content
             for id_, token in self._tokenizer.added_tokens_decoder.items()
             if re.fullmatch(r"[<\[].+[>\]]", token.content)
         }
-        markers = [id_ for id_, spelling in tags.items() if spelling in frames]
+        markers = [id_ for id_, spelling in tags.items() if spelling in sample_text]
         return ControlTokens(self._tokenizer, markers, tags)
 
 
 @lru_cache(maxsize=8)
 def _names_in(source: str) -> frozenset[str]:
-    """Its names, less the attributes. Only a lexer will do: transformers adds tags to Jinja."""
+    """Return the names that a template uses, other than as attributes.
+
+    This uses Jinja's lexer, since its parser does not know the tags that transformers adds.
+    """
+    names = set()
+    previous = ""
     try:
-        words = [word for word in jinja2.Environment().lex(source) if word[1] != "whitespace"]
-    except jinja2.TemplateSyntaxError:  # which rendering reports
+        for _, kind, text in jinja2.Environment().lex(source):
+            if kind == "name" and previous != ".":
+                names.add(text)
+            if kind != "whitespace":
+                previous = text
+    except jinja2.TemplateSyntaxError:  # rendering will report it
         return frozenset()
-    pairs = pairwise(words)
-    return frozenset(
-        name for (*_, last), (_, kind, name) in pairs if kind == "name" and last != "."
-    )
+    return frozenset(names)
+
+
+def _numbered_probe(number: int) -> str:
+    return f"{_PROBE}{number:09}"
 
 
 def _renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    if isinstance(function := tool.get("function"), Mapping):
+    """Return a copy of a tool, or of a call of one, under another name."""
+    function = tool.get("function")
+    if isinstance(function, Mapping):
         return {**tool, "function": {**function, "name": name}}
     return {**tool, "name": name}
 

@@ -12,19 +12,24 @@ _LINES_PER_CHECK = 256
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, which the libraries between here and the template would swallow."""
+    """This is no Exception, since the libraries that run a template would swallow one."""
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Counts this thread's processor time from a template's first line, and so not imports."""
+    """Raise OutOfTime from within a template that runs for longer than `seconds`.
+
+    The clock is this thread's processor time. It starts at a template's first line, so that the
+    time taken by imports does not count.
+    """
     deadline: float | None = None
     lines = 0
 
     def on_line(frame: FrameType, event: str, argument: Any) -> Any:
         nonlocal deadline, lines
         if lines % _LINES_PER_CHECK == 0:
-            deadline = deadline or time.thread_time() + seconds
+            if deadline is None:
+                deadline = time.thread_time() + seconds
             if time.thread_time() > deadline:
                 raise OutOfTime
         lines += 1
