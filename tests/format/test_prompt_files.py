@@ -15,7 +15,7 @@ RECORDS = [
 LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("between", ["\n", "\r\n", "\r", "\n \n\n"])
 def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, encoding, between):
     path = tmp_path / "prompts"
@@ -28,6 +28,16 @@ def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, encoding, between):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "line"), [("utf-16", 1), ("utf-32", 1), ("cp1252", 3001), ("mac-roman", 3001)]
+)
+def test_a_file_in_another_encoding_is_refused_with_the_remedy(tmp_path, encoding, line):
+    path = tmp_path / "prompts.txt"
+    path.write_text("Where?\n" * 3000 + "Où?\n", encoding=encoding)
+    with pytest.raises(RedraftError, match=f"line {line}: not valid UTF-8.*Save it as UTF-8"):
+        list(read_prompts(path))
+
+
+@pytest.mark.parametrize(
     "line",
     [
         b"{",
@@ -36,6 +46,7 @@ def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, encoding, between):
         b'{"messages": []}',
         b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
         b'{"text": "\xff"}',
+        b'{"text": "\\ud800"}',
         b"[" * 99999,
         b"x" * 10**7,
     ],

@@ -8,7 +8,8 @@ import tracemalloc
 import pytest
 
 from redraft import RedraftError
-from redraft.format.prompt_files import read_prompts
+from redraft.format.prompt_files import COLUMNS, read_prompts
+from redraft.format.records import LONGEST_RECORD, read_records
 from tests.support.cli import redraft_command
 
 TEXTS = ["Où?", 'Say "a, b; c|d"', "two\nlines\tand a tab"]
@@ -62,6 +63,20 @@ def test_json_gives_its_prompts(tmp_path, name, content):
     assert read(tmp_path / name, content) == TEXTS
 
 
+def test_an_array_gives_each_record_as_json_would_and_its_first_line(tmp_path):
+    records = [{"text": "😀", "temperature": 0.5, "seed": 2**64, "stop": ["a", None, True]}] * 2
+    path = tmp_path / "prompts.json"
+    path.write_text(json.dumps(records, indent=1))
+    first, second = read_records(path, COLUMNS, lambda share: None)
+    assert json.dumps([first.content, second.content]) == json.dumps(records)
+    assert second.place == f"{path}, line 12, record 2"
+
+
+def test_records_at_the_limit_are_read(tmp_path):
+    texts = ["a" * (LONGEST_RECORD - len('""'))] * 2
+    assert read(tmp_path / "prompts.json", json.dumps(texts)) == texts
+
+
 @pytest.mark.parametrize(
     "first",
     ["[INST] Hi [/INST]", "[1] is a citation", "Here is my long, text, to sum up", '"Hi'],
@@ -83,6 +98,12 @@ def test_text_that_only_resembles_another_form_stays_text(tmp_path, first):
         ("a.json", "[]", "holds no prompt"),
         ("a.json", '[{"text": "a"},\n\n5]', "line 3, record 2: expected an object"),
         ("a.json", '[{"text": "a"},', "record 2: not valid JSON"),
+        ("a.json", '["a", "b",\n"c" "d"]', "line 2, record 4: not valid JSON"),
+        ("a.json", '{\n"text": "a"}\n{"text":', "line 3, record 2: not valid JSON"),
+        ("a.json", '["a", ' + "é" * 99, "record 2: not valid JSON .lexical error"),
+        ("a.json", "[" * 500_000, "record 1: not valid JSON .it is nested too deeply"),
+        ("a.json", '[{"id": ' + "9" * 5000 + "}]", "not valid JSON .a huge number"),
+        ("a.json", '["\\udc00"]', "not valid JSON .*half of a surrogate pair"),
         ("a.json", '["a"]\n["b"]', "the array ends, and more follows"),
         ("a.json", json.dumps(["a" * 1_500_000]), "record 1: over 1,000,000 characters"),
         ("a.json", json.dumps(["a" * 5_000_000]), "record 1: .*over 1,000,000 characters"),

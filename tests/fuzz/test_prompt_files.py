@@ -63,7 +63,7 @@ documents = st.one_of(
 
 @st.composite
 def damaged_files(draw):
-    encoding = draw(st.sampled_from(["utf-8", "utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))
+    encoding = draw(st.sampled_from(["utf-8", "utf-8", "utf-8", "utf-8-sig", "utf-16"]))
     content = bytearray(draw(documents).encode(encoding, "surrogatepass"))
     for _ in range(draw(st.integers(0, 2))):
         at = draw(st.integers(0, len(content)))
