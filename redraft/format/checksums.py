@@ -5,47 +5,53 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-_PART_BYTES, _BLOCK_BYTES = 1 << 26, 1 << 20
+_PART_BYTES = 1 << 26  # that one thread takes at a time
+_BLOCK_BYTES = 1 << 20  # that are read at a time
 _MOST_THREADS = 16
-# Polynomials over GF(2), with the lowest power in the highest bit, as zlib has them.
-_MODULUS, _ONE, _X_TO_THE_8 = 0xEDB88320, 1 << 31, 1 << 23
+# A CRC is a polynomial over GF(2). As in zlib, its lowest power is in the highest bit.
+_MODULUS = 0xEDB88320
+_ONE = 1 << 31
+_X_TO_THE_8 = 1 << 23
 
 
 def size_and_crc32(path: Path) -> tuple[int, int]:
-    with (
-        path.open("rb") as file,
-        ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool,
-    ):
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    with path.open("rb") as file, ThreadPoolExecutor(threads) as pool:
         size = os.fstat(file.fileno()).st_size
 
-        def of_part(start: int) -> int:
-            checksum, end = 0, min(start + _PART_BYTES, size)
+        def contribution_of_part(start: int) -> int:
+            end = min(start + _PART_BYTES, size)
+            checksum = 0
             for offset in range(start, end, _BLOCK_BYTES):
                 block = os.pread(file.fileno(), min(_BLOCK_BYTES, end - offset), offset)
                 checksum = zlib.crc32(block, checksum)
-            return _shifted(checksum, size - end)
+            return _shift(checksum, later_bytes=size - end)
 
         checksum = 0
-        for part in pool.map(of_part, range(0, size, _PART_BYTES)):
-            checksum ^= part
+        for contribution in pool.map(contribution_of_part, range(0, size, _PART_BYTES)):
+            checksum ^= contribution
         return size, checksum
 
 
-def _shifted(checksum: int, later_bytes: int) -> int:
-    """What a part adds to the whole file's checksum. Python's zlib lacks crc32_combine."""
+def _shift(checksum: int, later_bytes: int) -> int:
+    """Multiply a part's CRC by x ** (8 * later_bytes). The XOR of these is the whole file's CRC.
+
+    zlib's crc32_combine does this, but Python does not expose it.
+    """
     power = _X_TO_THE_8
     while later_bytes:
         if later_bytes & 1:
-            checksum = _product(checksum, power)
-        power = _product(power, power)
+            checksum = _multiply(checksum, power)
+        power = _multiply(power, power)
         later_bytes >>= 1
     return checksum
 
 
-def _product(a: int, b: int) -> int:
+def _multiply(a: int, b: int) -> int:
+    """Return the product of two polynomials, modulo CRC-32's."""
     product = 0
     for power in range(32):
         if a & (_ONE >> power):
             product ^= b
-        b = (b >> 1) ^ _MODULUS if b & 1 else b >> 1
+        b = (b >> 1) ^ _MODULUS if b & 1 else b >> 1  # times x
     return product

@@ -24,16 +24,22 @@ OPERATIONS: dict[str, Callable[..., int]] = {
 
 
 def evaluate(size: object, axes: Mapping[str, int]) -> int:
+    """Return the value of a `Size`, given the length of each named axis."""
+    if isinstance(size, int):
+        return size
     if isinstance(size, list):
-        return OPERATIONS[size[0]](*(evaluate(part, axes) for part in size[1:]))
-    return size if isinstance(size, int) else axes[str(size)]
+        operation, *operands = size
+        return OPERATIONS[operation](*(evaluate(operand, axes) for operand in operands))
+    return axes[str(size)]
 
 
 @dataclass(frozen=True)
 class Access:
+    """One kernel's read or write of one tensor."""
+
     tensor: str  # the name of an input or an output of the plan, or else empty
     item_bytes: int
-    elements: object  # a Size: those that are touched, which may be fewer than the tensor has
+    elements: object  # a Size. A kernel may touch fewer elements than the tensor has
 
     def bytes(self, axes: Mapping[str, int]) -> int:
         return self.item_bytes * evaluate(self.elements, axes)
@@ -43,14 +49,16 @@ class Access:
 class Kernel:
     name: str
     stage: str
-    layer: int | None  # of the model
+    layer: int | None  # the index of the model's layer that it belongs to
     reads: list[Access]
     writes: list[Access]
 
     def bytes(self, axes: Mapping[str, int]) -> int:
-        """Zero if it has nothing to write, as in a stage over no rows."""
+        """Return the bytes read and written. A kernel with nothing to write reads nothing."""
         written = sum(access.bytes(axes) for access in self.writes)
-        return written and written + sum(access.bytes(axes) for access in self.reads)
+        if not written:  # as in a stage over no rows
+            return 0
+        return written + sum(access.bytes(axes) for access in self.reads)
 
 
 KernelList = dict[str, list[Kernel]]  # by profile, in the order in which they are launched

@@ -16,18 +16,28 @@ from redraft.format.upgrades import upgrade
 from redraft.jsonfile import read_object
 
 FORMAT_VERSION = 3
-MANIFEST, GRAPH, GRAPH_DATA, PLAN = "manifest.json", "model.onnx", "model.onnx.data", "model.plan"
+
+# The files of an engine's folder.
+MANIFEST = "manifest.json"
+GRAPH = "model.onnx"
+GRAPH_DATA = "model.onnx.data"
+PLAN = "model.plan"
 KERNELS = "model.kernels.json"
 WEIGHT_SHARDS = "weights-*.safetensors"
 DRAFT_FOLDER = "draft/"
+TOKENIZER = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+_RANK_FOLDER = "rank-"
 # These two are written at run time, and so are not in the manifest.
-RUNTIME_CACHE, SELF_CHECK = "model.runtime-cache", "model.self-check.json"
-TOKENIZER, CHAT_TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
-_RANK = "rank-"
+RUNTIME_CACHE = "model.runtime-cache"
+SELF_CHECK = "model.self-check.json"
+
+_BUILD_ANEW = "Remove the folder, and make it again with `redraft build MODEL --out DIR`."
 
 
 def rank_prefix(rank: int, ranks: int) -> str:
-    return f"{_RANK}{rank}/" if ranks > 1 else ""
+    """Return the subfolder of one rank's files, or "" for a model that is not split."""
+    return f"{_RANK_FOLDER}{rank}/" if ranks > 1 else ""
 
 
 class FileRecord(NamedTuple):
@@ -41,6 +51,8 @@ class FileRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class GraphRecord:
+    """The fields of a manifest in which a draft model differs from the model."""
+
     step: dict[str, Any]
     signature: Signature
     weight_bytes: int
@@ -53,7 +65,7 @@ class Manifest:
     step: dict[str, Any]  # the StepConfig
     end_tokens: list[int]
     signature: Signature
-    weight_bytes: int  # on one rank, which `signature` is of too
+    weight_bytes: int  # like `signature`, this describes one rank
     drafter_kind: str
     draft_graph: GraphRecord | None  # a draft model's
     libraries: dict[str, str]  # the versions that built it, redraft's own among them
@@ -61,9 +73,9 @@ class Manifest:
     files: dict[str, FileRecord]
     # The checkpoint's sampling keys. None if the engine was built before they were stored.
     generation_config: dict[str, Any] | None = None
-    narrowed_bytes: int = 0  # of the weights that one token reads, saved by 16-bit matrices
+    narrowed_bytes: int = 0  # how much less a token reads because matrices are kept in 16 bits
     proved_on: str | None = None  # the GPU on which a plan gave the torch step's results
-    prefix: str = ""  # of the names of the graph's files
+    prefix: str = ""  # the subfolder that holds the graph's files, such as "draft/"
     format_version: int = FORMAT_VERSION
 
     @property
@@ -75,20 +87,23 @@ class Manifest:
 
     @property
     def ranks(self) -> int:
-        return self.step["decoder"].get("ranks", 1)
+        return self.step["decoder"]["ranks"]
 
     def of_rank(self, rank: int) -> "Manifest":
-        """With only the files that this rank reads. A draft model is the first rank's."""
-        own = rank_prefix(rank, self.ranks)
-        others = (_RANK, DRAFT_FOLDER) if rank else (_RANK,)
+        """Return a manifest of only the files that `rank` reads. A draft model is rank 0's."""
+        prefix = rank_prefix(rank, self.ranks)
+        if rank == 0:
+            draft_graph = self.draft_graph
+            private_folders = [_RANK_FOLDER]
+        else:
+            draft_graph = None
+            private_folders = [_RANK_FOLDER, DRAFT_FOLDER]
         files = {
             name: record
             for name, record in self.files.items()
-            if name.startswith(own) or not name.startswith(others)
+            if name.startswith(prefix) or not name.startswith(tuple(private_folders))
         }
-        return replace(
-            self, prefix=own, files=files, draft_graph=None if rank else self.draft_graph
-        )
+        return replace(self, prefix=prefix, files=files, draft_graph=draft_graph)
 
     @property
     def max_batch_size(self) -> int:
@@ -143,8 +158,11 @@ class Manifest:
 
     @property
     def zeroes_overflows(self) -> bool:
-        """Whether keys and values that are not finite are cached as zeros, as in a pool that every
-        request reads in place. Only the logits of the call that wrote them then show it."""
+        """Whether keys and values that are not finite are cached as zeros.
+
+        This is so in a pool that every request reads in place. An overflow then shows only in the
+        logits of the call in which it happened.
+        """
         return any("packed_nodes" in spec.axes for spec in self.signature.outputs)
 
     def write(self, folder: Path) -> None:
@@ -161,7 +179,8 @@ class Manifest:
                 "or make an engine with `redraft build MODEL --out DIR`."
             )
         content = read_object(path, EngineError, _BUILD_ANEW)
-        version, checksum = content.get("format_version"), content.pop("checksum", None)
+        checksum = content.pop("checksum", None)
+        version = content.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise EngineError(
                 f"{path} has format {version}, from a newer redraft; this one reads up to "
@@ -182,35 +201,34 @@ class Manifest:
 
     def check_files(self, folder: Path) -> None:
         """Require every file that running needs, as it was written."""
-        unused = (GRAPH, GRAPH_DATA, KERNELS) if self.prefix + PLAN in self.files else ()
-        for name in (name for name in self.files if Path(name).name not in unused):
+        has_plan = self.prefix + PLAN in self.files
+        for name, expected in self.files.items():
+            path = folder / name
+            if has_plan and path.name in (GRAPH, GRAPH_DATA, KERNELS):
+                continue  # a plan runs without them
             try:
-                found = FileRecord.of(folder / name)
+                actual = FileRecord.of(path)
             except OSError as cause:
-                raise self.refusal(
-                    folder, f"Cannot read {folder / name}: {cause.strerror}."
-                ) from cause
-            if found.size != (size := self.files[name].size):
-                problem = f"{folder / name} is damaged: it has {found.size:,} bytes, not {size:,}."
+                raise self.refusal(folder, f"Cannot read {path}: {cause.strerror}.") from cause
+            if actual.size != expected.size:
+                problem = f"{path} is damaged: it has {actual.size:,} bytes, not {expected.size:,}."
                 raise self.refusal(folder, problem)
-            if found != self.files[name]:
-                raise self.refusal(folder, f"{folder / name} is damaged: its checksum has changed.")
+            if actual.crc32 != expected.crc32:
+                raise self.refusal(folder, f"{path} is damaged: its checksum has changed.")
 
     def refusal(self, folder: Path, problem: str) -> EngineError:
-        return EngineError(f"{problem} {_rebuild(self.recipe, folder)}")
+        """Return an error that states `problem`, and then the command that rebuilds the engine."""
+        return EngineError(f"{problem} {_rebuild_advice(self.recipe, folder)}")
 
 
-_BUILD_ANEW = "Remove the folder, and make it again with `redraft build MODEL --out DIR`."
-
-
-def _rebuild(recipe: Recipe, folder: Path) -> str:
+def _rebuild_advice(recipe: Recipe, folder: Path) -> str:
     return f"Rebuild the engine with:\n{recipe.command(folder)}"
 
 
 def _remedy(content: dict[str, Any], folder: Path) -> str:
-    """The command that rebuilds the engine, as far as a doubtful manifest tells it."""
+    """Say how to rebuild the engine: by its own recipe, if that part of `content` is valid."""
     try:
-        return _rebuild(TypeAdapter(Recipe).validate_python(content.get("recipe")), folder)
+        return _rebuild_advice(TypeAdapter(Recipe).validate_python(content.get("recipe")), folder)
     except ValidationError:
         return _BUILD_ANEW
 

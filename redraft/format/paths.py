@@ -21,7 +21,10 @@ _REMEDIES = {
     errno.EIO: "Check the disk",
 }
 _QUOTED_ERROR = re.compile(r"(?:\(os error |\[Errno )(\d+)")
-_NO_SCRATCH = "No usable temporary directory"  # tempfile's, when every place fails a trial write
+# What tempfile says when it can write in none of the usual places.
+_NO_SCRATCH = "No usable temporary directory"
+# Python shows the bytes of a file's name that are not UTF-8 as surrogates.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _LONGEST_SHOWN = 200
 
 
@@ -29,29 +32,29 @@ def user_path(value: str | os.PathLike[str]) -> Path:
     """`value` with ~ expanded. It need not exist, but the system must be able to look it up."""
     try:
         path = Path(value).expanduser()
-        whole = path.absolute()  # fails if the working directory is gone
+        absolute = path.absolute()  # fails if the working directory is gone
     except (OSError, RuntimeError, TypeError) as cause:
         reason = "the working directory is gone" if isinstance(cause, OSError) else cause
         raise _unusable(value, reason) from cause
     try:
         with suppress(FileNotFoundError, NotADirectoryError):
-            whole.stat()
+            absolute.stat()
     except (OSError, ValueError) as cause:
         raise _unusable(value, getattr(cause, "strerror", cause)) from cause
     return path
 
 
 def for_rust(path: Path) -> Path:
-    """The same file, by a name that is UTF-8, as safetensors and tokenizers demand."""
-    if not re.search("[\ud800-\udfff]", str(path)):  # which stand for the bytes that are not
+    """Return `path`, or a link to it if its name is not UTF-8, which Rust libraries demand."""
+    if not _SURROGATE.search(str(path)):
         return path
-    link = Path(_links().name, uuid.uuid4().hex)
+    link = Path(_link_folder().name, uuid.uuid4().hex)
     link.symlink_to(path.absolute())
     return link
 
 
 @cache
-def _links() -> tempfile.TemporaryDirectory[str]:
+def _link_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory()
 
 
@@ -63,8 +66,9 @@ def system_error(error: BaseException | None) -> OSError | None:
     while error is not None:
         if isinstance(error, OSError) and error.errno:
             return error
-        if found := _QUOTED_ERROR.search(str(error)):
-            return OSError(int(found[1]), os.strerror(int(found[1])))
+        if quoted := _QUOTED_ERROR.search(str(error)):
+            number = int(quoted[1])
+            return OSError(number, os.strerror(number))
         error = error.__cause__ or error.__context__
     return None
 
@@ -83,7 +87,8 @@ def writing(path: Path, flag: str, error: type[RedraftError] = BuildError) -> It
     except RedraftError:
         raise
     except Exception as cause:
-        if (failure := system_error(cause)) is None:
+        failure = system_error(cause)
+        if failure is None:
             raise
         if not _concerns(failure, path):
             raise error(describe(failure)) from cause
@@ -100,23 +105,24 @@ def describe(failure: OSError) -> str:
 
 
 def _concerns(failure: OSError, path: Path) -> bool:
-    """Whether it is about `path`, or a folder above it, or something beside it or in it."""
+    """Whether `failure` is about `path`, a folder above it, or something beside it or in it."""
     if not isinstance(failure.filename, str):
         return _NO_SCRATCH not in str(failure)
-    failed, path = Path(failure.filename).absolute(), path.absolute()
+    failed = Path(failure.filename).absolute()
+    path = path.absolute()
     return path.is_relative_to(failed) or failed.is_relative_to(path.parent)
 
 
 def _unusable(value: object, reason: object) -> OptionError:
-    shown = os.fspath(value) if isinstance(value, os.PathLike) else value
+    name = os.fspath(value) if isinstance(value, os.PathLike) else value
     return OptionError(
-        f"Cannot use {repr(shown)[:_LONGEST_SHOWN]} as a path: {str(reason).rstrip('.')}. "
+        f"Cannot use {repr(name)[:_LONGEST_SHOWN]} as a path: {str(reason).rstrip('.')}. "
         "Check the path and its permissions."
     )
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes whenever the file is written or replaced."""
+    """Return a value that changes whenever the file is written or replaced. None if it is gone."""
     try:
         status = path.stat()
     except OSError:
@@ -125,12 +131,12 @@ def stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def cache_folder() -> Path:
-    """For what takes long to make, and may be deleted at any time."""
+    """Return the folder for files that are slow to make. It may be deleted at any time."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redraft"
 
 
 def keep_in_cache(path: Path, content: bytes) -> bool:
-    """Write it whole or not at all. If that fails, the next run will only be slower."""
+    """Write the file atomically, and return whether that worked. A failure only costs time."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -10,10 +10,12 @@ from redraft.checks import Flag, integers, numbers, one_of, strings, validate_fi
 BACKENDS = ("auto", "tensorrt", "onnxruntime", "torch")
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 PRECISIONS = ("int8", "int4", "fp8")
-PLAN_OPTIONS = ("gpu_targets", "opt_level", "workspace")  # that only TensorRT reads
+PLAN_OPTIONS = ("gpu_targets", "opt_level", "workspace")  # only TensorRT reads these
 KV_CACHES = ("linear", "paged")
 # The tree logic compares all pairs of candidates, and a draft is unrolled in the graph.
-MAX_BEAMS, _MAX_DRAFT_LEN, _MAX_NODES = 64, 16, 256
+MAX_BEAMS = 64
+_MAX_DRAFT_LEN = 16
+_MAX_NODES = 256
 MAX_RANKS = 64
 REVISION_HELP = "The hub model's branch, tag or commit."
 
@@ -91,6 +93,7 @@ class Recipe:
 
     @property
     def targets(self) -> list[str]:
+        """The names in `gpu_targets`, once each."""
         items = self.gpu_targets.split(",") if self.gpu_targets else []
         return list(dict.fromkeys(item.strip() for item in items))
 
@@ -99,7 +102,9 @@ class Recipe:
         """The option that asks for fp8, as it is typed, if one does."""
         if self.quantize == "fp8":
             return "--quantize fp8"
-        return "--draft-quantize fp8" if self.draft_quantize == "fp8" else None
+        if self.draft_quantize == "fp8":
+            return "--draft-quantize fp8"
+        return None
 
     def command(self, out: Path) -> str:
         """The command line that builds this recipe."""
@@ -107,6 +112,8 @@ class Recipe:
         words = ["redraft", "build", options.pop("model"), "--out", str(out)]
         for name, value in options.items():
             flag = f"--{name.replace('_', '-')}"
-            if value is not None and value is not False:
-                words += [flag] if value is True else [flag, str(value)]
+            if value is True:
+                words.append(flag)
+            elif value is not None and value is not False:
+                words += [flag, str(value)]
         return shlex.join(words)

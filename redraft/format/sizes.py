@@ -17,7 +17,9 @@ _ITEM_BYTES = {
 
 
 def largest_size(spec: TensorSpec, signature: Signature) -> int:
-    return max(math.prod(spec.bounds(profile)[2]) for profile in signature.profiles.values())
+    """Return the most elements that the tensor has in any profile."""
+    largest_shapes = [spec.bounds(profile)[-1] for profile in signature.profiles.values()]
+    return max(math.prod(shape) for shape in largest_shapes)
 
 
 def largest_bytes(spec: TensorSpec, signature: Signature) -> int:
@@ -25,14 +27,16 @@ def largest_bytes(spec: TensorSpec, signature: Signature) -> int:
 
 
 def memory_needed(manifest: Manifest) -> dict[str, int]:
-    """Bytes on the first rank, which also has any draft model. Activations come on top."""
-    graphs = [graph for graph in (manifest, manifest.draft_model) if graph]
-    weights = [graph.weight_bytes for graph in graphs]
-    if manifest.narrowed_bytes:  # so the files are not what the step's own tensors would take
-        weights = [manifest.files[graph.prefix + GRAPH_DATA].size for graph in graphs]
+    """Return the bytes on the first rank, which also has any draft model, less the activations."""
+    graphs = _graphs(manifest)
+    if manifest.narrowed_bytes:
+        # Some matrices are stored in 16 bits, and so take less than `weight_bytes` says.
+        weights = sum(manifest.files[graph.prefix + GRAPH_DATA].size for graph in graphs)
+    else:
+        weights = sum(graph.weight_bytes for graph in graphs)
     return {
-        "weights": sum(weights),
-        "cache": sum(map(cache_bytes, graphs)),
+        "weights": weights,
+        "cache": sum(cache_bytes(graph) for graph in graphs),
         "buffers": buffer_bytes(manifest),
     }
 
@@ -42,14 +46,23 @@ def cache_bytes(manifest: Manifest) -> int:
 
 
 def buffer_bytes(manifest: Manifest) -> int:
-    """Of the large ones: the logits, any recurrent states, and the settings."""
-    results = sum(_bytes_with_role(g, "result") for g in (manifest, manifest.draft_model) if g)
+    """Return the bytes of the large buffers: the logits, any recurrent states, and the settings."""
+    results = sum(_bytes_with_role(graph, "result") for graph in _graphs(manifest))
     roles: tuple[Role, ...] = ("setting", "table", "state", "fresh", "scratch")
     return results + sum(_bytes_with_role(manifest, role) for role in roles)
 
 
+def _graphs(manifest: Manifest) -> list[Manifest]:
+    """Return the model's manifest, and then any draft model's."""
+    draft_model = manifest.draft_model
+    return [manifest] if draft_model is None else [manifest, draft_model]
+
+
 def _bytes_with_role(manifest: Manifest, role: Role) -> int:
-    signature = manifest.signature
-    specs = [spec for spec in signature.tensors.values() if spec.role == role]
-    specs = [spec for spec in specs if role == "fresh" or not spec.feeds]  # or it is an input too
-    return sum(largest_bytes(spec, signature) for spec in specs)
+    total = 0
+    for spec in manifest.signature.tensors.values():
+        # An output that feeds an input shares that input's buffer, unless it is a fresh one.
+        has_buffer = not spec.feeds or spec.role == "fresh"
+        if spec.role == role and has_buffer:
+            total += largest_bytes(spec, manifest.signature)
+    return total

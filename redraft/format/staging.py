@@ -1,4 +1,4 @@
-"""Writing a folder whole or not at all (fill one beside it, then rename), and reading it whole."""
+"""Writing a folder atomically, and noticing when one is replaced while it is being read."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,9 @@ def staged(out: Path, check_replaceable: Callable[[Path], None]) -> Iterator[Pat
     out = user_path(out).resolve()
     with writing(out, "--out"):
         _check_target(out, check_replaceable)
-        partial, old, lock = (_beside(out, end) for end in ("new", "old", "lock"))
+        partial = _hidden_sibling(out, "new")
+        old = _hidden_sibling(out, "old")
+        lock = _hidden_sibling(out, "lock")
         out.parent.mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(lock, blocking=False).acquire()
@@ -45,7 +47,10 @@ def staged(out: Path, check_replaceable: Callable[[Path], None]) -> Iterator[Pat
 
 @contextmanager
 def unchanged(folder: Path, names: Iterable[str]) -> Iterator[None]:
-    """Refuse what the block read, or why it failed, if these files of an engine changed in it."""
+    """Raise an EngineError if any of these files of an engine changes while the block runs.
+
+    That error replaces any that the block raises, since the change is its likely cause.
+    """
     stamps = {name: stamp(folder / name) for name in names}
 
     def check() -> None:
@@ -55,7 +60,7 @@ def unchanged(folder: Path, names: Iterable[str]) -> Iterator[None]:
                 "Wait for the build or the copy to end, and open it again."
             )
 
-    if not folder.exists() and _beside(folder.resolve(), "new").exists():
+    if not folder.exists() and _hidden_sibling(folder.resolve(), "new").exists():
         raise EngineError(
             f"{folder} is still being built, or its build was killed. Wait, or build it again."
         )
@@ -76,8 +81,8 @@ def check_space(folder: Path, needed: float) -> None:
         )
 
 
-def _beside(out: Path, end: str) -> Path:
-    return out.with_name(f".{out.name}.{end}")
+def _hidden_sibling(out: Path, suffix: str) -> Path:
+    return out.with_name(f".{out.name}.{suffix}")
 
 
 def _check_target(out: Path, check_replaceable: Callable[[Path], None]) -> None:
@@ -92,6 +97,7 @@ def _check_target(out: Path, check_replaceable: Callable[[Path], None]) -> None:
 
 
 def _clean_up(out: Path, partial: Path, old: Path) -> None:
+    """Put the old folder back if no new one took its place, and delete what is left over."""
     if old.exists() and not out.exists():
         old.rename(out)
     for leftover in (partial, old):

@@ -10,7 +10,7 @@ MAX_LOGPROBS = 20
 Role = Literal[
     "upload",  # written by the host before each step
     "readback",  # read by the host after each step
-    "setting",  # a row for each request slot, written when the request needs it
+    "setting",  # a row for each seq_slot, written when the request needs it
     "table",  # written by the host in the steps that read it
     "range",  # 0, 1, 2 and so on: an input that carries a length
     "tree",  # an output of one step that is an input of the next
@@ -54,8 +54,12 @@ class TensorSpec:
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
 
     def bounds(self, profile: Profile) -> list[tuple[int, ...]]:
-        """The smallest, the typical and the largest shape."""
-        return [self.shape({axis: b[i] for axis, b in profile.items()}) for i in range(3)]
+        """Return the smallest, the typical and the largest shape."""
+        return [
+            self.shape({axis: bounds.min for axis, bounds in profile.items()}),
+            self.shape({axis: bounds.opt for axis, bounds in profile.items()}),
+            self.shape({axis: bounds.max for axis, bounds in profile.items()}),
+        ]
 
 
 @dataclass(frozen=True)
