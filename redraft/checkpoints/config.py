@@ -14,66 +14,86 @@ from redraft.models.families import FAMILIES, MULTIMODAL
 from redraft.models.family import Unsupported
 from redraft.quiet import quiet_libraries
 
-# Fields that change the maths, with the values that leave it alone. transformers honours these:
+# Fields that would change the maths, with the values that leave it alone. transformers honours
+# these, so any other value is refused.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
-    **dict.fromkeys(("per_layer_config", "is_encoder_decoder", "attention_chunk_size"), (False,)),
+    "per_layer_config": (False,),
+    "is_encoder_decoder": (False,),
+    "attention_chunk_size": (False,),
 }
-# These belong to other architectures. transformers ignores them; a checkpoint's code may not.
+# These belong to other architectures. transformers ignores them, but a checkpoint's code may not.
 _FOREIGN_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_activation": ("silu", "swish"),
-    **dict.fromkeys(
-        (
-            *("rope_interleaved", "alibi", "use_alibi", "use_logn_attn", "use_dynamic_ntk"),
-            *("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"),
-            *("query_pre_attn_scalar", "attention_multiplier"),
-            *("num_experts", "num_local_experts", "n_routed_experts", "no_rope_layers"),
-            *("dual_chunk_attention_config", "use_bidirectional_attention"),
-            *("use_parallel_residual", "use_qk_norm", "qk_layernorm", "lm_head_bias"),
-            *("add_cross_attention", "scale_depth", "dim_model_base"),
-        ),
-        (False,),
-    ),
-    **dict.fromkeys(
-        (
-            *("embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"),
-            *("scale_emb", "rope_ratio", "rotary_pct"),
-        ),
-        (1,),
-    ),
+    "rope_interleaved": (False,),
+    "alibi": (False,),
+    "use_alibi": (False,),
+    "use_logn_attn": (False,),
+    "use_dynamic_ntk": (False,),
+    "attn_logit_softcapping": (False,),
+    "final_logit_softcapping": (False,),
+    "clip_qkv": (False,),
+    "query_pre_attn_scalar": (False,),
+    "attention_multiplier": (False,),
+    "num_experts": (False,),
+    "num_local_experts": (False,),
+    "n_routed_experts": (False,),
+    "no_rope_layers": (False,),
+    "dual_chunk_attention_config": (False,),
+    "use_bidirectional_attention": (False,),
+    "use_parallel_residual": (False,),
+    "use_qk_norm": (False,),
+    "qk_layernorm": (False,),
+    "lm_head_bias": (False,),
+    "add_cross_attention": (False,),
+    "scale_depth": (False,),
+    "dim_model_base": (False,),
+    "embedding_multiplier": (1,),
+    "residual_multiplier": (1,),
+    "logits_scaling": (1,),
+    "logit_scale": (1,),
+    "scale_emb": (1,),
+    "rope_ratio": (1,),
+    "rotary_pct": (1,),
 }
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
-_UNLIMITED = 1 << 20  # positions, for ALiBi
+_ALIBI_POSITIONS = 1 << 20  # ALiBi itself sets no limit
 
 
 class ModelConfig:
     """A checked config.json. transformers fills in each family's defaults and old spellings."""
 
     def __init__(self, raw: dict[str, Any], origin: str) -> None:
-        self._origin, self._has_own_code = origin, bool(raw.get("auto_map"))
+        """`raw` is the file's content, and `origin` is its name in messages."""
+        self._origin = origin
+        self._has_remote_code = bool(raw.get("auto_map"))
         self.warnings: list[str] = []
         self.dtype = str(raw.get("dtype") or raw.get("torch_dtype") or "")
         self.is_multimodal = raw.get("model_type") in MULTIMODAL
+        self._rotary: Rotary | None = None
         try:
             self.quantization = read_quantization(raw)
-            self.fields = self._text_part(raw) if self.is_multimodal else raw
+            self.fields = self._text_model_fields(raw) if self.is_multimodal else raw
             self._check_fields(self.fields)
-            self.family, parsed = FAMILIES[self.fields["model_type"]], self._parse(self.fields)
+            self.family = FAMILIES[self.fields["model_type"]]
+            parsed = self._parse(self.fields)
             self._check_sizes({field: getattr(parsed, field) for field in _SIZES})
-            has_rotary = hasattr(type(parsed), "rope_parameters")
-            implements = self.family.implements
-            self._rotary = Rotary(parsed, implements, self._ignore) if has_rotary else None
+            if hasattr(type(parsed), "rope_parameters"):
+                self._rotary = Rotary(parsed, self.family.implements, ignore=self._ignore)
             self.decoder = self.family.decoder(parsed)
         except Unsupported as cause:
             raise CheckpointError(f"{origin} {cause}") from None
-        learned = self.decoder.learned_positions - self.decoder.first_position
-        self.max_positions = self._rotary.max_positions if self._rotary else learned or _UNLIMITED
+
         if self._rotary:
+            self.max_positions = self._rotary.max_positions
             self.rotary_tables(1, 1)  # a bad rotary value should fail now, not in mid-build
+        else:
+            learned_positions = self.decoder.learned_positions - self.decoder.first_position
+            self.max_positions = learned_positions or _ALIBI_POSITIONS
 
     def rotary_tables(self, capacity: int, max_seq_len: int) -> tuple[Tensor, Tensor]:
-        """cos and sin, [capacity, rotary size / 2]. `max_seq_len` picks longrope's factors."""
+        """Return cos and sin, [capacity, rotary size / 2]. `max_seq_len` matters to longrope."""
         assert self._rotary is not None
         try:
             return self._rotary.tables(self.decoder.rotary_size, capacity, max_seq_len)
@@ -83,28 +103,34 @@ class ModelConfig:
                 "Correct rope_theta and rope_scaling."
             ) from cause
 
-    def _text_part(self, raw: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(given := raw.get("text_config"), dict):
+    def _text_model_fields(self, raw: dict[str, Any]) -> dict[str, Any]:
+        """Return the config.json that a multimodal model's text model would have on its own."""
+        text_config = raw.get("text_config")
+        if not isinstance(text_config, dict):
             raise CheckpointError(f"{self._origin} needs text_config as an object. Correct it.")
-        whole = self._parse(raw)
+        parsed = self._parse(raw)
         self.warnings.append(
             f"{self._origin} describes a model that also reads images. The engine holds its text "
             "model alone."
         )
-        for name in whole.architectures or ():
+        for name in parsed.architectures or ():
             if not name.endswith(("ForConditionalGeneration", "ForCausalLM")):
                 raise Unsupported("architectures", name, "Use a model that writes text.")
-        text = whole.text_config
-        self.dtype = self.dtype or str(given.get("dtype") or "")
-        defaults = {
-            key: getattr(text, key, None) for key in (*_SIZES, "intermediate_size", "model_type")
-        }
-        if given.get("final_logit_softcapping"):  # which transformers drops when there are images
-            raise Unsupported("final_logit_softcapping", given["final_logit_softcapping"])
-        outer = {key: raw[key] for key in ["tie_word_embeddings"] if key in raw}
-        return defaults | given | outer | {"architectures": None}
+        if text_config.get("final_logit_softcapping"):  # transformers drops it if there are images
+            raise Unsupported("final_logit_softcapping", text_config["final_logit_softcapping"])
+        self.dtype = self.dtype or str(text_config.get("dtype") or "")
+
+        # text_config may leave out what has a default, which transformers has filled in.
+        required = (*_SIZES, "intermediate_size", "model_type")
+        fields = {key: getattr(parsed.text_config, key, None) for key in required}
+        fields.update(text_config)
+        if "tie_word_embeddings" in raw:
+            fields["tie_word_embeddings"] = raw["tie_word_embeddings"]
+        fields["architectures"] = None
+        return fields
 
     def _parse(self, raw: dict[str, Any]) -> Any:
+        """Return transformers' config object."""
         try:
             with quiet_libraries():
                 return CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
@@ -113,7 +139,8 @@ class ModelConfig:
             raise CheckpointError(f"{self._origin} is not valid: {reason} Correct it.") from cause
 
     def _ignore(self, field: str, value: object) -> None:
-        if self._has_own_code:
+        """Warn of a field that transformers ignores, or refuse it if remote code may read it."""
+        if self._has_remote_code:
             hint = "Its auto_map names code that may read that. If it does not, remove the key."
             raise Unsupported(field, value, hint)
         self.warnings.append(
@@ -122,22 +149,27 @@ class ModelConfig:
         )
 
     def _check_fields(self, raw: dict[str, Any]) -> None:
-        family = raw.get("model_type")
-        if not isinstance(family, str) or family not in FAMILIES:
+        model_type = raw.get("model_type")
+        if not isinstance(model_type, str) or model_type not in FAMILIES:
             known = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
-            raise Unsupported("model_type", family, f"It builds {known}.")
-        names = raw.get("architectures") or []
-        allowed = {f"{family}forcausallm", *map(str.lower, FAMILIES[family].architectures)}
-        for name in names if isinstance(names, list) else [names]:
+            raise Unsupported("model_type", model_type, f"It builds {known}.")
+        family = FAMILIES[model_type]
+
+        architectures = raw.get("architectures") or []
+        if not isinstance(architectures, list):
+            architectures = [architectures]
+        allowed = {f"{model_type}forcausallm", *map(str.lower, family.architectures)}
+        for name in architectures:
             if str(name).lower() not in allowed:
                 raise Unsupported("architectures", name, "Use a causal language model.")
+
         for field, neutral in (_NEUTRAL_VALUES | _FOREIGN_VALUES).items():
-            if raw.get(field) in (None, *neutral) or field in FAMILIES[family].implements:
+            if raw.get(field) in (None, *neutral) or field in family.implements:
                 continue
             if field in _NEUTRAL_VALUES:
                 raise Unsupported(field, raw[field])
             self._ignore(field, raw[field])
-        self._check_sizes({field: raw.get(field) for field in FAMILIES[family].sizes})
+        self._check_sizes({field: raw.get(field) for field in family.sizes})
 
     def _check_sizes(self, sizes: dict[str, object]) -> None:
         for field, size in sizes.items():

@@ -21,6 +21,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model's files are: a user's folder, or a snapshot in the hub's cache."""
+
     name: str  # a hub name, or an absolute path
     folder: Path
     revision: str | None  # the commit, for a hub name
@@ -32,7 +34,10 @@ class Source:
                 _download(self.name, self.revision, patterns)
 
     def check_hub(self) -> None:
-        """Raise if the hub cannot be asked. `fetch` then makes do with a cache that lacks files."""
+        """Raise if the hub cannot be reached.
+
+        `fetch` falls back to the cache in silence, so call this before reporting a file as missing.
+        """
         if self.revision is not None:
             with _hub_errors(self.name, self.revision):
                 hub.HfApi().model_info(self.name, revision=self.revision)
@@ -46,7 +51,7 @@ def locate(name: str, revision: str | None = None) -> Source:
 
 
 def find(name: str, revision: str | None = None) -> Source:
-    """Of a hub model only the small files are fetched, so a refusal comes quickly."""
+    """Find a folder, or fetch a hub model's small files. Its weights wait until it is checked."""
     path = user_path(name)
     if name and path.is_dir():
         if revision is not None:
@@ -61,7 +66,7 @@ def find(name: str, revision: str | None = None) -> Source:
 
 
 def refuse_adapter(source: Source) -> None:
-    """transformers applies an adapter that it finds, so to ignore one is to build another model."""
+    """Refuse a folder with an adapter. transformers would apply it, so it cannot be ignored."""
     if not (source.folder / ADAPTER_CONFIG).exists():
         return
     remedy = (
@@ -81,6 +86,8 @@ def refuse_adapter(source: Source) -> None:
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Return the snapshot's folder, with the files that match `patterns` in it."""
+
     def snapshot(*, cached: bool) -> Path:
         folder = hub.snapshot_download(
             name,
@@ -93,9 +100,9 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
     try:
         return snapshot(cached=False)
-    except OSError:  # the library has tried the cache already, where that can help
+    except OSError:  # after these, the library has already tried the cache
         raise
-    except Exception:  # it does not when the answer is unreadable, or a proxy is in the way
+    except Exception:  # but it has not after an unreadable answer, such as a proxy's
         with suppress(OSError):
             return snapshot(cached=True)
         raise
@@ -111,7 +118,8 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
 
 
 def _explain(error: BaseException, name: str, revision: str | None) -> str:
-    # This one says only that the cache had nothing. Its cause says why the cache was tried.
+    """Return the cause and the remedy of a failed request to the hub."""
+    # This error says only that the cache had nothing. Its cause says why the cache was tried.
     if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     match error:
@@ -159,10 +167,10 @@ def _explain_status(status: int) -> str:
 
 
 def _explain_failure(error: BaseException) -> str:
-    """The libraries' own texts are left out, since they may quote the token."""
+    """Explain a failure with no HTTP status. Its message is left out: it may quote the token."""
     if isinstance(error, hub_errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE forbids downloading it. Check the spelling, or unset that."
-    # By name, as the hub's releases use different HTTP libraries, whose errors are named alike.
+    # huggingface_hub's releases use different HTTP libraries, whose errors have the same names.
     kinds = {kind.__name__ for kind in type(error).__mro__}
     if kinds & {"LocalProtocolError", "UnicodeEncodeError"}:
         return "Your token holds a character that no token has. Correct or unset HF_TOKEN."

@@ -1,6 +1,7 @@
 """A PEFT LoRA adapter, merged into a checkpoint's weights one tensor at a time."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable
 from functools import cached_property
@@ -14,51 +15,77 @@ from redraft.errors import CheckpointError
 from redraft.jsonfile import read_object
 
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_KEY = re.compile(
+_TENSOR_NAME = re.compile(
     r"base_model\.model\.(?P<module>.+?)\.(?P<part>lora_[AB]\.weight|lora_embedding_[AB]"
     r"|lora_B\.bias|lora_magnitude_vector(\.weight)?|(base_layer\.)?(weight|bias))"
 )
-_READ = {"peft_type", "task_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern"}
-_READ |= {"use_rslora", "use_dora", "init_lora_weights", "base_model_name_or_path", "revision"}
-# The tensors show what these did, or they matter only in training.
-_PASSED_OVER = {
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
-    *("modules_to_save", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "lora_dropout"),
-    *("inference_mode", "auto_mapping", "peft_version", "megatron_core", "qalora_group_size"),
-    *("eva_config", "runtime_config"),
+# The roles of a tensor that replaces the model's: a saved module's, or a wrapped layer's.
+_REPLACING_ROLES = ("whole", "base_layer")
+
+# The keys of adapter_config.json. Any other that is set is refused.
+_SCALE_KEYS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", None),
+    # PEFT's other ways to start an adapter also change the base model's weights.
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
 }
-# PEFT's other ways to start an adapter also change the base model's weights.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+_READ_KEYS = {*_SCALE_KEYS, *_ALLOWED_VALUES, "use_dora", "base_model_name_or_path", "revision"}
+# The tensors show what these did, or they matter only in training.
+_IGNORED_KEYS = {
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "bias",
+    "modules_to_save",
+    "lora_bias",
+    "fan_in_fan_out",
+    "ensure_weight_tying",
+    "lora_dropout",
+    "inference_mode",
+    "auto_mapping",
+    "peft_version",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "runtime_config",
+}
+_FINGERPRINT_VALUES = 4096  # taken from each tensor
 _MERGE = "Merge it with PEFT's merge_and_unload(), and build from the result."
 
 
 class Lora:
+    """An adapter's folder. Making one checks its config, and does not yet read its tensors."""
+
     def __init__(self, source: Source) -> None:
-        self.source, self._path = source, source.folder / ADAPTER_CONFIG
+        self.source = source
+        self._path = source.folder / ADAPTER_CONFIG
         remedy = "Give a folder that PEFT's save_pretrained wrote."
-        self._config = config = read_object(self._path, CheckpointError, remedy)
-        allowed: dict[str, tuple[object, ...]] = {
-            "peft_type": ("LORA",),
-            "task_type": ("CAUSAL_LM", None),
-            "init_lora_weights": _PLAIN_STARTS,
-        }
-        odd = [key for key, values in allowed.items() if config.get(key) not in values]
-        odd += [key for key, value in config.items() if value and key not in _READ | _PASSED_OVER]
-        if odd:
-            raise CheckpointError(
-                f"{self._path} sets {odd[0]} to {config.get(odd[0])!r}, which redraft does not "
-                f"implement. It applies LoRA adapters of causal language models. {_MERGE}"
-            )
+        self._config = read_object(self._path, CheckpointError, remedy)
+        for key, allowed in _ALLOWED_VALUES.items():
+            if self._config.get(key) not in allowed:
+                raise self._unsupported(key)
+        for key, value in self._config.items():
+            if value and key not in _READ_KEYS and key not in _IGNORED_KEYS:
+                raise self._unsupported(key)
 
     @property
     def base(self) -> tuple[str, str | None]:
         """The name and the revision of the model that it was trained on."""
-        name, revision = (self._config.get(k) for k in ("base_model_name_or_path", "revision"))
+        name = self._config.get("base_model_name_or_path")
         if not isinstance(name, str) or not name:
             raise CheckpointError(
                 f"{self._path} names no base model. Give the model, and this adapter as --lora."
             )
-        return name, revision if isinstance(revision, str) and revision else None
+        revision = self._config.get("revision")
+        if not isinstance(revision, str) or not revision:
+            return name, None
+        return name, revision
+
+    @property
+    def is_dora(self) -> bool:
+        return bool(self._config.get("use_dora"))
 
     @cached_property
     def files(self) -> TensorFiles:
@@ -66,108 +93,154 @@ class Lora:
 
     @cached_property
     def fingerprint(self) -> bytes:
-        read = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
-        digest = hashlib.sha256(repr([self._config.get(key) or None for key in read]).encode())
-        for key in sorted(self.files.stored):
-            weight = self.files.read(key).flatten()
-            digest.update(weight[:: -(-len(weight) // 4096)].float().numpy().tobytes())
+        """A hash of the settings that scale the adapter, and of a sample of each of its tensors."""
+        settings = [self._config.get(key) or None for key in _SCALE_KEYS]
+        digest = hashlib.sha256(repr(settings).encode())
+        for name in sorted(self.files.stored):
+            values = self.files.read(name).flatten()
+            stride = math.ceil(len(values) / _FINGERPRINT_VALUES)
+            digest.update(values[::stride].float().numpy().tobytes())
         return digest.digest()
 
-    def changes(self, plain_name: Callable[[str], str | None]) -> dict[str, "Change"]:
-        """By the name of each of the model's tensors that it changes."""
-        found: dict[str, Change] = {}
-        for key in self.files.stored:
-            if not (match := _KEY.fullmatch(key)):
-                raise self.misfit(f"holds {key}, which is no part of a plain LoRA")
-            module, part = match["module"], match["part"]
+    def updates(self, plain_name: Callable[[str], str | None]) -> dict[str, "WeightUpdate"]:
+        """Group the adapter's tensors by the model's tensor that they change.
+
+        `plain_name` gives the name by which the checkpoint knows a tensor, or None to leave it out.
+        """
+        updates: dict[str, WeightUpdate] = {}
+        for name in self.files.stored:
+            match = _TENSOR_NAME.fullmatch(name)
+            if match is None:
+                raise self.mismatch(f"holds {name}, which is no part of a plain LoRA")
+            module = match["module"]
+            part = match["part"]
             kind = "bias" if part.endswith("bias") else "weight"
-            if (name := plain_name(f"{module}.{kind}")) is not None:
-                role = part.removesuffix(f".{kind}") if "." in part or "_" in part else "whole"
-                found.setdefault(name, Change(self, module)).keys[role] = key
-        if not found:
-            raise self.misfit("changes nothing in the text model")
-        return found
+            target = plain_name(f"{module}.{kind}")
+            if target is None:
+                continue
+            role = "whole" if part == kind else part.removesuffix(f".{kind}")
+            update = updates.setdefault(target, WeightUpdate(self, module))
+            update.tensor_names[role] = name
+        if not updates:
+            raise self.mismatch("changes nothing in the text model")
+        return updates
 
     def scale(self, module: str, rank: int) -> float:
+        """Return the factor on B @ A in `module`, whose tensors have this `rank`."""
         try:
-            stated, alpha = self._of(module, "r", "rank"), self._of(module, "lora_alpha", "alpha")
+            stated_rank = self._setting(module, key="r", pattern_key="rank_pattern")
+            alpha = self._setting(module, key="lora_alpha", pattern_key="alpha_pattern")
             scale = float(alpha) / (rank**0.5 if self._config.get("use_rslora") else rank)
         except (AttributeError, KeyError, TypeError, ValueError, re.error) as cause:
             raise CheckpointError(
                 f"{self._path} needs numbers for r and lora_alpha, and regular expressions in "
                 f"their patterns ({cause}). Correct it."
             ) from cause
-        if stated != rank:
-            raise self.misfit(f"has rank {rank} in {module}, where its config says {stated}")
+        if stated_rank != rank:
+            raise self.mismatch(f"has rank {rank} in {module}, where its config says {stated_rank}")
         return scale
 
-    @property
-    def is_dora(self) -> bool:
-        return bool(self._config.get("use_dora"))
-
-    def misfit(self, fault: str) -> CheckpointError:
+    def mismatch(self, fault: str) -> CheckpointError:
         return CheckpointError(
             f"The adapter {self.source.name} {fault}. Check that it is whole, and was made for "
             f"this model. If so: {_MERGE}"
         )
 
-    def _of(self, module: str, usual: str, kind: str) -> Any:
-        """The first pattern that matches the end of the module's name decides, as in PEFT."""
-        patterns = self._config.get(f"{kind}_pattern") or {}
-        own = (v for k, v in patterns.items() if re.fullmatch(rf"(.*\.)?({k})", module))
-        return next(own, self._config[usual])
+    def _unsupported(self, key: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self._path} sets {key} to {self._config.get(key)!r}, which redraft does not "
+            f"implement. It applies LoRA adapters of causal language models. {_MERGE}"
+        )
+
+    def _setting(self, module: str, *, key: str, pattern_key: str) -> Any:
+        """Return one module's setting. As in PEFT, the first pattern that ends its name decides."""
+        default = self._config[key]
+        patterns = self._config.get(pattern_key) or {}
+        for pattern, value in patterns.items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        return default
 
 
-class Change:
+class WeightUpdate:
     """What an adapter does to one tensor. A matrix is [out, in] here, however it is stored."""
 
     def __init__(self, lora: Lora, module: str) -> None:
-        self._lora, self._module = lora, module
-        self.keys: dict[str, str] = {}  # of the adapter's tensors, by their part in this
+        self._lora = lora
+        self._module = module
+        self.tensor_names: dict[str, str] = {}  # the adapter's tensors by role, such as "lora_A"
 
     def check(self, shape: tuple[int, ...] | None, *, transposed: bool) -> None:
+        """Require the adapter's tensors to suit the model's. `shape` is None if it has none."""
         if shape is None:
-            raise self._lora.misfit(f"holds {min(self.keys.values())}, which the model lacks")
-        found = {role: self._lora.files.stored[key].shape for role, key in self.keys.items()}
-        stored = shape[::-1] if transposed else shape
-        wanted: dict[str, tuple[int, ...]]
-        wanted = {role: stored for role in found if role in ("whole", "base_layer")}
-        if len(shape) == 1:
-            wanted |= {"lora_B": shape} if "lora_B" in found else {}
-        elif found.keys() - wanted.keys():
-            is_table = "lora_embedding_A" in found
-            stem, (rows, columns) = ("lora_embedding", shape[::-1]) if is_table else ("lora", shape)
-            rank = max(1, min(found.get(f"{stem}_A", ())[:1], default=1))
-            wanted |= {f"{stem}_A": (rank, columns), f"{stem}_B": (rows, rank)}
-            if self._lora.is_dora:
-                if is_table:
-                    raise self._lora.misfit(f"uses DoRA on the embeddings, in {self._module}")
-                wanted["lora_magnitude_vector"] = (rows,)
-        for role in sorted(found.keys() | wanted.keys()):
-            if found.get(role) != wanted.get(role):
-                has, needs = (
-                    list(x[role]) if role in x else "no such tensor" for x in (found, wanted)
-                )
-                raise self._lora.misfit(
-                    f"has {has} for {role} of {self._module}, where the model calls for {needs}"
+            first_name = min(self.tensor_names.values())
+            raise self._lora.mismatch(f"holds {first_name}, which the model lacks")
+        stored = self._lora.files.stored
+        actual = {role: stored[name].shape for role, name in self.tensor_names.items()}
+        expected = self._expected_shapes(actual, shape, transposed=transposed)
+        for role in sorted(actual.keys() | expected.keys()):
+            if actual.get(role) != expected.get(role):
+                raise self._lora.mismatch(
+                    f"has {_describe(actual.get(role))} for {role} of {self._module}, "
+                    f"where the model calls for {_describe(expected.get(role))}"
                 )
 
-    def applied(self, weight: Tensor, *, transposed: bool) -> Tensor:
-        """In fp32, since 16 bits would round much of a small change away."""
-        parts = {role: self._lora.files.read(key).float() for role, key in self.keys.items()}
-        for role in parts.keys() & {"whole", "base_layer"}:
-            weight = parts[role].t() if transposed else parts[role]
+    def _expected_shapes(
+        self, actual: dict[str, tuple[int, ...]], shape: tuple[int, ...], *, transposed: bool
+    ) -> dict[str, tuple[int, ...]]:
+        """Return the shapes, by role, of a complete update of the kind that `actual` suggests."""
+        stored_shape = shape[::-1] if transposed else shape
+        expected = {role: stored_shape for role in _REPLACING_ROLES if role in actual}
+        if len(shape) == 1:
+            if "lora_B" in actual:  # its bias
+                expected["lora_B"] = shape
+            return expected
+        if actual.keys() == expected.keys():  # the matrix is only replaced
+            return expected
+
+        is_embedding = "lora_embedding_A" in actual
+        prefix = "lora_embedding" if is_embedding else "lora"
+        outputs, inputs = shape[::-1] if is_embedding else shape
+        shape_of_a = actual.get(f"{prefix}_A")
+        rank = max(shape_of_a[0], 1) if shape_of_a else 1
+        expected[f"{prefix}_A"] = (rank, inputs)
+        expected[f"{prefix}_B"] = (outputs, rank)
+        if self._lora.is_dora:
+            if is_embedding:
+                raise self._lora.mismatch(f"uses DoRA on the embeddings, in {self._module}")
+            expected["lora_magnitude_vector"] = (outputs,)
+        return expected
+
+    def apply_to(self, weight: Tensor, *, transposed: bool) -> Tensor:
+        """Return the merged tensor in fp32, since 16 bits would round a small update away."""
+        files = self._lora.files
+        tensors = {role: files.read(name).float() for role, name in self.tensor_names.items()}
+        for role in _REPLACING_ROLES:
+            if role in tensors:
+                weight = tensors[role].t() if transposed else tensors[role]
         weight = weight.float()
-        if weight.dim() == 1 and "lora_B" in parts:
-            key = self.keys["lora_B"].removesuffix("bias") + "weight"
-            if key not in self._lora.files.stored:
-                raise self._lora.misfit(f"lacks {key}")
-            rank = self._lora.files.stored[key].shape[1]
-            return weight + self._lora.scale(self._module, rank) * parts["lora_B"]
-        for stem, turn in (("lora", Tensor.detach), ("lora_embedding", Tensor.t)):
-            if (down := parts.get(f"{stem}_A")) is not None:
-                scale = self._lora.scale(self._module, len(down))
-                weight = weight + scale * turn(parts[f"{stem}_B"] @ down)
-        if (lengths := parts.get("lora_magnitude_vector")) is not None:
-            weight = weight * (lengths / weight.norm(dim=1))[:, None]
+        if weight.dim() == 1 and "lora_B" in tensors:
+            return weight + self._bias_scale() * tensors["lora_B"]
+        if "lora_A" in tensors:
+            weight = weight + self._delta(tensors["lora_A"], tensors["lora_B"])
+        if "lora_embedding_A" in tensors:
+            delta = self._delta(tensors["lora_embedding_A"], tensors["lora_embedding_B"])
+            weight = weight + delta.t()
+        if "lora_magnitude_vector" in tensors:  # DoRA sets the length of each row
+            weight = weight * (tensors["lora_magnitude_vector"] / weight.norm(dim=1))[:, None]
         return weight.contiguous()
+
+    def _delta(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._lora.scale(self._module, rank=len(a)) * (b @ a)
+
+    def _bias_scale(self) -> float:
+        """lora_B's bias is scaled like its matrix, whose shape gives the rank."""
+        matrix_name = self.tensor_names["lora_B"].removesuffix("bias") + "weight"
+        stored = self._lora.files.stored
+        if matrix_name not in stored:
+            raise self._lora.mismatch(f"lacks {matrix_name}")
+        return self._lora.scale(self._module, rank=stored[matrix_name].shape[1])
+
+
+def _describe(shape: tuple[int, ...] | None) -> str:
+    return "no such tensor" if shape is None else str(list(shape))

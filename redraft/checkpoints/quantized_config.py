@@ -4,15 +4,18 @@ from typing import Any, NamedTuple
 
 from redraft.models.family import Unsupported
 
-_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "mxfp4")
 _ORIGINAL = "Build from the original weights, with --quantize int8, int4 or fp8."
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+# For each method, the values that its keys may have. None means that the key may be absent.
 _ALLOWED: dict[str, dict[str, tuple[object, ...]]] = {
     "gptq": {
         "bits": (4, 8),
-        **dict.fromkeys(("checkpoint_format", "format"), (None, "gptq", "gptq_v2")),
+        "checkpoint_format": (None, "gptq", "gptq_v2"),
+        "format": (None, "gptq", "gptq_v2"),
         "pack_dtype": (None, "int32"),
-        **dict.fromkeys(("is_marlin_format", "adapter", "rotation"), (None, False)),
+        "is_marlin_format": (None, False),
+        "adapter": (None, False),
+        "rotation": (None, False),
     },
     "awq": {
         "bits": (None, 4),
@@ -31,7 +34,8 @@ _ALLOWED: dict[str, dict[str, tuple[object, ...]]] = {
     },
     "mxfp4": {},
 }
-_WEIGHTS = {
+# The same, for the "weights" of each of compressed-tensors' groups.
+_ALLOWED_WEIGHTS = {
     "num_bits": (4, 8),
     "type": ("int", "float"),
     "strategy": ("tensor", "channel", "group", "block"),
@@ -41,62 +45,94 @@ _WEIGHTS = {
 class Quantization(NamedTuple):
     method: str
     blocks: tuple[tuple[int, int], ...] = ()  # the rows and columns that may share a scale
-    zeros_less_one: bool = False  # as GPTQ's first format stores them
+    zeros_less_one: bool = False  # GPTQ's first format stores each zero point less one
     symmetric: bool = False
-    rounds_activations: bool = False  # or the cache, where it was made to run
+    rounds_activations: bool = False  # it was made to run with quantized activations or cache
 
 
 def read_quantization(raw: dict[str, Any]) -> Quantization | None:
-    if raw.get("quantization"):  # MLX's
+    """Return how the checkpoint with this config.json is quantized, or None if it is not."""
+    if raw.get("quantization"):  # MLX's key
         raise Unsupported("quantization", raw["quantization"], _ORIGINAL)
-    text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
-    keys = ("quantization_config", "compression_config")
-    if not (given := next((own[k] for own in (raw, text) for k in keys if own.get(k)), None)):
+    settings = _find_settings(raw)
+    if settings is None:
         return None
-    method = str(given.get("quant_method")).lower() if isinstance(given, dict) else None
-    if method not in _METHODS:
-        hint = f"It reads {', '.join(_METHODS)}. {_ORIGINAL}"
+    method = str(settings.get("quant_method")).lower() if isinstance(settings, dict) else None
+    if method is None or method not in _ALLOWED:
+        hint = f"It reads {', '.join(_ALLOWED)}. {_ORIGINAL}"
         raise Unsupported("quantization_config's quant_method", method, hint)
-    _require(given, _ALLOWED[method])
+    _require(settings, _ALLOWED[method])
     try:
         if method == "compressed-tensors":
-            return _compressed(given)
+            return _read_compressed_tensors(settings)
         if method == "fp8":
-            block = given.get("weight_block_size")
-            return Quantization(method, (_block(*block),) if block else (), rounds_activations=True)
-        is_v2 = "gptq_v2" in (given.get("checkpoint_format"), given.get("format"))
-        size = 32 if method == "mxfp4" else given.get("group_size", 128)
-        blocks = () if size == -1 else (_block(1, size),)
-        return Quantization(method, blocks, method == "gptq" and not is_v2, bool(given.get("sym")))
+            return _read_fp8(settings)
+        return _read_grouped(method, settings)
     except (AttributeError, KeyError, TypeError) as cause:
         hint = f"Check its groups and block sizes ({cause})."
         raise Unsupported("quantization_config", method, hint) from None
 
 
-def _compressed(given: dict[str, Any]) -> Quantization:
-    _require(given.get("sparsity_config") or {}, {"format": (None, "dense")})
-    blocks, groups = [], given["config_groups"].values()
-    for group in groups:
+def _find_settings(raw: dict[str, Any]) -> Any:
+    """Return the quantization_config, which a multimodal model may keep in its text_config."""
+    sections = [raw]
+    if isinstance(raw.get("text_config"), dict):
+        sections.append(raw["text_config"])
+    for section in sections:
+        for key in ("quantization_config", "compression_config"):
+            if section.get(key):
+                return section[key]
+    return None
+
+
+def _read_fp8(settings: dict[str, Any]) -> Quantization:
+    block_size = settings.get("weight_block_size")
+    blocks = (_block(*block_size),) if block_size else ()
+    return Quantization("fp8", blocks, rounds_activations=True)
+
+
+def _read_grouped(method: str, settings: dict[str, Any]) -> Quantization:
+    """Read GPTQ's, AWQ's or MXFP4's settings, in which a run of columns shares a scale."""
+    group_size = 32 if method == "mxfp4" else settings.get("group_size", 128)
+    is_v2 = "gptq_v2" in (settings.get("checkpoint_format"), settings.get("format"))
+    return Quantization(
+        method,
+        blocks=() if group_size == -1 else (_block(1, group_size),),
+        zeros_less_one=method == "gptq" and not is_v2,
+        symmetric=bool(settings.get("sym")),
+    )
+
+
+def _read_compressed_tensors(settings: dict[str, Any]) -> Quantization:
+    _require(settings.get("sparsity_config") or {}, {"format": (None, "dense")})
+    blocks = []
+    rounds_activations = bool(settings.get("kv_cache_scheme"))
+    for group in settings["config_groups"].values():
         _require(group, {"format": (None, *_COMPRESSED_FORMATS)})
-        if weights := group.get("weights"):
-            _require({"type": "int", "strategy": "group"} | weights, _WEIGHTS)
-            if weights.get("type") == "float":
-                _require(weights, {"num_bits": (8,)})
-            if weights.get("block_structure"):
-                blocks.append(_block(*weights["block_structure"]))
-            elif weights.get("group_size") not in (None, -1):
-                blocks.append(_block(1, weights["group_size"]))
-    rounds = given.get("kv_cache_scheme") or any(g.get("input_activations") for g in groups)
-    return Quantization("compressed-tensors", tuple(blocks), rounds_activations=bool(rounds))
+        if group.get("input_activations"):
+            rounds_activations = True
+        weights = group.get("weights")
+        if not weights:
+            continue
+        defaults = {"type": "int", "strategy": "group"}
+        _require(defaults | weights, _ALLOWED_WEIGHTS)
+        if weights.get("type") == "float":
+            _require(weights, {"num_bits": (8,)})
+        if weights.get("block_structure"):
+            blocks.append(_block(*weights["block_structure"]))
+        elif weights.get("group_size") not in (None, -1):
+            blocks.append(_block(1, weights["group_size"]))
+    return Quantization("compressed-tensors", tuple(blocks), rounds_activations=rounds_activations)
 
 
 def _block(rows: int, columns: int) -> tuple[int, int]:
+    """Return the two sizes, after checking that they are positive integers."""
     if not all(type(size) is int and size > 0 for size in (rows, columns)):
         raise TypeError(f"{rows!r} by {columns!r} is no size")
     return rows, columns
 
 
-def _require(given: dict[str, Any], allowed: dict[str, Any]) -> None:
+def _require(settings: dict[str, Any], allowed: dict[str, Any]) -> None:
     for key, values in allowed.items():
-        if given.get(key) not in values:
-            raise Unsupported(f"quantization_config's {key}", given.get(key), _ORIGINAL)
+        if settings.get(key) not in values:
+            raise Unsupported(f"quantization_config's {key}", settings.get(key), _ORIGINAL)

@@ -1,7 +1,6 @@
 """Showing a tensor that holds all of a layer's experts as one tensor for each of their matrices."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,37 +9,59 @@ from torch import Tensor
 
 from redraft.checkpoints.tensor_files import StoredTensor
 
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales|_scale_inv)")
-_KINDS = {"": "weight", "_bias": "bias"}
+_STACKED = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up|down)_proj"
+    r"(?P<suffix>|_bias|_blocks|_scales|_scale_inv)"
+)
 
 
 def unstacked(stored: dict[str, StoredTensor], *, interleaved: bool) -> dict[str, StoredTensor]:
-    return {
-        name: part
-        for whole, tensor in stored.items()
-        for name, part in _parts(whole, tensor, interleaved)
-    }
+    """Replace each entry such as experts.gate_up_proj with experts.0.gate_proj.weight and the rest.
+
+    Nothing is read: each new entry knows how to cut itself out of the stacked tensor. A stack of
+    matrices is [E, out, in], with the gate's outputs first. If `interleaved`, the outputs of gate
+    and up alternate, and a stack of float matrices is [E, in, out].
+    """
+    tensors = {}
+    for name, tensor in stored.items():
+        match = _STACKED.fullmatch(name)
+        if match and _has_expert_axis(tensor, match["suffix"]):
+            tensors.update(_split(tensor, match, interleaved=interleaved))
+        else:
+            tensors[name] = tensor
+    return tensors
 
 
-def _parts(
-    name: str, tensor: StoredTensor, interleaved: bool
-) -> Iterator[tuple[str, StoredTensor]]:
-    if not (match := _STACKED.fullmatch(name)) or len(tensor.shape) < 2 + (not match[3]):
-        yield name, tensor
-        return
-    stem, matrix, suffix = match.groups()
+def _has_expert_axis(tensor: StoredTensor, suffix: str) -> bool:
+    # The matrices themselves have no suffix. A bias or a scale may have only one axis of its own.
+    return len(tensor.shape) >= (2 if suffix else 3)
+
+
+def _split(
+    stacked: StoredTensor, name: re.Match[str], *, interleaved: bool
+) -> dict[str, StoredTensor]:
+    """Return an entry for each projection of each expert."""
+    suffix = name["suffix"]
+    kind = "bias" if suffix == "_bias" else f"weight{suffix}"
+    if name["matrix"] == "down":
+        rows_by_projection = {"down": slice(None)}
+    elif interleaved:
+        rows_by_projection = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
+    else:
+        half = stacked.shape[1] // 2
+        rows_by_projection = {"gate": slice(half), "up": slice(half, None)}
+
     transposed = interleaved and not suffix
-    half = tensor.shape[1 + transposed] // 2
-    rows = {"gate": slice(half), "up": slice(half, None)}
-    if interleaved:
-        rows = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
-    kind, blank = _KINDS.get(suffix, f"weight{suffix}"), torch.empty(tensor.shape, device="meta")
-    for expert in range(len(blank)):
-        for part, own in rows.items() if matrix == "gate_up" else [("down", slice(None))]:
-            cut = partial(_cut, expert, own, transposed)
-            shape = tuple(cut(blank).shape)
-            yield f"{stem}.{expert}.{part}_proj.{kind}", replace(tensor, shape=shape, cut=cut)
+    shape_only = torch.empty(stacked.shape, device="meta")
+    parts = {}
+    for expert in range(stacked.shape[0]):
+        for projection, rows in rows_by_projection.items():
+            cut = partial(_cut, expert=expert, rows=rows, transposed=transposed)
+            part = replace(stacked, shape=tuple(cut(shape_only).shape), cut=cut)
+            parts[f"{name['experts']}.{expert}.{projection}_proj.{kind}"] = part
+    return parts
 
 
-def _cut(expert: int, rows: slice, transposed: bool, whole: Tensor) -> Tensor:
-    return (whole[expert].t() if transposed else whole[expert])[rows]
+def _cut(stacked: Tensor, *, expert: int, rows: slice, transposed: bool) -> Tensor:
+    matrix = stacked[expert].t() if transposed else stacked[expert]
+    return matrix[rows]

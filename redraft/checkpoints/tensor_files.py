@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,48 +26,55 @@ _ENTRY_POINTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_FLOATS = {
-    "F16",
-    "BF16",
-    "F32",
-    "F64",
-    *map(str, (torch.half, torch.bfloat16, torch.float, torch.double)),
-}
+_SAFETENSORS_FLOATS = ("F16", "BF16", "F32", "F64")
+_TORCH_FLOATS = ("torch.float16", "torch.bfloat16", "torch.float32", "torch.float64")
+_FLOATS = {*_SAFETENSORS_FLOATS, *_TORCH_FLOATS}
 _LONGEST_NAME = 255  # of a file, in bytes
 _DOWNLOAD_AGAIN = "Download or save the checkpoint again."
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor is, and what its file's header says of it."""
+
     path: Path
     key: str  # its name in that file
     shape: tuple[int, ...]
     dtype: str
-    cut: Callable[[Tensor], Tensor] | None = None  # if it is a part of what the file has there
+    cut: Callable[[Tensor], Tensor] | None = None  # takes it out of a larger stored tensor
 
 
 class TensorFiles:
+    """Lists the tensors of a folder's weight files in `stored`, and reads each on demand."""
+
     def __init__(
         self,
         source: Source,
         rename: Callable[[str], str | None] = str,
         entry_points: tuple[str, ...] = _ENTRY_POINTS,
     ) -> None:
-        """`rename` gives each tensor the name to go by, or None to leave it out."""
+        """Open the first of `entry_points` that the source has, downloading it if need be.
+
+        `rename` gives each tensor the name to go by, or None to leave it out.
+        """
         self._origin = source.name
         self.stored: dict[str, StoredTensor] = {}
-        # Not mapped, or a tensor would change if the file were saved again.
-        self._open = lru_cache(2)(lambda path: safe_open(for_rust(path), "pt", backend="pread"))
-        self._read_to_cut = lru_cache(2)(self.read_whole)  # codes and their scales
+        self._open = lru_cache(maxsize=2)(_open_safetensors)
+        # Experts are cut in turn from two stacked tensors: their codes and their scales.
+        self._read_to_cut = lru_cache(maxsize=2)(self.read_whole)
         files = _weight_files(source, entry_points)
         self._stamps = {path: stamp(path) for path in files}
-        for path, names in files.items():
+        for path, indexed_keys in files.items():
             for key, tensor in _list_tensors(path).items():
-                if (names is not None and key not in names) or (name := rename(key)) is None:
+                if indexed_keys is not None and key not in indexed_keys:
                     continue
-                if (other := self.stored.setdefault(name, tensor).key) != key:
+                name = rename(key)
+                if name is None:
+                    continue
+                first = self.stored.setdefault(name, tensor)
+                if first.key != key:
                     raise CheckpointError(
-                        f"{source.name} holds both {other} and {key}, which name one weight. "
+                        f"{source.name} holds both {first.key} and {key}, which name one weight. "
                         f"{_DOWNLOAD_AGAIN}"
                     )
 
@@ -74,9 +82,8 @@ class TensorFiles:
         stored = self.stored[name]
         if stored.cut is None:
             return self.read_whole(stored.path, stored.key)
-        return stored.cut(self._read_to_cut(stored.path, stored.key)).clone(
-            memory_format=torch.contiguous_format
-        )
+        whole = self._read_to_cut(stored.path, stored.key)
+        return stored.cut(whole).clone(memory_format=torch.contiguous_format)
 
     def forget(self) -> None:
         """Free what was kept to make the next reads quick."""
@@ -84,6 +91,7 @@ class TensorFiles:
         self._open.cache_clear()
 
     def read_whole(self, path: Path, key: str) -> Tensor:
+        """Read a tensor by its name in the file, and refuse it if the file has changed."""
         try:
             if path.suffix != ".safetensors":
                 return _unpickle(path)[key].detach().clone()
@@ -102,7 +110,10 @@ class TensorFiles:
         ignored: tuple[str, ...] = (),
         others: Collection[str] = (),
     ) -> None:
-        """Require exactly the `expected` floats, beside `others` and the `ignored` endings."""
+        """Require the `expected` tensors, as floats of those shapes.
+
+        Refuse any further tensor, unless it is among `others`, or its name has an `ignored` ending.
+        """
         for name, shape in expected.items():
             stored = self.stored.get(name)
             if stored is None:
@@ -130,30 +141,22 @@ class TensorFiles:
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     save_file(tensors, path, {"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes the file private
 
 
 def _weight_files(source: Source, entry_points: tuple[str, ...]) -> Mapping[Path, set[str] | None]:
-    """Each file to read, with the tensors that the index assigns to it."""
+    """Fetch the files to read. Each comes with the keys that an index gives it, or None for all."""
     for name in entry_points:
         path = source.folder / name
         if not path.exists():
             source.fetch([name])
-        if not (path.exists() or path.is_symlink()):
+        if not path.exists() and not path.is_symlink():  # a broken link is reported when it is read
             continue
         if path.suffix != ".json":
             return {path: None}
-        weight_map = read_object(path, CheckpointError, _DOWNLOAD_AGAIN).get("weight_map")
-        if not isinstance(weight_map, dict):
-            raise CheckpointError(f"{path} has no weight_map. {_DOWNLOAD_AGAIN}")
-        shards: dict[Path, set[str]] = {}
-        for tensor, shard in weight_map.items():
-            if not isinstance(shard, str) or Path(shard).name != shard or not _is_name(shard):
-                raise CheckpointError(
-                    f"{path} puts {tensor} in {shard!r}, outside its folder. {_DOWNLOAD_AGAIN}"
-                )
-            shards.setdefault(source.folder / shard, set()).add(tensor)
-        if absent := [glob.escape(shard.name) for shard in shards if not shard.exists()]:
+        shards = _read_index(path)
+        absent = [glob.escape(shard.name) for shard in shards if not shard.exists()]
+        if absent:
             source.fetch(absent)
         if not all(shard.exists() for shard in shards):
             source.check_hub()
@@ -165,11 +168,35 @@ def _weight_files(source: Source, entry_points: tuple[str, ...]) -> Mapping[Path
     )
 
 
-def _is_name(text: str) -> bool:
-    return text.isprintable() and 0 < len(text.encode()) <= _LONGEST_NAME
+def _read_index(path: Path) -> dict[Path, set[str]]:
+    """Return the shards that an index names, each with the keys of its tensors."""
+    weight_map = read_object(path, CheckpointError, _DOWNLOAD_AGAIN).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise CheckpointError(f"{path} has no weight_map. {_DOWNLOAD_AGAIN}")
+    shards: dict[Path, set[str]] = {}
+    for key, shard in weight_map.items():
+        if not _is_file_name(shard):
+            raise CheckpointError(
+                f"{path} puts {key} in {shard!r}, outside its folder. {_DOWNLOAD_AGAIN}"
+            )
+        shards.setdefault(path.parent / shard, set()).add(key)
+    return shards
+
+
+def _is_file_name(name: object) -> bool:
+    """Whether this is a valid name for a file, with no folder in it."""
+    if not isinstance(name, str) or Path(name).name != name:
+        return False
+    return name.isprintable() and 0 < len(name.encode()) <= _LONGEST_NAME
+
+
+def _open_safetensors(path: Path) -> Any:
+    # The file is not mapped, or a tensor would change if the file were saved again.
+    return safe_open(for_rust(path), "pt", backend="pread")
 
 
 def _list_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Describe a file's tensors, without loading their values."""
     try:
         with path.open("rb") as raw:
             start = raw.read(64)

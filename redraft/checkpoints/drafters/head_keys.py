@@ -1,4 +1,4 @@
-"""The config.json of an EAGLE-3 or DFlash head: telling which it is, and checking every key."""
+"""The config.json of an EAGLE-3 or DFlash draft head: which kind it is, and its checked keys."""
 
 import reprlib
 from collections.abc import Mapping
@@ -19,37 +19,50 @@ _Ids = Annotated[tuple[int, ...], lists(_Index, "layer ids", 256)]
 _Object = Annotated[Any, Rule(dict[str, Any], "an object")]
 _LayerType = Annotated[str, one_of(("full_attention", "sliding_attention"))]
 
-# The keys that describe a head's layers, as they would a model's.
+# The keys that describe a draft head's layers, as they would a model's, each with its rule.
 LAYER_KEYS: Json = {
-    **dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size", "head_dim"), _Size),
-    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), _Size),
-    **dict.fromkeys(("attention_bias", "mlp_bias"), Flag),
-    **dict.fromkeys(("rope_scaling", "rope_parameters", "quantization_config"), _Object),
+    "vocab_size": _Size,
+    "hidden_size": _Size,
+    "intermediate_size": _Size,
+    "head_dim": _Size,
+    "num_attention_heads": _Size,
+    "num_key_value_heads": _Size,
+    "attention_bias": Flag,
+    "mlp_bias": Flag,
+    "rope_scaling": _Object,
+    "rope_parameters": _Object,
+    "quantization_config": _Object,
     "num_hidden_layers": Annotated[int, integers(1, 256)],
     "max_position_embeddings": Annotated[int, integers(1)],
     "hidden_act": Annotated[str, one_of(("silu", "swish"))],
     "rms_norm_eps": Annotated[float, numbers(0, 1)],
     "rope_theta": Annotated[float, numbers(0, 1e30, above=True)],
 }
-_SHARED: Json = {
+_SHARED_KEYS: Json = {
     **LAYER_KEYS,
-    **dict.fromkeys(("draft_vocab_size", "target_hidden_size", "num_target_layers"), _Size),
-    **dict.fromkeys(("eagle_aux_hidden_state_layer_ids", "aux_hidden_state_layer_ids"), _Ids),
+    "draft_vocab_size": _Size,
+    "target_hidden_size": _Size,
+    "num_target_layers": _Size,
+    "eagle_aux_hidden_state_layer_ids": _Ids,
+    "aux_hidden_state_layer_ids": _Ids,
     "sliding_window": _Size,
     "layer_types": Annotated[tuple[str, ...], lists(_LayerType, "kinds of layer")],
 }
-# One name means two things. In `eagle_config` an id is a layer's output, and elsewhere its input.
-_EAGLE3_OUTPUT_IDS = ("eagle_config", "eagle_aux_hidden_state_layer_ids")
-_READ: Mapping[str, Json] = {
+# All the keys that are read, for each kind of draft head.
+_RULES: Mapping[str, Json] = {
     "eagle3": {
-        **_SHARED,
-        **dict.fromkeys((*EAGLE3_FLAGS, "use_sliding_window"), Flag),
+        **_SHARED_KEYS,
+        **dict.fromkeys(EAGLE3_FLAGS, Flag),
+        "use_sliding_window": Flag,
         "model_type": Annotated[str, one_of(("llama", "qwen3"))],
     },
     "dflash": {
-        **_SHARED,
-        **dict.fromkeys(("sample_from_anchor", "sliding_window_non_causal"), Flag),
-        **dict.fromkeys(("is_causal", "causal", "use_swa"), Flag),
+        **_SHARED_KEYS,
+        "sample_from_anchor": Flag,
+        "sliding_window_non_causal": Flag,
+        "is_causal": Flag,
+        "causal": Flag,
+        "use_swa": Flag,
         "block_size": Annotated[int, integers(2, 64)],
         "mask_token_id": _Index,
         "target_layer_ids": _Ids,
@@ -60,47 +73,83 @@ _SECTIONS = {
     "eagle3": ("transformer_layer_config", "eagle_config"),
     "dflash": ("transformer_layer_config", "dflash_config"),
 }
+# In `eagle_config`, this key numbers the layers' outputs. Anywhere else it numbers their inputs.
+_EAGLE3_OUTPUT_IDS = ("eagle_config", "eagle_aux_hidden_state_layer_ids")
 # Keys that change the maths, each with the only value that is implemented.
-_FIXED = {
-    **dict.fromkeys(("use_aux_hidden_state", "use_input_layernorm_in_first_layer"), True),
-    **dict.fromkeys(("use_last_layernorm", "next_layer_regular"), True),
-    **dict.fromkeys(("parallel_draft_step", "partial_rotary_factor"), 1),
+_FIXED_VALUES = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "partial_rotary_factor": 1,
     "position_embedding_type": "rope",
 }
 # Keys for training, for other runtimes, or for the record. transformers' own are added to them.
-_HARMLESS = {
-    *("auto_map", "torch_dtype", "tie_word_embeddings", "initializer_range", "attention_dropout"),
-    *("pretraining_tp", "max_window_layers", "use_sliding_window", "tie_encoder_decoder"),
-    *("speculators_config", "speculators_model_type", "speculators_version", "max_anchors"),
-    *("embed_requires_grad", "parallel_draft_heads_num_layers", "has_lm_head", "redraft"),
-    *("target_model_type", "loss_decay_gamma", "num_anchors", "use_bfloat16", "torchscript"),
+_HARMLESS_KEYS = {
+    "auto_map",
+    "torch_dtype",
+    "tie_word_embeddings",
+    "initializer_range",
+    "attention_dropout",
+    "pretraining_tp",
+    "max_window_layers",
+    "use_sliding_window",
+    "tie_encoder_decoder",
+    "speculators_config",
+    "speculators_model_type",
+    "speculators_version",
+    "max_anchors",
+    "embed_requires_grad",
+    "parallel_draft_heads_num_layers",
+    "has_lm_head",
+    "redraft",
+    "target_model_type",
+    "loss_decay_gamma",
+    "num_anchors",
+    "use_bfloat16",
+    "torchscript",
 }
 
 
 def head_kind(raw: Json) -> str | None:
-    """Which head a config.json describes, if it is one of the two."""
-    names = _names(raw)
+    """Return "eagle3" or "dflash" if this config.json describes such a draft head, or else None."""
+    names = _type_names(raw)
     if "dflash" in names:
         return "dflash"
-    return "eagle3" if "eagle3" in names or "draft_vocab_size" in raw else None
+    if "eagle3" in names or "draft_vocab_size" in raw:
+        return "eagle3"
+    return None
 
 
 def relative_kind(raw: Json) -> str | None:
-    """Which similar method it describes. Some would pass for one of the two, and draft badly."""
-    names, inner = _names(raw), raw.get("dflash_config")
-    keys = {**raw, **(inner if isinstance(inner, dict) else {})}
-    has_mtp = any(key.startswith(("mtp_", "num_nextn_")) for key in raw)
-    # EAGLE-1's authors call their head a model of one layer, with a key for the bias of its `fc`.
-    like_eagle = "eagle" in names or ("bias" in raw and raw.get("num_hidden_layers") == 1)
-    signs = {
-        "DSpark": "dspark" in names or keys.get("markov_rank"),
-        "DFlash2": "dflash2" in names,
-        "Medusa": "medusa" in names or "medusa_num_heads" in raw,
-        "P-EAGLE": "peagle" in names,
-        "MTP": "mtp" in names or (has_mtp and raw.get("model_type") not in [*FAMILIES]),
-        "EAGLE-1 or EAGLE-2": like_eagle and not head_kind(raw),
-    }
-    return next((name for name, sign in signs.items() if sign), None)
+    """If this config.json is for a related method that redraft does not implement, name it.
+
+    Some of these would pass for EAGLE-3 or DFlash, and then draft badly.
+    """
+    names = _type_names(raw)
+    keys = dict(raw)
+    if isinstance(raw.get("dflash_config"), dict):
+        keys.update(raw["dflash_config"])
+    # A whole model may have keys for its MTP layers too, and is a fine draft model.
+    is_whole_model = raw.get("model_type") in list(FAMILIES)
+    has_mtp_keys = any(key.startswith(("mtp_", "num_nextn_")) for key in raw)
+    # EAGLE-1's authors call theirs a model of one layer, with a key for the bias of its `fc`.
+    is_like_eagle = "eagle" in names or ("bias" in raw and raw.get("num_hidden_layers") == 1)
+
+    if "dspark" in names or keys.get("markov_rank"):
+        return "DSpark"
+    if "dflash2" in names:
+        return "DFlash2"
+    if "medusa" in names or "medusa_num_heads" in raw:
+        return "Medusa"
+    if "peagle" in names:
+        return "P-EAGLE"
+    if "mtp" in names or (has_mtp_keys and not is_whole_model):
+        return "MTP"
+    if is_like_eagle and head_kind(raw) is None:
+        return "EAGLE-1 or EAGLE-2"
+    return None
 
 
 def relative_refusal(name: str, relative: str) -> CheckpointError:
@@ -111,25 +160,25 @@ def relative_refusal(name: str, relative: str) -> CheckpointError:
 
 
 def checked_keys(raw: Json, kind: str, origin: str) -> dict[str, Any]:
-    """The keys that are read, from all sections. `target_layer_ids` names layers' outputs."""
-    harmless = {*_HARMLESS, *PretrainedConfig().to_dict(), *GenerationConfig().to_dict()}
-    keys, read = {}, _READ[kind]
-    sections = {"": {key: raw[key] for key in raw if key not in _SECTIONS[kind]}} | {
-        name: _checked(_Object, raw[name], name, origin)
-        for name in _SECTIONS[kind]
-        if raw.get(name) is not None
-    }
-    if "transformer_layer_config" in sections:  # then the outer one does not describe the layers
-        sections[""].pop("model_type", None)
-    for section, entries in sections.items():
+    """Gather the keys that are read from all sections, and refuse any that would be misread.
+
+    In the result, `target_layer_ids` numbers the layers' outputs, and the other ids their inputs.
+    """
+    harmless = {*_HARMLESS_KEYS, *PretrainedConfig().to_dict(), *GenerationConfig().to_dict()}
+    rules = _RULES[kind]
+    keys = {}
+    for section, entries in _sections(raw, kind, origin).items():
         for key, value in entries.items():
-            name = f"{section}.{key}".lstrip(".")
             if value in (None, []):
                 continue
-            if key in read:
-                own = "target_layer_ids" if (section, key) == _EAGLE3_OUTPUT_IDS else key
-                keys[own] = _checked(read[key], value, name, origin)
-            elif value != _FIXED.get(key, False) and key not in harmless and key[:1] != "_":
+            name = f"{section}.{key}" if section else key
+            if (section, key) == _EAGLE3_OUTPUT_IDS:
+                keys["target_layer_ids"] = _check_value(rules[key], value, name, origin)
+            elif key in rules:
+                keys[key] = _check_value(rules[key], value, name, origin)
+            elif key in harmless or key.startswith("_"):
+                continue
+            elif value != _FIXED_VALUES.get(key, False):  # an unknown key may only be turned off
                 raise CheckpointError(
                     f"{origin} sets {name} to {reprlib.repr(value)}, which redraft does not "
                     "implement. Use another head, or remove the key if it changes nothing."
@@ -137,13 +186,26 @@ def checked_keys(raw: Json, kind: str, origin: str) -> dict[str, Any]:
     return keys
 
 
-def _checked(rule: Any, value: object, name: str, origin: str) -> Any:
+def _sections(raw: Json, kind: str, origin: str) -> dict[str, dict[str, Any]]:
+    """Return the config's nested objects by name, after its top level, which has no name."""
+    top_level = {key: value for key, value in raw.items() if key not in _SECTIONS[kind]}
+    sections = {"": top_level}
+    for name in _SECTIONS[kind]:
+        if raw.get(name) is not None:
+            sections[name] = _check_value(_Object, raw[name], name, origin)
+    if "transformer_layer_config" in sections:
+        top_level.pop("model_type", None)  # which then does not describe the layers
+    return sections
+
+
+def _check_value(rule: Any, value: object, name: str, origin: str) -> Any:
     try:
         return validate(rule, value, name)
     except OptionError as cause:
         raise CheckpointError(f"{origin} has a bad {name}: {cause} Correct it.") from cause
 
 
-def _names(raw: Json) -> str:
+def _type_names(raw: Json) -> str:
+    """Return one lower-case string, to search, of all that the config calls its architecture."""
     fields = ("architectures", "speculators_model_type", "model_type")
     return str([raw.get(field) for field in fields]).lower()
