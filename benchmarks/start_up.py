@@ -1,4 +1,4 @@
-"""The first token from a cold process, against importing torch; a second build, against a first."""
+"""Time a new process's first token against importing torch, and a second build against a first."""
 
 import os
 import subprocess
@@ -16,36 +16,43 @@ from benchmarks.common import built, parser_for
 _STARTS = 9
 
 
-def seconds_to_output(*words, env=None):
+def seconds_to_output(*arguments, env=None):
+    """Run Python, and return the time until its first byte of output, or else until it ends."""
+    command = [sys.executable, *map(str, arguments)]
     started = time.perf_counter()
-    command = [sys.executable, *map(str, words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env) as p:
-        p.stdout.read(1)  # or the end, if it prints nothing
-        took = time.perf_counter() - started
-        p.stdout.read()
-    if p.returncode:
+    child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env)
+    with child:
+        child.stdout.read(1)
+        seconds = time.perf_counter() - started
+        child.stdout.read()
+    if child.returncode:
         raise SystemExit(f"{' '.join(command)} failed.")
-    return took
+    return seconds
 
 
 def time_starts(engine):
     run = ("-m", "redraft", "run", engine, "--prompt", "Why is the sky blue?", "--max-tokens", 2)
-    rounds = [
-        (seconds_to_output("-c", "import torch"), seconds_to_output(*run))
-        for _ in range(1 + _STARTS)
-    ]
-    torchs, ours = map(median, zip(*rounds[1:], strict=True))
-    print(f"The first token: {ours:.2f} s. Importing torch: {torchs:.2f} s. {ours / torchs:.2f}")
+    import_times = []
+    run_times = []
+    for _ in range(1 + _STARTS):
+        import_times.append(seconds_to_output("-c", "import torch"))
+        run_times.append(seconds_to_output(*run))
+    # The first round only warms the file cache.
+    importing = median(import_times[1:])
+    running = median(run_times[1:])
+    ratio = running / importing
+    print(f"The first token: {running:.2f} s. Importing torch: {importing:.2f} s. {ratio:.2f}")
 
 
 def time_builds(model):
-    """Both are of random weights in the model's shape. The first has an empty cache."""
-    config, seconds = transformers.AutoConfig.from_pretrained(model), []
-    with tempfile.TemporaryDirectory() as name:
-        scratch, env = Path(name), os.environ | {"XDG_CACHE_HOME": name}
-        for folder in (scratch / "first", scratch / "second"):
-            made = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-            made.save_pretrained(folder)
+    """Build two models of random weights in `model`'s shape. The first finds the cache empty."""
+    config = transformers.AutoConfig.from_pretrained(model)
+    seconds = []
+    with tempfile.TemporaryDirectory() as scratch:
+        env = os.environ | {"XDG_CACHE_HOME": scratch}
+        for folder in (Path(scratch, "first"), Path(scratch, "second")):
+            weights = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            weights.save_pretrained(folder)
             transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
             build = ("-m", "redraft", "build", folder, "--out", f"{folder}-engine")
             seconds.append(seconds_to_output(*build, "--drafter", "bundled", env=env))

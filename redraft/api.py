@@ -25,21 +25,24 @@ def build(
     The keywords are the flags of `redraft build`. Progress goes to standard error unless `quiet`.
     """
     if "lora" in options:
-        options["lora"] = _name(options["lora"])
-    recipe = Recipe(_name(model), drafter=_name(drafter), **options)
+        options["lora"] = _name_or_path(options["lora"])
+    recipe = Recipe(_name_or_path(model), drafter=_name_or_path(drafter), **options)
     if not isinstance(out, str | os.PathLike) or not os.fspath(out):
         raise checks.refusal("out", "a path", out)
     # Imported late, so that a mistaken option is refused before torch loads.
     from redraft.builder.build import build_engine
     from redraft.runtime import proof
 
-    folder, reporter = user_path(out), Reporter(quiet)
+    folder = user_path(out)
+    reporter = Reporter(quiet)
     manifest = build_engine(recipe, folder, reporter, proof.prove)
     size = human_size(sum(record.size for record in manifest.files.values()))
     reporter.say(f"Wrote {folder} ({size}): {', '.join(manifest.files)} and manifest.json.")
     return folder
 
 
-def _name(value: str | os.PathLike[str]) -> str:
-    """A path object is always a folder, even one called "none" or like a hub model."""
-    return str(user_path(value).absolute()) if isinstance(value, os.PathLike) else value
+def _name_or_path(value: str | os.PathLike[str]) -> str:
+    """Make a path object absolute, so that it is never taken for "none" or for a hub name."""
+    if isinstance(value, os.PathLike):
+        return str(user_path(value).absolute())
+    return value

@@ -14,12 +14,15 @@ from pydantic_core import PydanticCustomError
 
 from redraft.errors import OptionError
 
-_LONGEST_SHOWN = 120
+_LONGEST_QUOTE = 120  # characters of a refused value
 
 
 @dataclass(frozen=True)
 class Rule:
-    """It goes in an annotation, as in `beams: Annotated[int | None, integers(1, 64)]`."""
+    """The values that an option takes, and the words with which any other is refused.
+
+    A rule goes in an annotation, as in `beams: Annotated[int | None, integers(1, 64)]`.
+    """
 
     kind: Any  # the type that pydantic checks
     wanted: str  # completes "NAME must be ..."
@@ -28,7 +31,8 @@ class Rule:
     documented: Any = None  # the type that a JSON schema shows, where it is not `kind`
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
-        kind = self.kind | None if NoneType in get_args(source) else self.kind
+        is_optional = NoneType in get_args(source)
+        kind = self.kind | None if is_optional else self.kind
         validator = WrapValidator(self._check, self.documented or self.kind)
         return handler.generate_schema(Annotated[kind, validator])
 
@@ -36,21 +40,26 @@ class Rule:
         try:
             return check(self.prepare(value))
         except ValidationError as failure:
-            if failure.errors()[0]["type"] == "must_be":  # an entry's own rule says more
+            if failure.errors()[0]["type"] == "must_be":  # an inner rule's message is more exact
                 raise
             raise PydanticCustomError("must_be", self.wanted) from None
 
 
 def integers(low: int, high: int | None = None) -> Rule:
     span = f"of at least {low}" if high is None else f"from {low} to {high}"
-    return Rule(Annotated[int, Field(strict=True, ge=low, le=high)], f"an integer {span}", _builtin)
+    limits = Field(strict=True, ge=low, le=high)
+    return Rule(Annotated[int, limits], f"an integer {span}", prepare=_to_builtin_int)
 
 
 def numbers(low: float, high: float, *, above: bool = False, metavar: str | None = None) -> Rule:
     """With `above`, `low` itself is refused."""
-    span = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
-    limits = Field(strict=True, gt=low, le=high) if above else Field(strict=True, ge=low, le=high)
-    return Rule(Annotated[float, limits], f"a number {span}", _builtin, metavar)
+    if above:
+        wanted = f"a number above {low:g} and at most {high:g}"
+        limits = Field(strict=True, gt=low, le=high)
+    else:
+        wanted = f"a number from {low:g} to {high:g}"
+        limits = Field(strict=True, ge=low, le=high)
+    return Rule(Annotated[float, limits], wanted, prepare=_to_builtin_int, metavar=metavar)
 
 
 def one_of(choices: Iterable[str]) -> Rule:
@@ -58,15 +67,17 @@ def one_of(choices: Iterable[str]) -> Rule:
 
 
 def strings(wanted: str, longest: int | None = None, metavar: str | None = None) -> Rule:
-    # After a validator, pydantic measures with len(), and so takes a path that is not UTF-8.
+    """Accept a string that is not empty, of at most `longest` characters."""
+    # After a validator, pydantic measures with len(), and so accepts a path that is not UTF-8.
     length = Field(min_length=1, max_length=longest)
     return Rule(Annotated[StrictStr, AfterValidator(str), length], wanted, metavar=metavar)
 
 
 def lists(entry: Any, wanted: str, most: int | None = None, metavar: str | None = None) -> Rule:
-    """Any collection, such as a range or a set, becomes a tuple. None is an empty one."""
+    """Accept any collection of `entry`, such as a range or a set, as a tuple. None is empty."""
     kind = Annotated[tuple[entry, ...], Field(strict=True, max_length=most, fail_fast=True)]
-    return Rule(kind, f"a list of {f'at most {most:,} ' if most else ''}{wanted}", _tuple, metavar)
+    entries = f"at most {most:,} {wanted}" if most else wanted
+    return Rule(kind, f"a list of {entries}", prepare=_to_tuple, metavar=metavar)
 
 
 Flag = Annotated[bool, Rule(StrictBool, "True or False")]
@@ -78,16 +89,16 @@ def validate(kind: Any, value: object, name: str, context: object = None) -> Any
     try:
         return _adapter(kind).validate_python(value, context=context)
     except ValidationError as failure:
-        first = failure.errors()[0]
-    steps = [f"[{step}]" if str(step).isdigit() else f".{step}" for step in first["loc"]]
-    place = f"Each key of {first['loc'][0]}" if ".[key]" in steps else "".join(steps)[1:]
-    raise refusal(place or name, first["msg"].removeprefix("Input should be "), first["input"])
+        error = failure.errors()[0]
+    wanted = error["msg"].removeprefix("Input should be ")
+    raise refusal(_place_name(error["loc"], name), wanted, error["input"])
 
 
 def validate_fields(record: Any) -> None:
     """Check a frozen dataclass as it is made, and keep each value as pydantic makes it."""
-    kind: Any = type(record)
-    vars(record).update(validate(_model(kind), vars(record), "The options"))
+    record_class: Any = type(record)
+    validated = validate(_pydantic_model(record_class), vars(record), "The options")
+    vars(record).update(validated)
 
 
 def integer(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -99,23 +110,39 @@ def flag(name: str, value: object) -> bool:
 
 
 def refusal(name: str, wanted: str, value: object) -> OptionError:
-    shown = reprlib.repr(value)
-    shown = shown if len(shown) <= _LONGEST_SHOWN else f"{shown[:_LONGEST_SHOWN]}..."
-    return OptionError(f"{name} must be {wanted}, not {shown}.")
+    quoted = reprlib.repr(value)
+    if len(quoted) > _LONGEST_QUOTE:
+        quoted = f"{quoted[:_LONGEST_QUOTE]}..."
+    return OptionError(f"{name} must be {wanted}, not {quoted}.")
+
+
+def _place_name(location: tuple[int | str, ...], name: str) -> str:
+    """Write pydantic's location of an error within `name` as a user would: "messages[0].role"."""
+    if "[key]" in location:
+        return f"Each key of {location[0]}"
+    path = "".join(f"[{step}]" if str(step).isdigit() else f".{step}" for step in location)
+    if path.startswith("."):  # a field's own name is enough
+        return path.removeprefix(".") or name
+    return name + path
 
 
 @cache
-def _model(record: Any) -> type[pydantic.BaseModel]:
-    declared: dict[str, Any] = {field.name: field.type for field in fields(record)}
-    return pydantic.create_model("Options", **declared)
+def _pydantic_model(record_class: Any) -> type[pydantic.BaseModel]:
+    """Return a model with the fields of a dataclass."""
+    annotations: dict[str, Any] = {field.name: field.type for field in fields(record_class)}
+    return pydantic.create_model("Options", **annotations)
 
 
-def _builtin(value: object) -> object:
-    """Strict validation refuses "1" and True, but also numpy's integers."""
-    return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+def _to_builtin_int(value: object) -> object:
+    """Convert numpy's integers, which strict validation would refuse along with "1" and True."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return int(value)
+    return value
 
 
-def _tuple(value: object) -> object:
+def _to_tuple(value: object) -> object:
+    if value is None:
+        return ()
     if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
         return tuple(value)
-    return () if value is None else value
+    return value

@@ -64,7 +64,7 @@ class EngineError(RedraftError):
 
 
 class GenerationError(RedraftError):
-    """One request failed while it ran. `results` has the others', and None for each failure."""
+    """A request failed as it ran. `results` has each request's result, or None if it failed."""
 
     def __init__(self, message: str, results: Sequence[object] = ()) -> None:
         super().__init__(message)

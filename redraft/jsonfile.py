@@ -27,19 +27,20 @@ def read_object(path: Path, error: type[RedraftError], remedy: str) -> dict[str,
 
 @contextmanager
 def clean_view(folder: Path) -> Iterator[Path]:
-    """A stand-in for `folder` with no byte-order marks, on which transformers stumbles."""
+    """Yield a temporary view of `folder` without byte-order marks, which transformers refuses."""
     with tempfile.TemporaryDirectory() as name:
+        view = Path(name)
         for path in folder.iterdir():
-            if path.suffix in (".json", ".jinja", ".txt") and _has_mark(path):
-                Path(name, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            if path.suffix in (".json", ".jinja", ".txt") and _has_byte_order_mark(path):
+                (view / path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
             else:
-                Path(name, path.name).symlink_to(path.absolute())
-        yield Path(name)
+                (view / path.name).symlink_to(path.absolute())
+        yield view
 
 
-def _has_mark(path: Path) -> bool:
+def _has_byte_order_mark(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
-    except OSError:  # for whoever needs the file to report
+    except OSError:  # whatever needs the file will report this
         return False

@@ -13,18 +13,28 @@ def keywords_of(
     annotate: Callable[[Field[Any]], Any] = lambda field: get_args(field.type)[0],
     without: Collection[str] = (),
 ) -> Callable[[Function], Function]:
-    """Spell out a function's `**options` in its signature, as the other fields of `record`."""
+    """Make a decorator that replaces `**options` in a signature with the fields of `record`.
+
+    Only the signature that `help` and the CLI see is changed. `annotate` gives a field's
+    annotation. Fields that the function already has, or that `without` names, are left out.
+    """
 
     def decorate(function: Any) -> Any:
-        written = signature(function)
-        *own, _ = written.parameters.values()
-        options = [
-            Parameter(f.name, Parameter.KEYWORD_ONLY, default=f.default, annotation=annotate(f))
-            for f in fields(record)
-            if f.name not in written.parameters and f.name not in without
+        original = signature(function)
+        parameters = list(original.parameters.values())[:-1]  # all but **options
+        keywords = [
+            Parameter(
+                field.name,
+                Parameter.KEYWORD_ONLY,
+                default=field.default,
+                annotation=annotate(field),
+            )
+            for field in fields(record)
+            if field.name not in original.parameters and field.name not in without
         ]
-        parameters = sorted([*options, *own], key=lambda parameter: parameter.kind)
-        function.__signature__ = written.replace(parameters=parameters)
+        # The new keywords go after the positional parameters, and before the function's keywords.
+        ordered = sorted([*keywords, *parameters], key=lambda parameter: parameter.kind)
+        function.__signature__ = original.replace(parameters=ordered)
         return function
 
     return decorate

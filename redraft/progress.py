@@ -1,6 +1,5 @@
 """Telling the user what long work is doing, on standard error."""
 
-import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,18 +14,18 @@ from rich.progress import (
     TimeElapsedColumn,
 )
 
-_LOG_LINES = 5
+_LOG_STEPS = 5  # a log gets a line for each fifth of the work
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters spelt out, so that it cannot steer a terminal."""
+    """Escape the control characters in `text`, so that it cannot steer a terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        self.quiet = True  # rich's own would end the program
+        self.quiet = True  # by default, rich would end the program
 
 
 class Reporter:
@@ -35,10 +34,11 @@ class Reporter:
         self._console = _Console(
             stderr=True, quiet=quiet, markup=False, emoji=False, highlight=False
         )
-        self._console.quiet |= bars_only and not self._console.is_terminal
+        if bars_only and not self._console.is_terminal:
+            self._console.quiet = True
 
     def say(self, text: str) -> None:
-        """Work should not fail for want of a place to report to, so then it goes on in silence."""
+        """Print a line. If standard error cannot be written, the work goes on in silence."""
         try:
             self._console.print(printable(text), soft_wrap=True)
         except OSError:
@@ -53,31 +53,41 @@ class Reporter:
             def advance(amount: float) -> None:
                 nonlocal done
                 done += amount
-                show(done / (total or math.inf))
+                show(done / total if total else 0.0)
 
             yield advance
 
     @contextmanager
     def share(self, title: str, *, known: bool = True) -> Iterator[Callable[[float], None]]:
-        """As `task`, but the function takes the share of the work that is done."""
+        """Like `task`, but the function takes the share of the work that is done, from 0 to 1."""
         if self._console.is_terminal and not self._console.quiet:
-            columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False))
-            figures = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
-            with Progress(*columns, *figures, console=self._console, transient=True) as bar:
+            with self._progress_bar() as bar:
                 task = bar.add_task(printable(title), total=1 if known else None)
                 yield lambda share: bar.update(task, completed=share)
             return
 
         self.say(f"{title} ...")
-        shown = 0
+        logged_step = 0
 
-        def show(share: float) -> None:
-            nonlocal shown
-            if shown < int(share * _LOG_LINES) < _LOG_LINES:
-                shown = int(share * _LOG_LINES)
+        def log(share: float) -> None:
+            nonlocal logged_step
+            step = int(share * _LOG_STEPS)
+            if logged_step < step < _LOG_STEPS:
+                logged_step = step
                 self.say(f"  {share:.0%}")
 
-        yield show
+        yield log
+
+    def _progress_bar(self) -> Progress:
+        return Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+        )
 
 
 def human_size(size: float) -> str:

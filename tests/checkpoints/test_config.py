@@ -9,6 +9,7 @@ import transformers
 
 import redraft
 from redraft.checkpoints import config
+from redraft.checkpoints.drafters.head_keys import checked_keys
 from tests.support import engines, families, reference, tiny
 
 TEXT = tiny.random_prompts([255])[0]  # as long as the model goes
@@ -55,3 +56,8 @@ def test_dynamic_scaling_stops_where_its_frequencies_would_begin_to_move(checkpo
     (folder / "config.json").write_text(json.dumps(stored))
     with pytest.raises(redraft.RedraftError, match="made for 256 positions"):
         engines.build(folder, tmp_path / "e", "torch", max_seq_len=257)
+
+
+def test_a_bad_entry_in_a_draft_heads_list_is_named():
+    with pytest.raises(redraft.RedraftError, match=r": target_layer_ids\[1\] must be an integer"):
+        checked_keys({"target_layer_ids": [1, -1]}, "dflash", "config.json")
