@@ -27,6 +27,11 @@ _OPENS_JSON = re.compile(r'\[\s*(\{|$|"[^"]*"\s*(,|\]$))|\{$')
 # The parser is given this many characters at a time, and a record's length is checked in between.
 _JSON_CHUNK = 16_384
 _DEEPEST_JSON = 500  # half of Python's recursion limit
+# Text up to the first escape that is unfinished, or is a first half of a surrogate pair alone.
+_WHOLE_ESCAPES = re.compile(
+    r"(?:[^\\]+|\\[^u]|\\u(?!d[89ab])....|\\ud[89ab]..\\ud[c-f]..)*+", re.IGNORECASE | re.DOTALL
+)
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
 # What ijson reports as it reads, such as ("start_map", None) or ("string", "Hi").
 _JsonEvent = tuple[str, Any]
@@ -219,6 +224,7 @@ class _JsonReader:
 
     def _chunks(self, lines: Iterator[_Line]) -> Iterator[bytes]:
         """Cut the lines up for the parser, while counting the current record's characters."""
+        unsent = ""  # an escape that the last chunk's end has cut in two
         for line in lines:
             self._line_number = line.number
             for start in range(0, len(line.text), _JSON_CHUNK):
@@ -227,7 +233,15 @@ class _JsonReader:
                     raise mistake(self._place(), _TOO_LONG)
                 chunk = line.text[start : start + _JSON_CHUNK]
                 self._record_length += len(chunk)
-                yield chunk.encode()
+                text = unsent + chunk
+                unsent = _WHOLE_ESCAPES.sub("", text, count=1)
+                if sendable := text[: len(text) - len(unsent)]:  # no bytes would end the parser
+                    yield sendable.encode()
+                # ijson would silently read such a half as a question mark.
+                if len(unsent) >= _LONGEST_ESCAPE:
+                    raise self._not_json("half of a surrogate pair")
+        if unsent:
+            raise self._not_json("half of a surrogate pair, or an unfinished escape")
 
     def _place(self) -> str:
         return f"{self._path}, line {self._line_number}, record {self._record_number}"

@@ -104,6 +104,8 @@ def test_text_that_only_resembles_another_form_stays_text(tmp_path, first):
         ("a.json", "[" * 500_000, "record 1: not valid JSON .it is nested too deeply"),
         ("a.json", '[{"id": ' + "9" * 5000 + "}]", "not valid JSON .a huge number"),
         ("a.json", '["\\udc00"]', "not valid JSON .*half of a surrogate pair"),
+        ("a.json", '["a", "\\ud800"]', "record 2: not valid JSON .half of a surrogate pair"),
+        ("a.json", '["\\uD800\\u0041", "b"]', "record 1: not valid JSON .half of a surrogate"),
         ("a.json", '["a"]\n["b"]', "the array ends, and more follows"),
         ("a.json", json.dumps(["a" * 1_500_000]), "record 1: over 1,000,000 characters"),
         ("a.json", json.dumps(["a" * 5_000_000]), "record 1: .*over 1,000,000 characters"),
@@ -117,6 +119,12 @@ def test_text_that_only_resembles_another_form_stays_text(tmp_path, first):
 def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
     with pytest.raises(RedraftError, match=message):
         read(tmp_path / name, content)
+
+
+@pytest.mark.parametrize("shift", range(13))
+def test_an_escape_may_lie_across_two_of_the_parsers_chunks(tmp_path, shift):
+    texts = ["a" * (16_384 - 2 - shift) + "🐈 \\ud800 é"]
+    assert read(tmp_path / "prompts.json", json.dumps(texts)) == texts
 
 
 def test_a_piped_prompt_with_a_nul_is_refused(tmp_path):
