@@ -1,3 +1,5 @@
+"""`redraft serve`."""
+
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +11,7 @@ from redraft.cli.common import EngineFolder, entries, text_file
 from redraft.errors import BackendError
 from redraft.progress import Reporter
 
-_DEFAULTS = checks.one_of(("openai", "model"))
+_GENERATION_CONFIGS = checks.one_of(("openai", "model"))
 
 
 def serve(
@@ -24,7 +26,9 @@ def serve(
     ] = 128,
     generation_config: Annotated[
         str,
-        Option(metavar=_DEFAULTS.metavar, help="Whose sampling defaults fill in a request."),
+        Option(
+            metavar=_GENERATION_CONFIGS.metavar, help="Whose sampling defaults fill in a request."
+        ),
     ] = "openai",
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
@@ -41,7 +45,7 @@ def serve(
     ] = False,
 ) -> None:
     """Serve an engine through the OpenAI API. If REDRAFT_API_KEY is set, callers must send it."""
-    checks.validate(Annotated[str, _DEFAULTS], generation_config, "--generation-config")
+    checks.validate(Annotated[str, _GENERATION_CONFIGS], generation_config, "--generation-config")
     for package in ("fastapi", "uvicorn", "prometheus_client"):
         if find_spec(package) is None:
             raise BackendError(f"Serving needs {package}. Run pip install 'redraft[serve]'")
@@ -51,7 +55,12 @@ def serve(
     from redraft.server.serve import serve_engine
 
     template = text_file("--chat-template", chat_template) if chat_template else None
-    origins = [origin.strip() for origin in entries(allowed_origins)]
-    own_defaults = generation_config == "model"
-    options = ServeOptions(name, max_queue, own_defaults, template, origins, access_log)
-    serve_engine(folder, host, port, replicas, options, Reporter())
+    options = ServeOptions(
+        name=name,
+        max_queue=max_queue,
+        use_model_defaults=generation_config == "model",
+        chat_template=template,
+        origins=[origin.strip() for origin in entries(allowed_origins)],
+        access_log=access_log,
+    )
+    serve_engine(folder, options, Reporter(), host=host, port=port, replicas=replicas)

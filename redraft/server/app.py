@@ -1,164 +1,132 @@
-"""The routes."""
+"""The FastAPI app of one engine, with all its routes."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
-from fastapi.security import HTTPBearer
+from fastapi.responses import JSONResponse, PlainTextResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from redraft.errors import ConstraintError
-from redraft.runtime.outputs.stream import OutputStream
-from redraft.server import openapi
-from redraft.server.errors import CLIENT_LEFT, ApiError
-from redraft.server.http.intake import Intake
-from redraft.server.http.shell import app_without_routes, check_key, until_disconnect
+from redraft.server.engine_loop import EngineLoop
+from redraft.server.errors import ApiError, ErrorReply
+from redraft.server.http.body_limits import BodyReader
+from redraft.server.http.middleware import add_middleware, check_api_key
+from redraft.server.model import ServedModel
+from redraft.server.openapi import DocumentedRoutes
 from redraft.server.options import ServeOptions
-from redraft.server.responses.reading import read_response
-from redraft.server.responses.reply import ResponsesReply
-from redraft.server.routes.reading import Call, PendingCall, read_chat, read_completion
-from redraft.server.routes.replies import Reply
+from redraft.server.protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from redraft.server.protocol.replies import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    DetokenizeReply,
+    ModelCard,
+    ModelList,
+    TextCompletion,
+    TokenizeReply,
+)
+from redraft.server.protocol.responses_body import ResponsesBody
+from redraft.server.protocol.responses_reply import ResponseEvent, ResponseObject
+from redraft.server.routes.chat_completions import parse_chat_request
+from redraft.server.routes.completions import parse_completion_request
+from redraft.server.routes.replying import ParsedRequest, generate_reply
+from redraft.server.routes.responses import parse_responses_request
 from redraft.server.routes.tokenizing import detokenize, tokenize
-from redraft.server.served import Served
-from redraft.server.stepper import Job, Stepper
 from redraft.version import __version__
 
 
-def make_app(served: Served, api_key: str | None, options: ServeOptions) -> FastAPI:
-    stepper, intake, model_name = Stepper(served.core, options.max_queue), Intake(), served.name
-    card = {"id": model_name, "object": "model", "created": int(time.time()), "owned_by": "redraft"}
+def make_app(model: ServedModel, api_key: str | None, options: ServeOptions) -> FastAPI:
+    """The engine runs for the app's lifespan. Its loop is `app.state.engine_loop`."""
+    engine_loop = EngineLoop(model.core, options.max_queue)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        stepper.start()
+        engine_loop.start()
         yield
-        stepper.stop()
+        engine_loop.stop()
 
-    async def authorise(key: Annotated[Any, Depends(HTTPBearer(auto_error=False))]) -> None:
-        check_key(api_key, key)
+    bearer = HTTPBearer(auto_error=False)
 
-    async def answer(
-        http: Request,
-        read: Callable[[bytes, Served], tuple[PendingCall, Any]],
-        make_reply: Callable[[Call, Any, Served, list[OutputStream]], Reply | ResponsesReply],
+    async def authorise(
+        credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)],
+    ) -> None:
+        check_api_key(api_key, credentials)
+
+    app = FastAPI(title="redraft", version=__version__, redoc_url=None, lifespan=lifespan)
+    app.state.engine_loop = engine_loop
+    add_middleware(app, options)
+    _add_monitoring_routes(app, engine_loop)
+
+    # Only the routes of this router need the key.
+    api = APIRouter(
+        dependencies=[Depends(authorise)],
+        responses={"default": {"model": ErrorReply, "description": "A failure"}},
+    )
+    _add_post_routes(api, model, engine_loop)
+    _add_model_routes(api, model.name)
+    app.include_router(api)
+    return app
+
+
+def _add_post_routes(api: APIRouter, model: ServedModel, engine_loop: EngineLoop) -> None:
+    body_reader = BodyReader()
+    routes = DocumentedRoutes(api, model.sampling_defaults)
+
+    async def generate(
+        http: Request, parse_request: Callable[[bytes, ServedModel], ParsedRequest]
     ) -> Response:
-        def parse(body: bytes) -> tuple[PendingCall, Any]:
-            stepper.check_room(1)  # before the work of reading it, and again after
-            return read(body, served)
+        def parse(data: bytes) -> ParsedRequest:
+            engine_loop.check_room(1)  # so that a full queue costs no parsing
+            return parse_request(data, model)
 
-        pending, shown = await intake.read(http, parse)
-        call = await run_in_threadpool(pending)
-        return await _respond(http, call, partial(make_reply, call, shown, served), stepper)
+        parsed = await body_reader.read(http, parse)
+        return await generate_reply(http, parsed, engine_loop)
 
-    about = {"title": "redraft", "version": __version__, "redoc_url": None}
-    app = app_without_routes(options, lifespan=lifespan, **about)
-    app.state.stepper = stepper
-    api = APIRouter(dependencies=[Depends(authorise)], responses=openapi.FAILURES)
-
-    @api.post("/v1/chat/completions", **openapi.CHAT)
+    @routes.post("/v1/chat/completions", ChatBody, ChatCompletion, event=ChatCompletionChunk)
     async def chat(http: Request) -> Response:
-        return await answer(http, read_chat, Reply)
+        return await generate(http, parse_chat_request)
 
-    @api.post("/v1/completions", **openapi.COMPLETION)
+    @routes.post("/v1/completions", CompletionBody, TextCompletion, event=TextCompletion)
     async def complete(http: Request) -> Response:
-        return await answer(http, read_completion, Reply)
+        return await generate(http, parse_completion_request)
 
-    @api.post("/v1/responses", **openapi.RESPONSES)
+    @routes.post("/v1/responses", ResponsesBody, ResponseObject, event=ResponseEvent)
     async def respond(http: Request) -> Response:
-        return await answer(http, read_response, ResponsesReply)
+        return await generate(http, parse_responses_request)
 
-    @api.post("/tokenize", **openapi.TOKENIZE)
+    @routes.post("/tokenize", TokenizeBody, TokenizeReply)
     async def to_tokens(http: Request) -> Response:
-        return await intake.read(http, lambda body: JSONResponse(tokenize(body, served)))
+        return await body_reader.read(http, lambda data: JSONResponse(tokenize(data, model)))
 
-    @api.post("/detokenize", **openapi.DETOKENIZE)
+    @routes.post("/detokenize", DetokenizeBody, DetokenizeReply)
     async def to_text(http: Request) -> Response:
-        return await intake.read(http, lambda body: JSONResponse(detokenize(body, served)))
+        return await body_reader.read(http, lambda data: JSONResponse(detokenize(data, model)))
 
-    @api.get("/v1/models", response_model=openapi.Models)
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
 
-    @api.get("/v1/models/{name:path}", response_model=openapi.Model)
-    async def model(name: str) -> Response:
+def _add_model_routes(api: APIRouter, model_name: str) -> None:
+    card = ModelCard(id=model_name, object="model", created=int(time.time()), owned_by="redraft")
+
+    @api.get("/v1/models")
+    async def models() -> ModelList:
+        return ModelList(object="list", data=[card])
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> ModelCard:
         if name != model_name:
             raise ApiError(404, f"This server has {model_name!r} alone.", code="model_not_found")
-        return JSONResponse(card)
+        return card
 
+
+def _add_monitoring_routes(app: FastAPI, engine_loop: EngineLoop) -> None:
     @app.get("/health")
     async def health() -> Response:
-        if stepper.failure:
-            raise ApiError(503, stepper.failure)
+        if engine_loop.failure:
+            raise ApiError(503, engine_loop.failure)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
-        return Response(generate_latest(stepper.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    app.include_router(api)
-    app.openapi()["components"]["schemas"] |= openapi.schemas(served.defaults)
-    return app
-
-
-async def _respond(
-    http: Request,
-    call: Call,
-    make_reply: Callable[[list[OutputStream]], Reply | ResponsesReply],
-    stepper: Stepper,
-) -> Response:
-    news = asyncio.Event()
-    wake = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
-    job = stepper.submit(call.requests, wake, streams=call.stream)
-    watcher = asyncio.create_task(_abort_on_disconnect(http, stepper, job))
-    reply = await run_in_threadpool(make_reply, job.outputs)
-
-    async def updates() -> AsyncIterator[None]:
-        try:
-            ended = False
-            while not ended:
-                await news.wait()
-                news.clear()
-                ended = job.ended  # read first, so that the last update follows the last token
-                yield
-        finally:
-            watcher.cancel()
-        if job.failure:
-            raise ApiError(503, job.failure)
-        for output in job.outputs:
-            if isinstance(output.error, ConstraintError):
-                raise ApiError(400, str(output.error))
-            if output.error:
-                raise ApiError(503 if stepper.failure else 500, str(output.error))
-        if any(output.aborted for output in job.outputs):
-            raise ApiError(CLIENT_LEFT, "The client has left.")
-
-    async def events() -> AsyncIterator[str]:
-        try:
-            async for _ in updates():
-                yield reply.news()
-        except ApiError as error:
-            yield reply.failure(error)
-            return
-        yield reply.ending()
-
-    if call.stream:
-        headers = {"Cache-Control": "no-cache"}
-        return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
-    async for _ in updates():
-        pass
-    return await run_in_threadpool(lambda: JSONResponse(reply.whole()))
-
-
-async def _abort_on_disconnect(http: Request, stepper: Stepper, job: Job) -> None:
-    """Or when this task is itself cancelled, as it is once nobody reads the job's updates."""
-    try:
-        await until_disconnect(http)
-    finally:
-        if not job.ended:
-            stepper.abort(job)
+        text = generate_latest(engine_loop.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)

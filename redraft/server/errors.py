@@ -1,23 +1,40 @@
 """Refusals and failures, in the shape of OpenAI's error bodies."""
 
-from typing import Any
+from typing_extensions import TypedDict  # pydantic cannot describe typing's before Python 3.12
 
-CLIENT_LEFT = 499
-_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+CLIENT_LEFT = 499  # nginx's status for a request whose client has closed the connection
+_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
+class ErrorDetail(TypedDict):
+    message: str
+    type: str
+    param: str | None  # the request's field that is at fault
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: ErrorDetail
+
+
 class ApiError(Exception):
+    """Raised in a route, it becomes the HTTP reply."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status, self.headers = status, _HEADERS.get(status)
-        kind = _TYPES.get(status, "invalid_request_error")
-        self.body: dict[str, Any] = {
-            "error": {"message": message, "type": kind, "param": param, "code": code}
-        }
+        self.status = status
+        self.headers = _HEADERS.get(status)
+        error_type = _ERROR_TYPES.get(status, "invalid_request_error")
+        detail = ErrorDetail(message=message, type=error_type, param=param, code=code)
+        self.body = ErrorReply(error=detail)
 
 
 def queue_full() -> ApiError:
     return ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+
+
+def client_left() -> ApiError:
+    return ApiError(CLIENT_LEFT, "The client has left.")

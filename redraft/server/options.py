@@ -13,11 +13,11 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")  # as a browse
 
 @dataclass(frozen=True)
 class ServeOptions:
-    name: str | None = None
+    name: str | None = None  # the model's name in the API
     max_queue: int = 128
-    model_defaults: bool = False  # for sampling, in the place of OpenAI's
-    template: str | None = None  # its text
-    origins: Sequence[str] = ()
+    use_model_defaults: bool = False  # the checkpoint's sampling defaults replace OpenAI's
+    chat_template: str | None = None  # the text of a template that replaces the model's
+    origins: Sequence[str] = ()  # the web pages that may call the server (CORS)
     access_log: bool = False
 
     def __post_init__(self) -> None:
@@ -31,7 +31,10 @@ class ServeOptions:
 
 
 def api_key_from_environment() -> str | None:
-    key = os.environ.get(API_KEY_VARIABLE)
-    if key is not None and not (key.strip() and key.strip().isascii()):
+    """Return the key that clients must send, or None if the server needs none."""
+    if API_KEY_VARIABLE not in os.environ:
+        return None
+    key = os.environ[API_KEY_VARIABLE].strip()
+    if not key or not key.isascii():
         raise OptionError(f"{API_KEY_VARIABLE} is empty or not ASCII. Set a key, or unset it.")
-    return key and key.strip()
+    return key

@@ -1,9 +1,9 @@
-"""Listening, and draining at a signal."""
+"""Running the server: listening on a port, and draining at a signal."""
 
 import ipaddress
 import signal
 import socket
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,54 +17,62 @@ from redraft.progress import Reporter
 from redraft.runtime.distributed.follower import follow_if_launched
 from redraft.server.app import make_app
 from redraft.server.http import connections
+from redraft.server.model import ServedModel, load_model, served_name
 from redraft.server.options import API_KEY_VARIABLE, ServeOptions, api_key_from_environment
-from redraft.server.served import Served, load, name_of
 
 
 def serve_engine(
     folder: Path,
+    options: ServeOptions,
+    reporter: Reporter,
+    *,
     host: str,
     port: int,
     replicas: int | None,
-    options: ServeOptions,
-    reporter: Reporter,
 ) -> None:
+    """Serve until a signal comes. Without `replicas`, the engine runs in this process."""
     api_key = api_key_from_environment()
-    follow_if_launched(folder)  # only the first rank listens
+    follow_if_launched(folder)  # only the first rank goes past this line
     with ExitStack() as stack:
-        listener = stack.enter_context(listen(host, port))  # first, to refuse a port in use at once
+        # Listen before loading, so that a port in use is refused at once.
+        listener = stack.enter_context(listen(host, port))
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             reporter.say(f"Warning: anyone who can connect may use it. Set {API_KEY_VARIABLE}.")
+
         if replicas is None:
-            served = load(folder, options, reporter)
-            stack.enter_context(closing(served.core)).warm_up(reporter)
-            server = make_server(served, api_key, options)
+            model = load_model(folder, options, reporter)
+            stack.callback(model.core.close)
+            model.core.warm_up(reporter)
+            manifest = model.manifest
+            server = make_server(model, api_key, options)
         else:
             from redraft.server.replicas.local import running_replicas
 
-            app = stack.enter_context(
+            front = stack.enter_context(
                 running_replicas(folder, replicas, api_key, options, reporter)
             )
-            places = replicas * (Manifest.read(folder).max_batch_size + options.max_queue)
-            server = _server_for(app, places)
+            manifest = Manifest.read(folder)
+            max_requests = replicas * (manifest.max_batch_size + options.max_queue)
+            server = _uvicorn_server(front, max_requests)
+
         _allow_more_sockets()
         # uvicorn raises the signal again once it has drained, and that is no failure.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        shown = f"[{address}]" if ":" in address else address
-        reporter.say(
-            f"Serving {name_of(Manifest.read(folder), options)} at http://{shown}:{port}/v1"
-        )
+        url_host = f"[{address}]" if ":" in address else address
+        reporter.say(f"Serving {served_name(manifest, options)} at http://{url_host}:{port}/v1")
         server.run([listener])
 
 
-def make_server(served: Served, api_key: str | None, options: ServeOptions) -> uvicorn.Server:
-    places = served.manifest.max_batch_size + options.max_queue
-    return _server_for(make_app(served, api_key, options), places)
+def make_server(model: ServedModel, api_key: str | None, options: ServeOptions) -> uvicorn.Server:
+    max_requests = model.manifest.max_batch_size + options.max_queue
+    return _uvicorn_server(make_app(model, api_key, options), max_requests)
 
 
-def _server_for(app: FastAPI, places: int) -> uvicorn.Server:
-    protocol: Any = partial(connections.Connection, most=places + connections.SPARE_CONNECTIONS)
+def _uvicorn_server(app: FastAPI, max_requests: int) -> uvicorn.Server:
+    """`max_requests` is how many may be running or queued. Each may have its own connection."""
+    max_connections = max_requests + connections.SPARE_CONNECTIONS
+    protocol: Any = partial(connections.LimitedConnection, max_connections=max_connections)
     config = uvicorn.Config(
         app,
         http=protocol,
@@ -80,10 +88,9 @@ def _server_for(app: FastAPI, places: int) -> uvicorn.Server:
 def listen(host: str, port: int) -> socket.socket:
     if not host:  # which the socket library would take for every interface
         raise OptionError("--host is empty. Give an address, such as 127.0.0.1.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError, UnicodeError) as cause:
         reason = getattr(cause, "strerror", None) or cause
         raise OptionError(
@@ -99,5 +106,5 @@ def _allow_more_sockets() -> None:
     with suppress(ImportError, ValueError, OSError):
         import resource  # not on Windows
 
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,1 +1,1 @@
-"""Thoughts and calls of tools in an answer: their formats, grammars and parsers."""
+"""Thoughts and tool calls in an answer: their formats, grammars and parsers."""

@@ -15,7 +15,7 @@ _ANY_TEXT = "/(?s:.*)/"
 
 
 def tool_grammar(
-    form: ToolFormat,
+    tool_format: ToolFormat,
     tokenizer: Tokenizer,
     tools: Mapping[str, Schema],
     *,
@@ -23,59 +23,95 @@ def tool_grammar(
     parallel: bool,
     answer: Schema | None,
 ) -> str:
-    """`tools` has the schema of each one's arguments. Unless a call is `required`, the model may
-    write JSON that fits `answer` instead, or with no `answer` any text."""
-    ids = {tag: tokenizer.added_ids[tag] for tag in form.tags if tag in tokenizer.added_ids}
-    varying = {ID: f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/"} | {tag: f"<[{i}]>" for tag, i in ids.items()}
+    """Return the grammar. `tools` maps each tool's name to the schema of its arguments.
 
-    def spelt(text: str, **own: str) -> str:
-        known = varying | own
-        parts = re.split(f"({'|'.join(map(re.escape, known))})", text)
-        return " ".join(known.get(part) or json.dumps(part) for part in parts if part)
+    Unless a call is `required`, the model may instead write JSON that fits `answer`, or any text
+    if `answer` is None. With `parallel`, it may make several calls.
+    """
+    # A tag that is a token of its own must be written as that token, which Lark spells <[id]>.
+    symbols = {ID: f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/"}
+    for tag in tool_format.tags:
+        if tag in tokenizer.added_ids:
+            symbols[tag] = f"<[{tokenizer.added_ids[tag]}]>"
+    rules = _call_rules(tool_format, tools, symbols, parallel=parallel)
 
-    rules, calls = [], []
-    for index, (name, schema) in enumerate(tools.items()):
-        calls.append(spelt(form.call.replace(NAME, name), **{ARGUMENTS: f"arguments_{index}"}))
-        rules.append(f"arguments_{index}: {_json(schema)}")
-    more = f"({spelt(form.separator)} call)*" if parallel and form.separator else ""
-    rules += [
-        f"call: {' | '.join(calls)}",
-        f"calls: {spelt(form.start)} call {more} {spelt(form.end)}",
-    ]
-    prelude = tokenizer.added_ids.get(form.prelude)
-    opener = spelt(form.opener) if prelude is None else f"<[{prelude}]>?"
+    if tool_format.prelude in tokenizer.added_ids:
+        opener = f"<[{tokenizer.added_ids[tool_format.prelude]}]>?"
+    else:
+        opener = _to_lark(tool_format.opener, symbols)
     # A reasoning model leaves a blank line after its thought.
     gap = r'"\n\n"?' if tokenizer.thought_markers else ""
+
     if required:
         start = f"{gap} {opener} calls"
     elif answer is not None:
         start = f"{gap} ({opener} calls | answer)"
-        rules.append(f"answer: {_json(answer)}")
-    elif not form.opener:
+        rules.append(f"answer: {_json_rule(answer)}")
+    elif not tool_format.opener:
+        # Only its first brace tells a call from prose, so prose must not begin with one.
         start = f"{opener} calls | PROSE"
         rules.append(rf"PROSE: {_ANY_TEXT} & ~/\s*\{{(?s:.*)/")
     else:
-        # Prose must not spell the opener either, or the call after it would escape its schema.
-        rules.append(f"PROSE: {_ANY_TEXT} & ~({_ANY_TEXT} {json.dumps(form.opener)} {_ANY_TEXT})")
-        if form.opener in ids:
+        # Prose must not spell the opener, or the call after it would escape its schema.
+        opener_text = json.dumps(tool_format.opener)
+        rules.append(f"PROSE: {_ANY_TEXT} & ~({_ANY_TEXT} {opener_text} {_ANY_TEXT})")
+        if tool_format.opener in tokenizer.added_ids:
             start = f"PROSE ({opener} calls)?"
-        else:  # as one lexeme, since the lexer would take most of the opener for prose
+        else:
+            # The two are one lexeme, since the lexer would take most of the opener for prose.
             start = "PROSE | OPENED calls"
             rules.append(f"OPENED: PROSE {opener}")
     return "\n".join([f"start: {start}", *rules])
 
 
-def json_rules(each: Sequence[JsonRules], opener: str | None) -> JsonRules:
-    """The rules of all the schemas in one grammar. `opener` is None if it allows no prose."""
+def merge_json_rules(all_rules: Sequence[JsonRules], opener: str | None) -> JsonRules:
+    """Return one set of rules for all the schemas in a grammar.
+
+    `opener` is the text that ends the prose and begins the JSON, or None if there is no prose.
+    """
     numbers: Constants = {}
-    for rules in each:
+    for rules in all_rules:
         add_constants(numbers, rules.numbers, "tools")
-    has_key_patterns = any(rules.has_key_patterns for rules in each)
-    escaped_keys = frozenset().union(*(rules.escaped_keys for rules in each))
     return JsonRules(
-        escaped_keys, has_key_patterns, numbers, None if opener is None else opener.encode()
+        escaped_keys=frozenset(key for rules in all_rules for key in rules.escaped_keys),
+        has_key_patterns=any(rules.has_key_patterns for rules in all_rules),
+        numbers=numbers,
+        opener=None if opener is None else opener.encode(),
     )
 
 
-def _json(schema: Schema) -> str:
+def _call_rules(
+    tool_format: ToolFormat,
+    tools: Mapping[str, Schema],
+    symbols: dict[str, str],
+    *,
+    parallel: bool,
+) -> list[str]:
+    """Return the rule `calls`, which is all that follows the opener, and the rules that it uses."""
+    rules = []
+    alternatives = []
+    for index, (name, schema) in enumerate(tools.items()):
+        arguments_rule = f"arguments_{index}"
+        rules.append(f"{arguments_rule}: {_json_rule(schema)}")
+        call = tool_format.call.replace(NAME, name)
+        alternatives.append(_to_lark(call, symbols | {ARGUMENTS: arguments_rule}))
+    rules.append(f"call: {' | '.join(alternatives)}")
+
+    more_calls = ""
+    if parallel and tool_format.separator:
+        more_calls = f"({_to_lark(tool_format.separator, symbols)} call)*"
+    start = _to_lark(tool_format.start, symbols)
+    end = _to_lark(tool_format.end, symbols)
+    rules.append(f"calls: {start} call {more_calls} {end}")
+    return rules
+
+
+def _to_lark(text: str, symbols: Mapping[str, str]) -> str:
+    """Quote `text`, except that each key of `symbols` in it is replaced by its Lark expression."""
+    any_symbol = "|".join(re.escape(symbol) for symbol in symbols)
+    parts = re.split(f"({any_symbol})", text)
+    return " ".join(symbols.get(part) or json.dumps(part) for part in parts if part)
+
+
+def _json_rule(schema: Schema) -> str:
     return f"%json {json.dumps(schema, ensure_ascii=False)}"

@@ -1,171 +1,248 @@
-"""Finding the calls of tools in an answer, as the text comes.
+"""Finding the tool calls in an answer, as the text comes.
 
 transformers' response parser reads JSON only once it is whole, so it cannot stream arguments.
-This one reads a character at a time, and so gives the same however the text is cut.
+This one reads a character at a time, so its result does not depend on how the text is cut.
 """
 
 import json
 import re
 from collections.abc import Callable, Collection
 from string import whitespace
+from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from redraft.server.parsers.pieces import LONGEST_WAIT, Kind, Piece, UpTo
+from redraft.server.parsers.delta import MAX_HELD_CHARS, Delta, MarkerScanner
 from redraft.server.parsers.tool_formats import ToolFormat
 
-_JSON_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-_BARE_HEAD = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
-_BETWEEN_CALLS = ",;]"
+# A call in JSON, up to the brace that opens its arguments: {"name": "f", "arguments": {
+_JSON_HEADER = re.compile(
+    r'\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+# What Mistral's newer formats put between the opener and the arguments: f[CALL_ID]abc[ARGS]
+_BARE_HEADER = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
+_PUNCTUATION_AFTER_CALL = ",;]"
+_KEYS_OF_A_CALL = {"name", "arguments", "parameters", "type", "id"}
 
 
 class ToolParser:
-    """What only looks like a call, or calls a tool that was not offered, stays content."""
+    """A state machine, in which each state is an `_in_...` method that reads one character.
 
-    def __init__(self, form: ToolFormat, names: Collection[str], *, after_text: bool) -> None:
-        """`after_text` is whether a call may follow text, and not only begin the answer."""
-        self._form, self._names, self._after_text = form, names, after_text and bool(form.opener)
-        self._state: Callable[[str], None] = self._between
-        self._prose, self._json = UpTo(form.opener), _Nesting()
-        self._held: list[str] = []  # content, unless it proves to be part of a call
-        self._start = 0  # in that, of the part that is being read
-        self._outside = 0  # the depth of JSON around a call's arguments
-        self._pieces: list[Piece] = []
-        self._has_called = self._is_open = False
+    Text that may be part of a call is held back. If it only looked like a call, or calls a tool
+    that was not offered, it is given out as content.
+    """
+
+    def __init__(
+        self, tool_format: ToolFormat, tool_names: Collection[str], *, calls_may_follow_text: bool
+    ) -> None:
+        self._format = tool_format
+        self._tool_names = tool_names
+        # A format with no opener has its calls at the start of the answer, or not at all.
+        self._calls_may_follow_text = calls_may_follow_text and bool(tool_format.opener)
+
+        self._state: Callable[[str], None] = self._in_gap
+        self._deltas: list[Delta] = []  # made since the last `read` returned
+        self._held: list[str] = []
+        self._part_start = 0  # the index in `_held` of the header or object that is being read
+        self._opener_scanner = MarkerScanner(tool_format.opener)
+        self._nesting = _JsonNesting(depth=0)
+        self._depth_around_arguments = 0
+        self._has_called = False
+        self._arguments_are_open = False
 
     @property
     def has_whole_calls(self) -> bool:
-        return self._has_called and not self._is_open
+        """Whether there has been a call, and the last one's arguments are complete."""
+        return self._has_called and not self._arguments_are_open
 
-    def read(self, text: str) -> list[Piece]:
-        for letter in text:
-            self._state(letter)
-        pieces, self._pieces = self._pieces, []
-        return pieces
+    def read(self, text: str) -> list[Delta]:
+        for char in text:
+            self._state(char)
+        deltas = self._deltas
+        self._deltas = []
+        return deltas
 
-    def finish(self) -> list[Piece]:
-        if self._has_called and self._state == self._between:
+    def finish(self) -> list[Delta]:
+        """Return what is still held back when the text ends, unless it only trails a call."""
+        if self._has_called and self._state == self._in_gap:
             return []
-        return [Piece("content", self._prose.release() + "".join(self._held))]
+        return [Delta("content", self._opener_scanner.release() + "".join(self._held))]
 
-    def _between(self, letter: str) -> None:
-        """At the answer's start, or after a call."""
-        self._held.append(letter)
-        form, held = self._form, "".join(self._held)
-        rest = held.lstrip(whitespace + _BETWEEN_CALLS * self._has_called)
-        closer = form.closer if self._has_called else ""
-        if not rest and len(held) < LONGEST_WAIT:
-            return
-        if closer and rest == closer:
+    def _in_gap(self, char: str) -> None:
+        """At the answer's start or after a call, where either a call or text may begin."""
+        self._held.append(char)
+        held = "".join(self._held)
+        opener = self._format.opener
+        closer = self._format.closer if self._has_called else ""
+        punctuation = _PUNCTUATION_AFTER_CALL if self._has_called else ""
+        text = held.lstrip(whitespace + punctuation)
+
+        if not text:
+            if len(held) >= MAX_HELD_CHARS:
+                self._reread_as_text(held.lstrip(punctuation))
+        elif text == closer:
             self._held = []
-        elif form.opener and rest == form.opener:
-            self._state, self._start = self._head, len(self._held)
-        elif rest == "{" and (not form.opener or (self._has_called and form.end)):
-            self._open_object()
-        elif not (rest and (form.opener.startswith(rest) or closer.startswith(rest))):
-            self._held, self._state = [], self._text
-            for each in held.lstrip(_BETWEEN_CALLS * self._has_called):
-                self._state(each)
+        elif text == opener:
+            self._begin_header()
+        elif text == "{" and self._call_needs_no_opener():
+            self._begin_object()
+        elif not opener.startswith(text) and not closer.startswith(text):
+            self._reread_as_text(held.lstrip(punctuation))
 
-    def _text(self, letter: str) -> None:
-        text, rest = self._prose.read(letter) if self._after_text else (letter, None)
-        self._add("content", text)
-        if rest is not None:
-            self._held = [self._prose.release()]
-            self._state, self._start = self._head, 1
+    def _in_text(self, char: str) -> None:
+        """In content, which an opener may interrupt."""
+        if not self._calls_may_follow_text:
+            self._deltas.append(Delta("content", char))
+            return
+        content, after_opener = self._opener_scanner.read(char)
+        self._deltas.append(Delta("content", content))
+        if after_opener is not None:
+            self._held = [self._opener_scanner.release()]
+            self._begin_header()
 
-    def _head(self, letter: str) -> None:
-        """From the opener to the first brace."""
-        head = "".join(self._held[self._start :])
-        self._held.append(letter)
-        if letter == "{" and head.strip() in ("", "["):
-            self._open_object()
-        elif letter == "{" and (name := self._bare_name(head)):
-            self._json = _Nesting(1)
-            self._open_arguments(name)
-        elif (head + letter).endswith(self._form.opener):  # so the first one opened nothing
-            self._add("content", "".join(self._held).removesuffix(self._form.opener))
-            self._held, self._start = [self._form.opener], 1
-        elif letter == "{" or len(head) > LONGEST_WAIT:
-            self._give_back()
+    def _in_header(self, char: str) -> None:
+        """Between the opener and the first brace."""
+        header = self._held_part()
+        self._held.append(char)
+        opener = self._format.opener
+        if char == "{":
+            self._end_header(header)
+        elif (header + char).endswith(opener):  # so the opener before this one began no call
+            self._deltas.append(Delta("content", "".join(self._held).removesuffix(opener)))
+            self._held = [opener]
+            self._begin_header()
+        elif len(header) > MAX_HELD_CHARS:
+            self._release_as_content()
 
-    def _bare_name(self, head: str) -> str | None:
-        bare = _BARE_HEAD.fullmatch(head) if self._form.markers else None
-        return bare[1] if bare and bare[1] in self._names else None
+    def _in_object(self, char: str) -> None:
+        """In a call that is a JSON object. If its name comes first, its arguments can stream."""
+        self._held.append(char)
+        if not self._nesting.read(char):
+            self._release_as_content()
+        elif char == "{" and len(self._held) - self._part_start < MAX_HELD_CHARS:
+            header = _JSON_HEADER.fullmatch(self._held_part())
+            if header and header[1] in self._tool_names:
+                self._begin_arguments(tool_name=header[1])
+        elif self._nesting.depth == 0:
+            self._end_object()
 
-    def _open_object(self) -> None:
-        self._state, self._start, self._json = self._object, len(self._held) - 1, _Nesting(1)
+    def _in_arguments(self, char: str) -> None:
+        """In a call's arguments, or in the rest of the object around them, which is dropped."""
+        if not self._nesting.read(char):
+            self._state = self._in_gap
+            self._in_gap(char)
+            return
+        if self._arguments_are_open:
+            self._deltas.append(Delta("arguments", char))
+            self._arguments_are_open = self._nesting.depth > self._depth_around_arguments
+        if self._nesting.depth == 0:
+            self._state = self._in_gap
 
-    def _object(self, letter: str) -> None:
-        """A call as a JSON object. If its name comes first, its arguments need not wait."""
-        self._held.append(letter)
-        if not self._json.read(letter):
-            self._give_back()
-        elif letter == "{" and len(self._held) - self._start < LONGEST_WAIT:
-            head = _JSON_HEAD.fullmatch("".join(self._held[self._start :]))
-            if head and head[1] in self._names:
-                self._open_arguments(head[1])
-        elif not self._json.depth:
-            name, arguments = _whole_call("".join(self._held[self._start :]))
-            if name not in self._names:
-                return self._give_back()
-            self._pieces += [Piece("call", name), Piece("arguments", arguments)]
-            self._held, self._state, self._has_called = [], self._between, True
+    def _call_needs_no_opener(self) -> bool:
+        """That is so if the format has none, or if it lists all its calls after a single one."""
+        is_in_list = self._has_called and bool(self._format.end)
+        return not self._format.opener or is_in_list
 
-    def _open_arguments(self, name: str) -> None:
-        self._pieces += [Piece("call", name), Piece("arguments", "{")]
-        self._held, self._state, self._outside = [], self._arguments, self._json.depth - 1
-        self._has_called = self._is_open = True
+    def _begin_header(self) -> None:
+        """The opener has just been held."""
+        self._state = self._in_header
+        self._part_start = len(self._held)
 
-    def _arguments(self, letter: str) -> None:
-        """And then the rest of the object that they are in, which is dropped."""
-        if not self._json.read(letter):
-            self._state = self._between
-            return self._state(letter)
-        if self._is_open:
-            self._add("arguments", letter)
-            self._is_open = self._json.depth > self._outside
-        if not self._json.depth:
-            self._state = self._between
-
-    def _give_back(self) -> None:
-        self._add("content", "".join(self._held))
-        self._held, self._state = [], self._text
-
-    def _add(self, kind: Kind, text: str) -> None:
-        self._pieces.append(Piece(kind, text))
-
-
-class _Nesting:
-    """How many of a JSON text's objects are open."""
-
-    def __init__(self, depth: int = 0) -> None:
-        self.depth, self._in_string, self._escaped = depth, False, False
-
-    def read(self, letter: str) -> bool:
-        """False at a tag, which shows that the model has left the JSON unfinished."""
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._in_string, self._escaped = letter != '"', letter == "\\"
+    def _end_header(self, header: str) -> None:
+        """A brace has followed `header`. It opens a whole call, or a named tool's arguments."""
+        if header.strip() in ("", "["):
+            self._begin_object()
+            return
+        bare_header = _BARE_HEADER.fullmatch(header) if self._format.markers else None
+        if bare_header and bare_header[1] in self._tool_names:
+            self._nesting = _JsonNesting(depth=1)
+            self._begin_arguments(tool_name=bare_header[1])
         else:
-            self._in_string = letter == '"'
-            self.depth += (letter == "{") - (letter == "}")
-            return letter != "<"
+            self._release_as_content()
+
+    def _begin_object(self) -> None:
+        """The object's opening brace has just been held."""
+        self._state = self._in_object
+        self._part_start = len(self._held) - 1
+        self._nesting = _JsonNesting(depth=1)
+
+    def _end_object(self) -> None:
+        """The object has closed, and none of it has been streamed."""
+        call = _parse_call(self._held_part())
+        if call is None or call.name not in self._tool_names:
+            self._release_as_content()
+            return
+        self._deltas += [Delta("call", call.name), Delta("arguments", call.arguments)]
+        self._held = []
+        self._state = self._in_gap
+        self._has_called = True
+
+    def _begin_arguments(self, tool_name: str) -> None:
+        """The arguments' opening brace has just been read."""
+        self._deltas += [Delta("call", tool_name), Delta("arguments", "{")]
+        self._held = []
+        self._state = self._in_arguments
+        self._depth_around_arguments = self._nesting.depth - 1
+        self._has_called = True
+        self._arguments_are_open = True
+
+    def _release_as_content(self) -> None:
+        self._deltas.append(Delta("content", "".join(self._held)))
+        self._held = []
+        self._state = self._in_text
+
+    def _reread_as_text(self, text: str) -> None:
+        """What was held begins no call, but an opener may still start inside it."""
+        self._held = []
+        self._state = self._in_text
+        for char in text:
+            self._state(char)
+
+    def _held_part(self) -> str:
+        return "".join(self._held[self._part_start :])
+
+
+class _JsonNesting:
+    """Counts the open objects of a JSON text, and passes over the braces in its strings."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self._in_string = False
+        self._after_backslash = False
+
+    def read(self, char: str) -> bool:
+        """Return False at the start of a tag, which shows that the JSON was left unfinished."""
+        if self._after_backslash:
+            self._after_backslash = False
+        elif self._in_string:
+            self._in_string = char != '"'
+            self._after_backslash = char == "\\"
+        elif char == '"':
+            self._in_string = True
+        elif char == "{":
+            self.depth += 1
+        elif char == "}":
+            self.depth -= 1
+        elif char == "<":
+            return False
         return True
 
 
-def _whole_call(text: str) -> tuple[str, str]:
-    """Its name and its arguments. The name is empty if it is no call."""
+class _ParsedCall(NamedTuple):
+    name: str
+    arguments: str  # as JSON
+
+
+def _parse_call(text: str) -> _ParsedCall | None:
+    """Return None unless `text`, which is in braces, is the JSON of a call."""
     try:
         call = from_json(text, allow_inf_nan=False)
     except ValueError:
-        return "", ""
-    name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-    if not (
-        isinstance(name, str) and call.keys() <= {"name", "arguments", "parameters", "type", "id"}
-    ):
-        return "", ""
-    return name, arguments if isinstance(arguments, str) else json.dumps(
-        arguments, ensure_ascii=False
-    )
+        return None
+    name = call.get("name")
+    if not isinstance(name, str) or call.keys() - _KEYS_OF_A_CALL:
+        return None
+    arguments = call.get("arguments", call.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    return _ParsedCall(name, arguments)

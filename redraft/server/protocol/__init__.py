@@ -1,1 +1,1 @@
-"""The fields of requests and replies."""
+"""The types of the requests and replies, as the API defines them."""

@@ -5,6 +5,6 @@ from typing import Any
 
 def application(arguments: dict[str, Any]) -> Any:
     """For `serve run redraft.server.replicas:application folder=DIR`, and for KubeRay."""
-    from redraft.server.replicas.deployment import for_a_cluster
+    from redraft.server.replicas.deployment import cluster_application
 
-    return for_a_cluster(arguments)
+    return cluster_application(arguments)

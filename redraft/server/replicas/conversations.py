@@ -1,31 +1,34 @@
 """Which requests belong together, so that Ray's router sends them where their prefix is cached."""
 
 import hashlib
-from contextlib import suppress
 from itertools import takewhile
 
 from pydantic_core import from_json
 
-# Of a bare prompt, in characters or tokens. Shorter ones have little to gain from the cache.
-_OPENING = 128
+# A bare prompt is known by this many characters or tokens. Fewer gain little from the cache.
+_OPENING_LENGTH = 128
 
 
-def conversation_of(body: bytes) -> str | None:
-    """The same for every turn of a conversation. None for a body that shows none."""
-    with suppress(ValueError, TypeError, AttributeError):  # the replica will say what is wrong
+def conversation_key(body: bytes) -> str | None:
+    """Return a key that every turn of a conversation shares, or None if the body shows none."""
+    try:
         fields = from_json(body)
-        if opening := fields.get("prompt_cache_key") or _opening(fields):
-            return hashlib.sha256(repr(opening).encode()).hexdigest()
-    return None
+        opening = fields.get("prompt_cache_key") or _opening(fields)
+        return hashlib.sha256(repr(opening).encode()).hexdigest() if opening else None
+    except (ValueError, TypeError, AttributeError):  # the replica will say what is wrong
+        return None
 
 
 def _opening(fields: dict[str, object]) -> object:
-    """A chat's is its messages before the first answer, which later turns repeat."""
-    given = fields.get("messages") or fields.get("input")
-    if isinstance(given, str):
-        return [given]
-    if isinstance(given, list):
-        asked = takewhile(lambda item: item.get("role") not in ("assistant", None), given)
-        return [item.get("content") for item in asked]
+    """Return what later turns repeat: the messages before the first answer, or a prompt's start."""
+    messages = fields.get("messages") or fields.get("input")
+    if isinstance(messages, str):
+        return [messages]
+    if isinstance(messages, list):
+        # In /v1/responses, an answer's reasoning and its tool calls are items with no role.
+        before_answer = takewhile(
+            lambda item: item.get("role") not in ("assistant", None), messages
+        )
+        return [message.get("content") for message in before_answer]
     prompt = fields.get("prompt")
-    return prompt[:_OPENING] if isinstance(prompt, str | list) else None
+    return prompt[:_OPENING_LENGTH] if isinstance(prompt, str | list) else None

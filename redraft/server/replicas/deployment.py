@@ -14,23 +14,23 @@ from redraft.format.manifest import Manifest
 from redraft.format.paths import user_path
 from redraft.progress import Reporter
 from redraft.server.http.connections import DRAIN_SECONDS, SPARE_CONNECTIONS
+from redraft.server.model import check_servable
 from redraft.server.options import ServeOptions, api_key_from_environment
 from redraft.server.replicas.front import make_front
-from redraft.server.replicas.replica import Replica, listen_on_the_node_alone
-from redraft.server.served import check_servable
+from redraft.server.replicas.replica import Replica, bind_grpc_to_node_address
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-# A replica takes this many batches of calls. A call past that goes to another replica, and so
-# away from its prefix; but one that waits here cannot use a replica that falls idle.
-_BATCHES = 2
-_HEALTH_SECONDS = 2
+# A replica takes this many batches of requests. With fewer, more would overflow to a replica that
+# lacks their prefix. With more, they would wait here while another replica was idle.
+_BATCHES_PER_REPLICA = 2
+_HEALTH_CHECK_SECONDS = 2
 
 
-class Fleet(NamedTuple):
-    least: int
-    most: int
-    cores: int  # of each replica
-    on_gpu: bool
+class ReplicaResources(NamedTuple):
+    min_replicas: int
+    max_replicas: int
+    cores: int  # for each replica
+    on_gpu: bool  # whether each rank of each replica takes a GPU
 
 
 def runs_on_gpu(manifest: Manifest) -> bool:
@@ -38,44 +38,68 @@ def runs_on_gpu(manifest: Manifest) -> bool:
     return backend == "tensorrt" or (backend == "torch" and backends.gpu_capability() is not None)
 
 
-def replicas_of(folder: Path, fleet: Fleet, options: ServeOptions) -> Any:
+def replica_deployment(folder: Path, resources: ReplicaResources, options: ServeOptions) -> Any:
+    """Return the replicas, bound to their arguments, as an application that Ray Serve can run."""
     manifest = Manifest.read(folder)
-    batch, gpus = manifest.max_batch_size, manifest.ranks * fleet.on_gpu
-    sizes: dict[str, Any] = {"num_replicas": fleet.least}
-    if fleet.most > fleet.least:
-        limits = {"min_replicas": fleet.least, "max_replicas": fleet.most}
-        sizes = {"autoscaling_config": {**limits, "target_ongoing_requests": batch}}
-    if manifest.ranks > 1:  # in one bundle, since the first rank starts the others on its machine
-        sizes["placement_group_bundles"] = [{"CPU": fleet.cores} | ({"GPU": gpus} if gpus else {})]
-    actor: dict[str, Any] = {"num_cpus": fleet.cores, "num_gpus": gpus}
-    if not gpus:  # or the torch back end would take one that Ray has not reserved for it
-        actor["runtime_env"] = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
-    return serve.deployment(
+    deployment = serve.deployment(
         Replica,
-        **sizes,
-        ray_actor_options=actor,
-        max_ongoing_requests=_BATCHES * batch,
+        **_scaling_settings(resources, manifest),
+        **_placement_settings(resources, manifest),
+        max_ongoing_requests=_BATCHES_PER_REPLICA * manifest.max_batch_size,
         max_queued_requests=options.max_queue,
         request_router_config={"request_router_class": _ROUTER},
-        health_check_period_s=_HEALTH_SECONDS,
+        health_check_period_s=_HEALTH_CHECK_SECONDS,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         graceful_shutdown_wait_loop_s=0.2,
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},
-    ).bind(folder.absolute(), options)
+    )
+    return deployment.bind(folder.absolute(), options)
+
+
+def _scaling_settings(resources: ReplicaResources, manifest: Manifest) -> dict[str, Any]:
+    """Ask for a fixed number of replicas, or for as many as keep one full batch on each."""
+    if resources.max_replicas == resources.min_replicas:
+        return {"num_replicas": resources.min_replicas}
+    autoscaling = {
+        "min_replicas": resources.min_replicas,
+        "max_replicas": resources.max_replicas,
+        "target_ongoing_requests": manifest.max_batch_size,
+    }
+    return {"autoscaling_config": autoscaling}
+
+
+def _placement_settings(resources: ReplicaResources, manifest: Manifest) -> dict[str, Any]:
+    """Reserve each replica's cores and GPUs."""
+    actor: dict[str, Any] = {"num_cpus": resources.cores, "num_gpus": 0}
+    bundle = {"CPU": resources.cores}
+    if resources.on_gpu:
+        actor["num_gpus"] = manifest.ranks
+        bundle["GPU"] = manifest.ranks
+    else:
+        # Hide the GPUs, or the torch back end would take one that Ray has not reserved for it.
+        actor["runtime_env"] = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
+    settings: dict[str, Any] = {"ray_actor_options": actor}
+    if manifest.ranks > 1:
+        # All the ranks share one bundle, since the first starts the others on its own machine.
+        settings["placement_group_bundles"] = [bundle]
+    return settings
 
 
 @serve.ingress()
 class Front:
+    """On a cluster, Ray's own proxy takes the connections and passes them to this app."""
+
     def __init__(self, replicas: DeploymentHandle[Any], options: ServeOptions) -> None:
-        listen_on_the_node_alone()
-        self._replicas, self._options = replicas, options
+        bind_grpc_to_node_address()
+        self._replicas = replicas
+        self._options = options
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return make_front(self._replicas, api_key_from_environment(), self._options)
 
 
-class _Arguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
+class _ClusterArguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     folder: str
     replicas: PositiveInt = 1
     max_replicas: PositiveInt | None = None
@@ -88,34 +112,59 @@ class _Arguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     allowed_origins: str = ""
     access_log: bool = False
 
+    def serve_options(self) -> ServeOptions:
+        template = self.chat_template
+        if template:
+            template = user_path(template).read_text("utf-8-sig")
+        return ServeOptions(
+            name=self.name,
+            max_queue=self.max_queue,
+            use_model_defaults=self.generation_config == "model",
+            chat_template=template,
+            origins=self.allowed_origins.replace(",", " ").split(),
+            access_log=self.access_log,
+        )
 
-def for_a_cluster(arguments: dict[str, Any]) -> Any:
-    try:
-        given = _Arguments(**arguments)
-    except ValidationError as cause:
-        first, known = cause.errors()[0], ", ".join(_Arguments.model_fields)
+
+def cluster_application(raw_arguments: dict[str, Any]) -> Any:
+    """Return the front and its replicas, from the arguments of `serve run`."""
+    arguments = _parse_arguments(raw_arguments)
+    max_replicas = arguments.max_replicas or arguments.replicas
+    if max_replicas < arguments.replicas:
         raise OptionError(
-            f"{first['loc'][0]}: {first['msg']}. The arguments are {known}."
-        ) from None
-    if (most := given.max_replicas or given.replicas) < given.replicas:
-        raise OptionError(f"max_replicas is {most}, below replicas ({given.replicas}). Raise it.")
-    template = given.chat_template and user_path(given.chat_template).read_text("utf-8-sig")
-    origins = given.allowed_origins.replace(",", " ").split()
-    own_defaults, folder = given.generation_config == "model", user_path(given.folder)
-    options = ServeOptions(
-        given.name, given.max_queue, own_defaults, template, origins, given.access_log
-    )
+            f"max_replicas is {max_replicas}, below replicas ({arguments.replicas}). Raise it."
+        )
+    options = arguments.serve_options()
+    folder = user_path(arguments.folder)
     check_servable(folder, options, Reporter())
-    backend = (manifest := Manifest.read(folder)).recipe.backend
-    on_gpu = runs_on_gpu(manifest) if given.gpu is None else given.gpu
+
+    manifest = Manifest.read(folder)
+    backend = manifest.recipe.backend
+    on_gpu = runs_on_gpu(manifest) if arguments.gpu is None else arguments.gpu
     if on_gpu != (backend == "tensorrt") and backend != "torch":
         raise OptionError(f"gpu cannot be {on_gpu} for an engine of {backend}. Drop it.")
+    resources = ReplicaResources(
+        min_replicas=arguments.replicas,
+        max_replicas=max_replicas,
+        cores=arguments.cores,
+        on_gpu=on_gpu,
+    )
     front = serve.deployment(
         Front,
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=options.max_queue + most * SPARE_CONNECTIONS,
+        max_ongoing_requests=options.max_queue + max_replicas * SPARE_CONNECTIONS,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         logging_config={"enable_access_log": False},
     )
-    fleet = Fleet(given.replicas, most, given.cores, on_gpu)
-    return front.bind(replicas_of(folder, fleet, options), options)
+    return front.bind(replica_deployment(folder, resources, options), options)
+
+
+def _parse_arguments(raw_arguments: dict[str, Any]) -> _ClusterArguments:
+    try:
+        return _ClusterArguments(**raw_arguments)
+    except ValidationError as cause:
+        error = cause.errors()[0]
+        names = ", ".join(_ClusterArguments.model_fields)
+        raise OptionError(
+            f"{error['loc'][0]}: {error['msg']}. The arguments are {names}."
+        ) from None

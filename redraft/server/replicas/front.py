@@ -1,4 +1,4 @@
-"""The app that clients reach. It has Ray route each call to a replica, and relays the reply."""
+"""The app that clients reach. It has Ray route each request to a replica, and relays the reply."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -17,106 +17,132 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ReplicaState
 
 from redraft.server.errors import CLIENT_LEFT, ApiError, queue_full
-from redraft.server.http.intake import Intake
-from redraft.server.http.shell import app_without_routes, check_key, until_disconnect
+from redraft.server.http.body_limits import BodyReader
+from redraft.server.http.middleware import add_middleware, check_api_key, wait_for_disconnect
 from redraft.server.options import ServeOptions
-from redraft.server.replicas.conversations import conversation_of
-from redraft.server.replicas.replica import Call, Piece
-from redraft.server.routes.replies import event_text
+from redraft.server.replicas.conversations import conversation_key
+from redraft.server.replicas.replica import RelayedRequest, ReplicaMetrics, ReplyPart
+from redraft.server.routes.replying import sse_data
 
-_POLL_SECONDS = 9  # for the replicas to report their metrics. Prometheus waits for 10
-_OPEN_PATHS = ("docs", "openapi.json")  # which need no key
-_LOST = "The replica that served this request has stopped. Send the request again."
+_METRICS_TIMEOUT_SECONDS = 9  # Prometheus itself waits for 10
+_PATHS_WITHOUT_KEY = ("docs", "openapi.json")
+_REPLICA_LOST = "The replica that served this request has stopped. Send the request again."
 
 
 def make_front(
     replicas: DeploymentHandle[Any], api_key: str | None, options: ServeOptions
 ) -> FastAPI:
-    app, intake = app_without_routes(options, openapi_url=None), Intake()
+    app = FastAPI(openapi_url=None)  # the document comes from a replica
+    add_middleware(app, options)
+    body_reader = BodyReader()
     bearer = HTTPBearer(auto_error=False)
 
     @app.get("/health")
     async def health() -> Response:
-        if not await asyncio.to_thread(_running, replicas):
+        if await asyncio.to_thread(_count_running, replicas) == 0:
             raise ApiError(503, "No replica is running. Try again shortly.")
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(_labelled(await _reports(replicas)), media_type=CONTENT_TYPE_LATEST)
+        reports = await _collect_metrics(replicas)
+        return Response(_merge_metrics(reports), media_type=CONTENT_TYPE_LATEST)
 
     @app.api_route("/{path:path}", methods=["GET", "POST"])
     async def relay(http: Request, path: str) -> Response:
-        if path not in _OPEN_PATHS:
-            check_key(api_key, await bearer(http))
-        body, conversation = await intake.read(http, lambda body: (body, conversation_of(body)))
-        routed: Any = replicas.options(stream=True, session_id=conversation or "")
-        pieces = _pieces(http, routed.answer.remote(Call(http.method, f"/{path}", body)))
-        status, headers, start = await anext(pieces)
-        if headers.get("content-type", "").startswith("text/event-stream"):
-            return StreamingResponse(_events(start, pieces, path), status, headers)
-        return Response(start + b"".join([piece.body async for piece in pieces]), status, headers)
+        if path not in _PATHS_WITHOUT_KEY:
+            check_api_key(api_key, await bearer(http))
+        body, session_id = await body_reader.read(http, lambda data: (data, conversation_key(data)))
+        handle: Any = replicas.options(stream=True, session_id=session_id or "")
+        remote_reply = handle.answer.remote(RelayedRequest(http.method, f"/{path}", body))
+
+        parts = _receive_parts(http, remote_reply)
+        first = await anext(parts)
+        assert first.status is not None
+        if first.headers.get("content-type", "").startswith("text/event-stream"):
+            events = _relay_events(first.body, parts, path)
+            return StreamingResponse(events, status_code=first.status, headers=first.headers)
+        rest = b"".join([part.body async for part in parts])
+        return Response(first.body + rest, status_code=first.status, headers=first.headers)
 
     return app
 
 
-async def _pieces(http: Request, reply: Any) -> AsyncIterator[Piece]:
-    def cancel(_: object) -> None:
-        with suppress(RayError, RayServeException):  # which it raises again, if it has failed
-            if not ended:
-                reply.cancel()
+async def _receive_parts(http: Request, remote_reply: Any) -> AsyncIterator[ReplyPart]:
+    """Yield a replica's reply. It is cancelled if the client leaves, or if nobody reads on."""
+    ended = False
 
-    ended, watcher = False, asyncio.create_task(until_disconnect(http))
-    watcher.add_done_callback(cancel)
+    def cancel_unless_ended(watcher: asyncio.Task[None]) -> None:
+        if not ended:
+            with suppress(RayError, RayServeException):  # a reply that has failed raises again
+                remote_reply.cancel()
+
+    watcher = asyncio.create_task(wait_for_disconnect(http))
+    watcher.add_done_callback(cancel_unless_ended)
     try:
-        async for piece in reply:
-            yield piece
+        async for part in remote_reply:
+            yield part
         ended = True
     except BackPressureError:
         raise queue_full() from None
     except (RayError, RayServeException) as cause:
-        raise ApiError(CLIENT_LEFT if watcher.done() else 503, _LOST) from cause
+        raise ApiError(CLIENT_LEFT if watcher.done() else 503, _REPLICA_LOST) from cause
     finally:
         watcher.cancel()
 
 
-async def _events(start: bytes, pieces: AsyncIterator[Piece], path: str) -> AsyncIterator[bytes]:
-    yield start
+async def _relay_events(
+    first_events: bytes, parts: AsyncIterator[ReplyPart], path: str
+) -> AsyncIterator[bytes]:
+    """Yield a streamed reply. If its replica is lost, end it with an error event."""
+    yield first_events
     try:
-        async for piece in pieces:
-            yield piece.body
+        async for part in parts:
+            yield part.body
     except ApiError as error:
-        if path.endswith("responses"):  # whose events have types
+        if path.endswith("responses"):
+            # That route's events have types. Clients read the error at the top, or nested.
             event = {**error.body["error"], **error.body, "type": "error"}
-            yield f"event: error\n{event_text(event)}".encode()
+            yield f"event: error\n{sse_data(event)}".encode()
         else:
-            yield event_text(error.body).encode()
+            yield sse_data(error.body).encode()
 
 
-def _running(replicas: DeploymentHandle[Any]) -> int:
-    """By Ray's own checks, which a replica answers however busy it is."""
-    with suppress(KeyError, RayError, RayServeException):
-        own = serve.status().applications[replicas.app_name].deployments[replicas.deployment_name]
-        return own.replica_states.get(ReplicaState.RUNNING, 0)
-    return 0
-
-
-async def _reports(replicas: DeploymentHandle[Any]) -> list[tuple[str, list[Metric]]]:
-    """This skips Ray's queue, but a replica that is full answers only once a call ends."""
+def _count_running(replicas: DeploymentHandle[Any]) -> int:
+    """Count by Ray's own health checks, which a replica answers however busy it is."""
     try:
-        async with asyncio.timeout(_POLL_SECONDS):
-            answers = await replicas.broadcast("metrics").results_async(return_exceptions=True)
+        application = serve.status().applications[replicas.app_name]
+        deployment = application.deployments[replicas.deployment_name]
+    except (KeyError, RayError, RayServeException):
+        return 0
+    return deployment.replica_states.get(ReplicaState.RUNNING, 0)
+
+
+async def _collect_metrics(replicas: DeploymentHandle[Any]) -> list[ReplicaMetrics]:
+    """Ask every replica. This skips Ray's queue, but a full one answers only once a call ends."""
+    try:
+        async with asyncio.timeout(_METRICS_TIMEOUT_SECONDS):
+            reports = await replicas.broadcast("metrics").results_async(return_exceptions=True)
     except (TimeoutError, RayError, RayServeException):
         raise ApiError(503, "A replica did not report in time. Try again shortly.") from None
-    return [answer for answer in answers if not isinstance(answer, BaseException)]
+    return [report for report in reports if not isinstance(report, BaseException)]
 
 
-def _labelled(reports: list[tuple[str, list[Metric]]]) -> bytes:
-    """Each replica keeps its own series, since one that is replaced counts from zero."""
+def _merge_metrics(reports: list[ReplicaMetrics]) -> bytes:
+    """Return Prometheus's text, with a `replica` label on each sample.
+
+    The replicas' counts are not summed, since one that is replaced counts from zero again.
+    """
     merged: dict[str, Metric] = {}
-    for replica, families in reports:
-        for family in families:
-            own = [s._replace(labels={**s.labels, "replica": replica}) for s in family.samples]
-            family.samples = []
-            merged.setdefault(family.name, family).samples += own
+    for report in reports:
+        for family in report.families:
+            labelled = [
+                sample._replace(labels={**sample.labels, "replica": report.replica_id})
+                for sample in family.samples
+            ]
+            if family.name in merged:
+                merged[family.name].samples += labelled
+            else:
+                family.samples = labelled
+                merged[family.name] = family
     return generate_latest(SimpleNamespace(collect=merged.values))

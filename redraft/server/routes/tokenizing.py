@@ -1,41 +1,52 @@
-"""/tokenize and /detokenize, as vLLM has them."""
+"""POST /tokenize and /detokenize, as vLLM has them."""
 
 from redraft.errors import OptionError
 from redraft.runtime.inputs.encoding import encode, outside
+from redraft.server.model import ServedModel
 from redraft.server.protocol.bodies import DetokenizeBody, TokenizeBody
-from redraft.server.protocol.objects import Json
-from redraft.server.routes.chats import Chat, prompt_of
-from redraft.server.routes.reading import reading
-from redraft.server.served import Served
+from redraft.server.protocol.replies import DetokenizeReply, TokenizeReply
+from redraft.server.routes.chat_prompt import ChatInput, engine_prompt
+from redraft.server.routes.validation import as_api_errors, parse_body
 
 
-def tokenize(data: bytes, served: Served) -> Json:
-    with reading(data, TokenizeBody, served, "prompt") as body:
-        if (body.prompt is None) == (body.messages is None):
+def tokenize(data: bytes, model: ServedModel) -> TokenizeReply:
+    with as_api_errors(TokenizeBody, prompt_field="prompt"):
+        body = parse_body(data, TokenizeBody, model.name)
+        has_prompt = body.prompt is not None
+        has_messages = body.messages is not None
+        if has_prompt == has_messages:
             raise OptionError("The body needs either prompt or messages. Give one of them.")
-        if body.messages and body.add_special_tokens:
+        if has_messages and body.add_special_tokens:
             raise OptionError(
                 "add_special_tokens is for a prompt: a template adds its own. Drop it."
             )
-        turns = [message.turn for message in body.messages or ()]
-        prompt = prompt_of(Chat(turns, [tool.function for tool in body.tools]), body, served)
-        tokens = encode(
-            prompt | {"prompt": body.prompt, "messages": turns or None},
-            served.manifest,
-            served.tokenizer,
+        chat = ChatInput(
+            messages=[message.to_engine_message() for message in body.messages or []],
+            template_fields=body,
+            tools=[tool.function for tool in body.tools],
+        )
+        prompt = engine_prompt(chat, model.tokenizer)
+        if has_prompt:  # any tools or template options stay, for the engine to refuse by name
+            prompt.update(prompt=body.prompt, messages=None)
+        encoded = encode(
+            prompt,
+            model.manifest,
+            model.tokenizer,
             must_fit=False,
             add_special_tokens=body.add_special_tokens is not False,
-        ).tokens
+        )
     return {
-        "count": len(tokens),
-        "max_model_len": served.manifest.max_seq_len,
-        "tokens": tokens,
-        "token_strs": served.tokenizer.pieces(tokens) if body.return_token_strs else None,
+        "count": len(encoded.tokens),
+        "max_model_len": model.manifest.max_seq_len,
+        "tokens": encoded.tokens,
+        "token_strs": model.tokenizer.pieces(encoded.tokens) if body.return_token_strs else None,
     }
 
 
-def detokenize(data: bytes, served: Served) -> Json:
-    with reading(data, DetokenizeBody, served, "tokens") as body:
-        if (largest := max(body.tokens, default=0)) >= served.manifest.vocab_size:
-            raise OptionError(f"tokens holds {outside(largest, served.manifest)}")
-    return {"prompt": served.tokenizer.decode(body.tokens, with_special=True)}
+def detokenize(data: bytes, model: ServedModel) -> DetokenizeReply:
+    with as_api_errors(DetokenizeBody, prompt_field="tokens"):
+        body = parse_body(data, DetokenizeBody, model.name)
+        largest = max(body.tokens, default=0)
+        if largest >= model.manifest.vocab_size:
+            raise OptionError(f"tokens holds {outside(largest, model.manifest)}")
+    return {"prompt": model.tokenizer.decode(body.tokens, with_special=True)}

@@ -17,29 +17,32 @@ SMALL_BODY_BYTES = 64_000  # always taken, so that stalled uploads shut out no o
 Parsed = TypeVar("Parsed")
 
 
-class Intake:
+class BodyReader:
+    """All the routes of an app share one, so that it can count the bytes that they hold."""
+
     def __init__(self) -> None:
-        self.held = 0
-        # As Python's objects, JSON can take 25 times its size.
-        self._parsing_large = asyncio.Lock()
+        self.held_bytes = 0
+        # Large bodies are parsed one at a time, since parsed JSON can take 25 times its size.
+        self._large_body_lock = asyncio.Lock()
 
     async def read(self, http: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
-        """`parse` runs on another thread. The body is let go before its request is queued."""
+        """Receive a request's body, and return what `parse` makes of it on another thread."""
         _check_size(int(http.headers.get("content-length", 0)))
         body = bytearray()
         try:
-            async for piece in http.stream():
-                body += piece
-                self.held += len(piece)
+            async for received in http.stream():
+                body += received
+                self.held_bytes += len(received)
                 _check_size(len(body))
-                if self.held > MAX_HELD_BYTES and len(body) > SMALL_BODY_BYTES:
+                if self.held_bytes > MAX_HELD_BYTES and len(body) > SMALL_BODY_BYTES:
                     message = "Too many large bodies are arriving at once. Try again shortly."
                     raise ApiError(429, message, code="too_many_uploads")
-            async with self._parsing_large if len(body) > SMALL_BODY_BYTES else nullcontext():
+            lock = self._large_body_lock if len(body) > SMALL_BODY_BYTES else nullcontext()
+            async with lock:
                 return await run_in_threadpool(lambda: parse(bytes(body)))
         finally:
-            self.held -= len(body)
-            body.clear()  # a refusal's traceback would keep it until the next collection
+            self.held_bytes -= len(body)
+            body.clear()  # or a refusal's traceback would keep it until the next collection
 
 
 def _check_size(size: int) -> None:

@@ -1,7 +1,6 @@
 """What lies around the routes, in a single server and in front of replicas alike."""
 
 import hmac
-from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -10,15 +9,15 @@ from fastapi.security import HTTPAuthorizationCredentials
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from redraft.server.errors import CLIENT_LEFT, ApiError
+from redraft.server.errors import ApiError, client_left
 from redraft.server.http.access_log import AccessLog
 from redraft.server.options import ServeOptions
 
 
-def app_without_routes(options: ServeOptions, **settings: Any) -> FastAPI:
-    app = FastAPI(**settings)
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+def add_middleware(app: FastAPI, options: ServeOptions) -> None:
+    """Answer every error in OpenAI's shape. Add CORS and the access log if the options ask."""
+    for error_type in (ApiError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(error_type, _error_response)
     if options.origins:
         app.add_middleware(
             CORSMiddleware,
@@ -29,26 +28,31 @@ def app_without_routes(options: ServeOptions, **settings: Any) -> FastAPI:
         )
     if options.access_log:
         app.add_middleware(AccessLog)
-    return app
 
 
-def check_key(api_key: str | None, sent: HTTPAuthorizationCredentials | None) -> None:
-    given = sent.credentials.strip().encode("latin-1") if sent else b""
-    if api_key is not None and not hmac.compare_digest(given, api_key.encode()):
+def check_api_key(api_key: str | None, bearer: HTTPAuthorizationCredentials | None) -> None:
+    """Raise a 401 if the server has a key, and the client's bearer token is not that key."""
+    if api_key is None:
+        return
+    token = bearer.credentials.strip().encode("latin-1") if bearer else b""
+    if not hmac.compare_digest(token, api_key.encode()):
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         raise ApiError(401, message, code="invalid_api_key")
 
 
-async def until_disconnect(http: Request) -> None:
-    while (await http.receive())["type"] != "http.disconnect":
-        pass
+async def wait_for_disconnect(http: Request) -> None:
+    """Return when the client has left. The request's body must have been read."""
+    while True:
+        message = await http.receive()
+        if message["type"] == "http.disconnect":
+            return
 
 
 async def _error_response(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}. The API is at /v1/chat/completions.")
     elif isinstance(error, ClientDisconnect):
-        error = ApiError(CLIENT_LEFT, "The client has left.")
+        error = client_left()
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The server failed on this request. Its log has the cause.")
-    return JSONResponse(error.body, error.status, error.headers)
+    return JSONResponse(error.body, status_code=error.status, headers=error.headers)

@@ -1,0 +1,106 @@
+"""The model that a server serves: checking its folder, and loading it."""
+
+import reprlib
+from pathlib import Path
+from typing import Any
+
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
+from redraft.errors import EngineError, OptionError, PromptError
+from redraft.format.manifest import TOKENIZER, Manifest
+from redraft.progress import Reporter
+from redraft.runtime.core import EngineCore
+from redraft.runtime.sampling_defaults import sampling_defaults
+from redraft.server.options import ServeOptions
+from redraft.server.protocol.bodies import ChatBody
+
+
+class ServedModel:
+    def __init__(self, core: EngineCore, name: str, sampling_defaults: dict[str, Any]) -> None:
+        assert core.tokenizer is not None
+        self.core = core
+        self.manifest = core.manifest
+        self.tokenizer: Tokenizer = core.tokenizer
+        self.name = name
+        self.sampling_defaults = sampling_defaults  # which take the place of OpenAI's
+
+
+def load_model(folder: Path, options: ServeOptions, reporter: Reporter) -> ServedModel:
+    """The caller must close the model's core."""
+    defaults = check_servable(folder, options, reporter)
+    with reporter.task(f"Loading {folder}"):
+        core = EngineCore.open(folder)
+    model = ServedModel(core, served_name(core.manifest, options), defaults)
+    if options.chat_template is not None:
+        model.tokenizer.use_template(options.chat_template)
+    return model
+
+
+def check_servable(folder: Path, options: ServeOptions, reporter: Reporter) -> dict[str, Any]:
+    """Refuse what can be refused before the engine is loaded. Return the sampling defaults."""
+    manifest = Manifest.read(folder)
+    if TOKENIZER not in manifest.files:
+        raise EngineError(
+            f"{folder} has no tokenizer, and the API is made of text. "
+            "Build it from a checkpoint that has one."
+        )
+    if options.chat_template is not None:
+        _check_template(Tokenizer(folder), options.chat_template)
+    if options.use_model_defaults and manifest.generation_config is None:
+        problem = "--generation-config model needs the checkpoint's sampling defaults"
+        raise manifest.refusal(folder, f"{problem}, and this engine was built without them.")
+    return _choose_defaults(manifest, options, reporter)
+
+
+def served_name(manifest: Manifest, options: ServeOptions) -> str:
+    """Return --name, or else the checkpoint's hub name or the name of its folder."""
+    if options.name:
+        return options.name
+    checkpoint = manifest.recipe.model
+    return Path(checkpoint).name if Path(checkpoint).is_absolute() else checkpoint
+
+
+def _choose_defaults(
+    manifest: Manifest, options: ServeOptions, reporter: Reporter
+) -> dict[str, Any]:
+    """Return the checkpoint's sampling defaults if the options ask for them, and otherwise none.
+
+    The user is told of any that go unused.
+    """
+    settings, unusable = sampling_defaults(manifest)
+    if unusable:
+        reporter.say(f"Warning: redraft cannot follow the checkpoint's {_describe(unusable)}.")
+    if options.use_model_defaults:
+        description = _describe(settings) or "none, so OpenAI's are used"
+        reporter.say(f"The checkpoint's sampling defaults: {description}.")
+        return settings
+    unlike_openai = {
+        name: value
+        for name, value in settings.items()
+        if value != ChatBody.model_fields[name].default
+    }
+    if unlike_openai:
+        reporter.say(
+            f"The checkpoint's own sampling defaults ({_describe(unlike_openai)}) are not used. "
+            "For them, add --generation-config model"
+        )
+    return {}
+
+
+def _check_template(tokenizer: Tokenizer, template: str) -> None:
+    """Try the template on one message. The tokenizer is left with that template."""
+    if "{{" not in template:
+        raise OptionError(
+            "--chat-template has no {{ ... }}, so it is no template. Give a Jinja file."
+        )
+    tokenizer.use_template(template)
+    try:
+        tokenizer.encode_turns([{"role": "user", "content": "Hello"}])
+    except PromptError as fault:
+        reason = fault.__cause__ or "it leaves the message out"
+        raise OptionError(
+            f"--chat-template fails on one message from a user ({reason}). Correct the file."
+        ) from fault
+
+
+def _describe(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={reprlib.repr(value)}" for name, value in settings.items())

@@ -1,1 +1,0 @@
-"""POST /v1/responses, with nothing stored: each request brings its whole conversation."""

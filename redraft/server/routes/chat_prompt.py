@@ -1,0 +1,164 @@
+"""From a chat, its tools and its format to a prompt, a constraint and a way to parse the answer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from redraft.checkpoints.tokenization.tokenizer import Tokenizer
+from redraft.errors import OptionError
+from redraft.runtime.constraints.schemas import Enforced, enforce
+from redraft.runtime.inputs.encoding import Encoded, encode
+from redraft.server.model import ServedModel
+from redraft.server.parsers.answer_parser import AnswerSpec
+from redraft.server.parsers.tool_formats import ToolFormat, detect_tool_format
+from redraft.server.parsers.tool_grammar import merge_json_rules, tool_grammar
+from redraft.server.protocol.bodies import TemplateFields
+from redraft.server.protocol.formats import ConstraintSpec
+from redraft.server.protocol.objects import Json
+from redraft.server.protocol.tools import Function, ToolSelection, select_tools
+
+
+class ChatInput(NamedTuple):
+    """What /v1/chat/completions, /v1/responses and /tokenize each spell in their own way."""
+
+    messages: list[Json]
+    template_fields: TemplateFields
+    tools: Sequence[Function] = ()
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    effort: str | None = None  # of the model's reasoning
+    effort_field: str = "reasoning_effort"  # where the client set it, for a refusal to name
+    include_reasoning: bool = True
+    constraint: ConstraintSpec | None = None  # the format that the client asked for
+    cache_salt: str | None = None
+
+
+class PreparedChat(NamedTuple):
+    prompt: Encoded
+    constraint: ConstraintSpec | None  # the client's, or a grammar of tool calls that includes it
+    answer_spec: AnswerSpec
+
+
+def prepare_chat(chat: ChatInput, model: ServedModel) -> PreparedChat:
+    selection = select_tools(chat.tool_choice, chat.tools)
+    if selection.required and chat.template_fields.continue_final_message:
+        raise OptionError("tool_choice cannot force a call with continue_final_message. Drop one.")
+    tool_format = None
+    if selection.tools:
+        tool_format = detect_tool_format(model.tokenizer)
+    else:
+        chat = chat._replace(tools=())  # a model that has not seen the tools does not call them
+
+    prompt = encode(engine_prompt(chat, model.tokenizer), model.manifest, model.tokenizer)
+    constraint = chat.constraint
+    if tool_format:
+        thinking = prompt.thinking._replace(call_opener=tool_format.opener)
+        prompt = prompt._replace(thinking=thinking)
+        if _needs_tool_grammar(chat, selection):
+            constraint = _tool_constraint(chat, selection, tool_format, model.tokenizer)
+
+    answer_spec = AnswerSpec(
+        thinking=prompt.thinking,
+        include_reasoning=chat.include_reasoning,
+        tool_format=tool_format,
+        tool_names={tool.name for tool in selection.tools},
+        is_free_text=chat.constraint is None,
+    )
+    return PreparedChat(prompt, constraint, answer_spec)
+
+
+def engine_prompt(chat: ChatInput, tokenizer: Tokenizer) -> Json:
+    """Return the chat as the dict that `Engine.generate` takes for a prompt."""
+    template_fields = chat.template_fields
+    if template_fields.add_generation_prompt == template_fields.continue_final_message:
+        raise OptionError(
+            "add_generation_prompt must be the opposite of continue_final_message. Drop it."
+        )
+    return {
+        "messages": chat.messages,
+        "tools": [tool.to_engine_tool() for tool in chat.tools],
+        "chat_template_kwargs": _template_variables(chat, tokenizer),
+        "continue_final_message": template_fields.continue_final_message,
+        "cache_salt": chat.cache_salt,
+    }
+
+
+def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
+    """Return chat_template_kwargs, with the effort added under the names that the template uses."""
+    variables = chat.template_fields.chat_template_kwargs
+    if chat.effort is None:
+        return variables
+    wants_thinking = chat.effort != "none"
+    spellings = {"reasoning_effort": chat.effort, "enable_thinking": wants_thinking}
+    effort_variables = {
+        name: value
+        for name, value in spellings.items()
+        if tokenizer.template_reads(name, with_tools=bool(chat.tools))
+    }
+    # A model that never thinks needs no setting to honour an effort of "none".
+    if not effort_variables and (wants_thinking or tokenizer.thought_markers):
+        raise OptionError(
+            f"{chat.effort_field} cannot be used: the model's chat template has no setting for "
+            "its thinking. Drop it."
+        )
+    for name, value in effort_variables.items():
+        if name in variables and variables[name] != value:
+            raise OptionError(
+                f"{chat.effort_field} disagrees with {name} in chat_template_kwargs. Drop one."
+            )
+    return variables | effort_variables
+
+
+def _needs_tool_grammar(chat: ChatInput, selection: ToolSelection) -> bool:
+    """A model that is free to do as it likes needs no grammar, and is faster without one."""
+    return (
+        selection.required
+        or not chat.parallel_tool_calls
+        or chat.constraint is not None
+        or len(selection.tools) < len(chat.tools)
+        or any(tool.strict for tool in selection.tools)
+    )
+
+
+def _tool_constraint(
+    chat: ChatInput, selection: ToolSelection, tool_format: ToolFormat, tokenizer: Tokenizer
+) -> ConstraintSpec:
+    """Return a grammar for calls of the selected tools or, unless one is required, an answer."""
+    request_field = "tools"
+    answer = None
+    if chat.constraint and not selection.required:  # a format is for an answer, not for a call
+        answer = _answer_schema(chat.constraint, tool_format)
+        request_field = f"tools with {chat.constraint.request_field}"
+
+    arguments: dict[str, Enforced] = {}
+    for tool in selection.tools:
+        if tool.strict or selection.required:
+            arguments[tool.name] = tool.arguments_schema()
+        else:
+            arguments[tool.name] = enforce({"type": "object"})
+
+    names_one_tool = isinstance(chat.tool_choice, dict) and chat.tool_choice["type"] == "function"
+    grammar = tool_grammar(
+        tool_format,
+        tokenizer,
+        {name: enforced.schema for name, enforced in arguments.items()},
+        required=selection.required,
+        parallel=chat.parallel_tool_calls and not names_one_tool,
+        answer=answer.schema if answer else None,
+    )
+
+    all_rules = [enforced.rules for enforced in arguments.values()]
+    if answer:
+        all_rules.append(answer.rules)
+    allows_prose = not selection.required and answer is None
+    json_rules = merge_json_rules(all_rules, opener=tool_format.opener if allows_prose else None)
+    return ConstraintSpec(request_field, "grammar", grammar, json_rules)
+
+
+def _answer_schema(constraint: ConstraintSpec, tool_format: ToolFormat) -> Enforced:
+    """Only JSON can share a grammar with calls, and only if an opener tells the two apart."""
+    if constraint.sampling_field != "json_schema" or not tool_format.opener:
+        raise OptionError(
+            f"{constraint.request_field} cannot be used with this model's tools. Drop one of the "
+            "two, or set tool_choice to none."
+        )
+    return enforce(constraint.value, constraint.request_field)
