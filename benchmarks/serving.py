@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from typing import NamedTuple
 
 from benchmarks import llama_cpp
 from benchmarks.common import built, cases_for, gguf_file, opened, parser_for
@@ -17,77 +18,128 @@ from benchmarks.llama_cpp import post, server_process
 from redraft.cli.common import print_table
 from redraft.progress import Reporter
 
-USERS, PAGED_USERS, PREFIX = (1, 2, 4, 8), (1, 8), 1000
+USER_COUNTS = (1, 2, 4, 8)
+PAGED_USER_COUNTS = (1, 8)
+MAX_USERS = max(USER_COUNTS)
+PREFIX_TOKENS = 1000
 
 
-def load(url, prompts, users, fields):
-    """The tokens written and the seconds taken, reading the prompts included."""
+class Run(NamedTuple):
+    """One cell of the table."""
 
-    def ask(prompt):
-        return post(f"{url}/v1/completions", {"prompt": prompt, **fields})["usage"][
-            "completion_tokens"
-        ]
+    name: str
+    users: int
+    url: str
+    fields: dict  # to add to each request
+
+
+class LoadResult(NamedTuple):
+    completion_tokens: int
+    seconds: float  # reading the prompts included
+
+
+def send_prompts(url, prompts, users, fields):
+    """Have the server complete every prompt, with `users` requests under way at a time."""
+
+    def complete(prompt):
+        reply = post(f"{url}/v1/completions", {"prompt": prompt, **fields})
+        return reply["usage"]["completion_tokens"]
 
     started = time.perf_counter()
     with ThreadPoolExecutor(users) as pool:
-        return sum(pool.map(ask, prompts)), time.perf_counter() - started
+        tokens = sum(pool.map(complete, prompts))
+        return LoadResult(tokens, time.perf_counter() - started)
+
+
+def full_groups(prompts):
+    """Cut the prompts into groups that keep every user busy. Too few for one are repeated."""
+    if len(prompts) < MAX_USERS:
+        return [(prompts * MAX_USERS)[:MAX_USERS]]
+    starts = range(0, len(prompts) - MAX_USERS + 1, MAX_USERS)
+    return [prompts[start : start + MAX_USERS] for start in starts]
 
 
 def throughput(runs, prompts, max_tokens):
-    """Each group of eight prompts goes through every run, in an order that turns round."""
+    """Return tokens/s by a run's name and users.
+
+    Each group of prompts goes through every run, forwards and backwards in turn, so that a drift
+    in the machine's speed favours none.
+    """
     fields = {"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True}
-    groups = [prompts[i : i + USERS[-1]] for i in range(0, len(prompts) - USERS[-1] + 1, USERS[-1])]
-    groups, tokens, seconds = groups or [(prompts * USERS[-1])[: USERS[-1]]], Counter(), Counter()
-    for url, own in runs.values():
-        load(url, [[1, 2, 3]] * USERS[-1], USERS[-1], fields | own | {"max_tokens": 4})
+    for run in runs:
+        warm_up_fields = fields | run.fields | {"max_tokens": 4}
+        send_prompts(run.url, [[1, 2, 3]] * MAX_USERS, MAX_USERS, warm_up_fields)
+
+    groups = full_groups(prompts)
+    tokens = Counter()
+    seconds = Counter()
     with Reporter().task("Timing", len(groups) * len(runs)) as advance:
         for index, group in enumerate(groups):
-            for (name, users), (url, own) in list(runs.items())[:: -1 if index % 2 else 1]:
-                written, taken = load(url, group, users, fields | own)
-                tokens[name, users] += written
-                seconds[name, users] += taken
+            ordered_runs = runs if index % 2 == 0 else reversed(runs)
+            for run in ordered_runs:
+                result = send_prompts(run.url, group, run.users, fields | run.fields)
+                tokens[run.name, run.users] += result.completion_tokens
+                seconds[run.name, run.users] += result.seconds
                 advance(1)
-    return {run: tokens[run] / seconds[run] for run in runs}
+    return {cell: tokens[cell] / seconds[cell] for cell in tokens}
 
 
 def first_token_seconds(url, vocab_size):
-    """For a new prefix, and then for the same one before another question."""
-    rng, times = random.Random(0), []
+    """Return the median time for a new prefix, and for the same one before another question."""
+    rng = random.Random(0)
+    cold = []
+    warm = []
     for _ in range(3):
-        prefix = rng.choices(range(vocab_size), k=PREFIX)
-        prompts = [prefix + rng.choices(range(vocab_size), k=16) for _ in range(2)]
-        times.append([load(url, [prompt], 1, {"max_tokens": 1})[1] for prompt in prompts])
-    return map(statistics.median, zip(*times, strict=True))
+        prefix = rng.choices(range(vocab_size), k=PREFIX_TOKENS)
+        for times in (cold, warm):
+            prompt = prefix + rng.choices(range(vocab_size), k=16)
+            times.append(send_prompts(url, [prompt], users=1, fields={"max_tokens": 1}).seconds)
+    return statistics.median(cold), statistics.median(warm)
+
+
+def print_speeds(speeds):
+    rows = [("", *map(str, USER_COUNTS))]
+    for name in dict.fromkeys(name for name, _ in speeds):
+        cells = [
+            f"{speeds[name, users]:.1f}" if (name, users) in speeds else "" for users in USER_COUNTS
+        ]
+        rows.append((name, *cells))
+    print_table("Total tokens/s, by users", rows)
 
 
 def main():
     arguments = parser_for(__doc__).parse_args()
-    folders = built(arguments, "fp32"), built(arguments, "paged", kv_cache="paged")
+    linear_folder = built(arguments, "fp32")
+    paged_folder = built(arguments, "paged", kv_cache="paged")
     with closing(opened(arguments, "fp32")) as core:
-        manifest, prompts = core.manifest, [case.tokens for case in cases_for(arguments, core)]
-        model = gguf_file(arguments, core, "F16")
+        vocab_size = core.manifest.vocab_size
+        prompts = [case.tokens for case in cases_for(arguments, core)]
+        gguf = gguf_file(arguments, core, "F16")
+
     with ExitStack() as stack:
         serve = (sys.executable, "-m", "redraft", "serve")
-        linear = stack.enter_context(server_process(*serve, folders[0]))
-        # One for each load, since a server that had seen the prompts would have them cached.
-        paged = {n: stack.enter_context(server_process(*serve, folders[1])) for n in PAGED_USERS}
-        llama, _ = stack.enter_context(llama_cpp.llama_server(model, users=USERS[-1]))
-        runs = {}
-        for users in USERS:
-            runs["plain decoding", users], runs["default", users] = (
-                (linear, {"tree_size": 1}),
-                (linear, {}),
-            )
-            runs |= {("paged cache", users): (paged[users], {})} if users in paged else {}
-        runs["llama.cpp F16", USERS[-1]] = (llama, {"cache_prompt": False})
+        linear_url = stack.enter_context(server_process(*serve, linear_folder))
+        # Each load has its own server, since one that had seen the prompts would have them cached.
+        paged_urls = {
+            users: stack.enter_context(server_process(*serve, paged_folder))
+            for users in PAGED_USER_COUNTS
+        }
+        llama_url, _ = stack.enter_context(llama_cpp.llama_server(gguf, users=MAX_USERS))
+        runs = []
+        for users in USER_COUNTS:
+            runs.append(Run("plain decoding", users, linear_url, {"tree_size": 1}))
+            runs.append(Run("default", users, linear_url, {}))
+            if users in paged_urls:
+                runs.append(Run("paged cache", users, paged_urls[users], {}))
+        runs.append(Run("llama.cpp F16", MAX_USERS, llama_url, {"cache_prompt": False}))
         speeds = throughput(runs, prompts, arguments.max_tokens)
-        cold, warm = first_token_seconds(paged[1], manifest.vocab_size)
-    rows = [
-        (name, *(f"{speeds[name, n]:.1f}" if (name, n) in speeds else "" for n in USERS))
-        for name in dict.fromkeys(name for name, _ in runs)
-    ]
-    print_table("Total tokens/s, by users", [("", *map(str, USERS)), *rows])
-    print(f"First token after {PREFIX} new tokens: {cold:.2f} s. After cached ones: {warm:.2f} s.")
+        cold, warm = first_token_seconds(paged_urls[1], vocab_size)
+
+    print_speeds(speeds)
+    print(
+        f"First token after {PREFIX_TOKENS} new tokens: {cold:.2f} s. "
+        f"After cached ones: {warm:.2f} s."
+    )
 
 
 if __name__ == "__main__":

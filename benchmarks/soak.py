@@ -1,4 +1,4 @@
-"""Mixed requests to a tiny model's server, some constrained or cancelled: is any lost, or memory?
+"""Send a tiny model's server many mixed requests, to see whether it loses any or leaks memory.
 
 The load is bounded, and goes only to the server that this starts on the loopback address.
 """
@@ -16,44 +16,62 @@ from pathlib import Path
 from tests.support import engines, tiny
 from tests.support.server import NAME, metrics, serving, wait_until
 
-USERS, REPORTS = 12, 5
+USERS = 12
+REPORTS = 5  # lines of progress
+SAMPLING = [{"temperature": 0}, {"top_p": 0.9}, {"presence_penalty": 1, "seed": 1}]
+CACHE_GIGABYTES = 13 * 8193e-9  # room for 12 blocks, so that requests are preempted too
 
 
-def ask(client, number):
-    """Return how the request ended, and how many choices it had."""
+def send_request(client, number):
+    """Send the request with this number. Return how it ended, and how many choices it had."""
     rng = random.Random(number)
-    text = rng.choice(["", "a shared beginning, "]) + "".join(
-        rng.choices("abc ", k=rng.randint(1, 18))
-    )
-    n, tokens, cancels = rng.choice([1, 1, 2]), rng.randint(2, 24), number % 10 == 0
-    is_constrained = number % 4 == 1  # and then it is the grammar that must end the text
-    fields = {"model": NAME, "n": n, "max_tokens": 60 if cancels or is_constrained else tokens}
-    fields |= rng.choice([{"temperature": 0}, {"top_p": 0.9}, {"presence_penalty": 1, "seed": 1}])
-    if number % 3:
-        create = partial(client.completions.create, prompt=text)
+    prefix = rng.choice(["", "a shared beginning, "])
+    text = prefix + "".join(rng.choices("abc ", k=rng.randint(1, 18)))
+    n = rng.choice([1, 1, 2])
+    tokens = rng.randint(2, 24)
+    is_cancelled = number % 10 == 0
+    is_constrained = number % 4 == 1
+    is_chat = number % 3 == 0
+
+    fields = {"model": NAME, "n": n, "max_tokens": tokens, **rng.choice(SAMPLING)}
+    if is_cancelled or is_constrained:
+        fields["max_tokens"] = 60  # so that it is the client or the grammar that ends the text
+    if is_constrained:
+        fields["extra_body"] = {"structured_outputs": {"regex": f"[a-c]{{{tokens}}}"}}
     else:
-        create = partial(
-            client.chat.completions.create, messages=[{"role": "user", "content": text}]
-        )
-    extra = (
-        {"structured_outputs": {"regex": f"[a-c]{{{tokens}}}"}}
-        if is_constrained
-        else {"ignore_eos": True}
-    )
-    create = partial(create, extra_body=extra, **fields)
-    if cancels:
+        fields["extra_body"] = {"ignore_eos": True}
+    if is_chat:
+        messages = [{"role": "user", "content": text}]
+        create = partial(client.chat.completions.create, messages=messages, **fields)
+    else:
+        create = partial(client.completions.create, prompt=text, **fields)
+
+    if is_cancelled:
         with create(stream=True) as stream:
             next(stream)
         return "left early", n
     if rng.random() < 0.5:
         usage = create().usage
     else:
-        usage = [*create(stream=True, stream_options={"include_usage": True})][-1].usage
-    return "answered in full" if usage.completion_tokens == n * tokens else "LOST", n
+        events = list(create(stream=True, stream_options={"include_usage": True}))
+        usage = events[-1].usage
+    outcome = "answered in full" if usage.completion_tokens == n * tokens else "LOST"
+    return outcome, n
+
+
+def count_preemptions(scheduler, outcomes):
+    preempt = scheduler.preempt
+
+    def count_and_preempt(request):
+        outcomes["preemptions"] += 1
+        return preempt(request)
+
+    scheduler.preempt = count_and_preempt
 
 
 def resident_megabytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return resident_pages * resource.getpagesize() / 1e6
 
 
 def main():
@@ -61,33 +79,37 @@ def main():
     warnings.filterwarnings("ignore", "deprecated", DeprecationWarning)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=20_000)
-    share, outcomes, choices = parser.parse_args().requests // REPORTS, Counter(), 0
+    requests_per_report = parser.parse_args().requests // REPORTS
+
+    outcomes = Counter()
+    choices = 0
     with tempfile.TemporaryDirectory() as scratch:
-        # Room for 12 blocks, so that requests are preempted too.
-        options = {"kv_cache": "paged", "cache_memory": 13 * 8193e-9}
-        engine = engines.engine_for(tiny.random_model(), Path(scratch), **options)
-        core = engines.core_of(engine)
-        preempt, core._preempt = (
-            core._preempt,
-            lambda r: outcomes.update(["preemptions"]) or preempt(r),
+        engine = engines.engine_for(
+            tiny.random_model(), Path(scratch), kv_cache="paged", cache_memory=CACHE_GIGABYTES
         )
+        core = engines.core_of(engine)
+        count_preemptions(core._scheduler, outcomes)
         with serving(engine) as server, ThreadPoolExecutor(USERS) as pool:
-            for first in range(0, share * REPORTS, share):
-                for outcome, n in pool.map(
-                    partial(ask, server.client), range(first, first + share)
-                ):
+            for report in range(REPORTS):
+                numbers = range(report * requests_per_report, (report + 1) * requests_per_report)
+                for outcome, n in pool.map(partial(send_request, server.client), numbers):
                     outcomes[outcome] += 1
                     choices += n
                 print(f"{dict(outcomes)}; client and server hold {resident_megabytes():.0f} MB")
-            wait_until(lambda: not engines.core_of(engine).stats().busy)
+            wait_until(lambda: not core.stats().busy)
             counted = {
-                k: int(v) for k, v in metrics(server).items() if k.startswith("requests_total")
+                name: int(value)
+                for name, value in metrics(server).items()
+                if name.startswith("requests_total")
             }
-            held = engines.core_of(engine)._scheduler.blocks.held
+            held_blocks = core._scheduler.blocks.held
+
     print(
-        f"{choices} choices were asked for. The server counts {counted}, and holds {held} blocks."
+        f"{choices} choices were asked for. The server counts {counted}, "
+        f"and holds {held_blocks} blocks."
     )
-    raise SystemExit(bool(outcomes["LOST"] or held or sum(counted.values()) != choices))
+    if outcomes["LOST"] or held_blocks or sum(counted.values()) != choices:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":
