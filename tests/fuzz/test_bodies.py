@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from redraft.server.protocol.bodies import ChatBody, CompletionBody, TokenizeBody
-from redraft.server.responses.body import ResponsesBody
+from redraft.server.protocol.responses_body import ResponsesBody
 from tests.support import agents, engines, tiny
 from tests.support import request_fields as known
 from tests.support.request_fields import CHAT, RESPONSES, TEXT

@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
-from redraft.server.responses.body import ResponsesBody
+from redraft.server.protocol.responses_body import ResponsesBody
 from tests.support import agents, engines
 from tests.support.agents import CLOCK, WEATHER, as_tools
 from tests.support.request_fields import CHAT, RESPONSES, objects_in
@@ -204,7 +204,7 @@ def test_a_response_and_its_events_have_the_types_of_the_openai_package(server, 
 
 def test_each_field_of_a_response_is_taken_or_refused_by_name(server):
     (fields,) = objects_in(ResponseCreateParamsStreaming)
-    lacking = fields.keys() - ResponsesBody.model_fields.keys() - ResponsesBody.ignored
+    lacking = fields.keys() - ResponsesBody.model_fields.keys() - ResponsesBody.ignored_fields
     assert {"previous_response_id", "conversation", "background", "truncation"} < lacking
     for name in lacking:
         error = server.http.post(RESPONSES, json={"input": "a", name: "auto"}).json()["error"]

@@ -18,7 +18,8 @@ ENDLESS = {"ignore_eos": True, "tree_size": engines.MAX_NODES}
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    with engines.engine_for(model, folder, kv_cache="paged") as engine, serving(engine) as server:
+    engine = engines.engine_for(model, folder, "torch", kv_cache="paged")
+    with engine, serving(engine) as server:
         yield server
 
 

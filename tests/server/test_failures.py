@@ -76,7 +76,7 @@ def test_one_requests_failure_spares_the_others(tmp_path):
     model = tiny.reciting_model()
     with torch.no_grad():
         model.model.embed_tokens.weight[ord("g")] = math.nan
-    with serving(engines.engine_for(model, tmp_path, drafter="ngram")) as server:
+    with serving(engines.engine_for(model, tmp_path, "torch", drafter="ngram")) as server:
         with ThreadPoolExecutor(3) as pool:
             bad, good, streamed = pool.map(
                 lambda fields: post(server, max_tokens=9, **fields),

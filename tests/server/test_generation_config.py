@@ -39,8 +39,9 @@ def start(monkeypatch):
     """Run `serve` up to where it would listen. The result has its words and its defaults."""
 
     def start(*arguments):
-        def make_server(served, api_key, options):
-            started.defaults, started.tokenizer = served.defaults, served.tokenizer
+        def make_server(model, api_key, options):
+            started.defaults = model.sampling_defaults
+            started.tokenizer = model.tokenizer
             started.origins = options.origins
             return SimpleNamespace(run=lambda sockets: None, handle_exit=None)
 
@@ -133,6 +134,8 @@ def test_the_defaults_fill_in_what_a_request_leaves_out(folder, route):
             schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
     assert len({*map(tuple, expected)}) > 5
     assert schemas["ChatBody"]["properties"]["top_k"]["default"] == 9
+    output_limit = schemas["ResponsesBody"]["properties"]["max_output_tokens"]
+    assert (output_limit["default"], output_limit["minimum"]) == (20, 1)
 
 
 def test_run_names_the_flags_for_the_defaults_that_go_unused(folder):

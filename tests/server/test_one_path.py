@@ -11,7 +11,7 @@ from redraft.checkpoints.tokenization import chat
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.runtime.inputs.encoding import encode
 from redraft.runtime.thinking import Phase, Thinking
-from redraft.server.parsers.answers import Answer, Expected
+from redraft.server.parsers.answer_parser import AnswerParser, AnswerSpec
 from redraft.server.parsers.tool_formats import FORMATS
 from redraft.server.protocol import logprobs
 from tests.support import agents, engines
@@ -121,26 +121,26 @@ def test_a_continued_message_goes_on_under_its_schema(agent, begun, rest):
         agent.generate(prompt, params)
 
 
-def pieces_of(text):
+def deltas_of(text):
     thinking = Thinking(Phase.UNDECIDED, "<think>", "</think>", "<tool_call>")
-    answer = Answer(Expected(thinking, True, FORMATS["hermes"], {"f"}))
+    answer = AnswerParser(AnswerSpec(thinking, True, FORMATS["hermes"], {"f"}))
     chunks = [SimpleNamespace(text=letter, finish_reason=None) for letter in text]
     return answer.read([*chunks, SimpleNamespace(text="", finish_reason="stop")])
 
 
 def test_a_call_ends_a_thought():
-    found = pieces_of('<think>Clouds.<tool_call>{"name": "f", "arguments": {}}</tool_call>')
+    found = deltas_of('<think>Clouds.<tool_call>{"name": "f", "arguments": {}}</tool_call>')
     assert found == [("reasoning", "Clouds."), ("call", "f"), ("arguments", "{}")]
 
 
 def test_a_thought_may_mention_a_call():
     thought = "I could use <tool_call></tool_call> tags."
-    assert pieces_of(f"<think>{thought}</think>No.") == [("reasoning", thought), ("content", "No.")]
+    assert deltas_of(f"<think>{thought}</think>No.") == [("reasoning", thought), ("content", "No.")]
 
 
 def test_a_tool_that_was_not_offered_is_not_called():
     text = '<tool_call>{"name": "g", "arguments": {}}</tool_call>'
-    assert pieces_of(text) == [("content", text)]
+    assert deltas_of(text) == [("content", text)]
 
 
 def test_a_template_that_runs_on_is_stopped(folder, monkeypatch):

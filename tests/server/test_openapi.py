@@ -14,6 +14,7 @@ from tests.support.surface import BODIES, FIELDS
 
 JSON, EVENTS = "application/json", "text/event-stream"
 TYPES = {"string": str, "integer": int, "number": int | float, "null": type(None)}
+TYPES["boolean"] = bool
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,8 @@ def body_of(server, route):
 
 def fits(server, value, schema):
     """As JSON Schema has it, but an object may have no key that is not described."""
+    if schema is True:  # for the values of an object that may hold anything
+        return True
     schema = resolve(server, schema)
     if "anyOf" in schema:
         return any(fits(server, value, each) for each in schema["anyOf"])
@@ -79,9 +82,12 @@ def test_a_body_shows_its_fields_and_the_limits_that_the_server_holds_to(server,
             route, json=BODIES[route] | {"best_of": None, "max_tokens": 4} | given
         )
 
+    exact_limits = {"n": (1, 64), "seed": (-(2**63), 2**64 - 1)}  # FastAPI writes them as floats
     for name in ("n", "temperature", "top_p", "min_p", "presence_penalty", "seed"):
         limits = shown[name].get("anyOf", [shown[name]])[0]
-        for limit, beyond in ((limits["minimum"], -1), (limits["maximum"], 1)):
+        low, high = exact_limits.get(name, (limits["minimum"], limits["maximum"]))
+        assert (float(low), float(high)) == (limits["minimum"], limits["maximum"])
+        for limit, beyond in ((low, -1), (high, 1)):
             assert post(**{name: limit}).status_code == 200
             assert post(**{name: limit + beyond}).json()["error"]["param"] == name
 
@@ -104,3 +110,22 @@ def test_replies_events_and_refusals_are_as_described(server, route):
 def test_the_models_are_as_described(server, route):
     schema = server.document["paths"][route]["get"]["responses"]["200"]["content"][JSON]["schema"]
     assert fits(server, server.http.get(route.format(name=NAME)).json(), schema)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/v1/responses", {"input": "hello", "max_output_tokens": 4}),
+        ("/tokenize", {"prompt": "hello", "return_token_strs": True}),
+        ("/detokenize", {"tokens": [1]}),
+    ],
+)
+def test_the_other_routes_are_as_described(server, route, body):
+    assert body.keys() <= body_of(server, route)["properties"].keys()
+    content = server.document["paths"][route]["post"]["responses"]["200"]["content"]
+    assert fits(server, server.http.post(route, json=body).json(), content[JSON]["schema"])
+    if route == "/v1/responses":
+        stream = server.http.post(route, json=body | {"stream": True}).text
+        events = [json.loads(data) for data in re.findall("^data: (.*)", stream, re.MULTILINE)]
+        assert len(events) > 2
+        assert all(fits(server, event, content[EVENTS]["schema"]) for event in events)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from redraft.runtime.thinking import Phase
-from redraft.server.parsers.pieces import LONGEST_WAIT, Piece, joined
+from redraft.server.parsers.delta import MAX_HELD_CHARS, Delta, merge_deltas
 from redraft.server.parsers.thought_parser import ThoughtParser
 from redraft.server.parsers.tool_formats import FORMATS
 from redraft.server.parsers.tool_parser import ToolParser
@@ -20,9 +20,11 @@ def cuts(text):
     yield from ([text[:place], text[place:]] for place in range(len(text) + 1))
 
 
-def calls_in(name, parts, after_text=True):
-    parser = ToolParser(FORMATS[name], {"f", "g"}, after_text=after_text)
-    return joined([*(piece for part in parts for piece in parser.read(part)), *parser.finish()])
+def calls_in(name, parts, calls_may_follow_text=True):
+    parser = ToolParser(FORMATS[name], {"f", "g"}, calls_may_follow_text=calls_may_follow_text)
+    return merge_deltas(
+        [*(delta for part in parts for delta in parser.read(part)), *parser.finish()]
+    )
 
 
 def tagged(call):
@@ -76,20 +78,20 @@ def test_what_is_no_call_is_content(name, text):
 
 def test_an_answer_in_json_may_quote_a_call():
     text = f'["{tagged(CALL_G)}"]'
-    assert calls_in("hermes", [text], after_text=False) == [("content", text)]
+    assert calls_in("hermes", [text], calls_may_follow_text=False) == [("content", text)]
 
 
 def test_endless_space_is_not_held_for_ever():
-    tools = ToolParser(FORMATS["hermes"], {"f"}, after_text=True)
-    assert len(joined(tools.read(" " * 1000))[0].text) == 1000 - LONGEST_WAIT
+    tools = ToolParser(FORMATS["hermes"], {"f"}, calls_may_follow_text=True)
+    assert len(merge_deltas(tools.read(" " * 1000))[0].text) == 1000 - MAX_HELD_CHARS
     assert ThoughtParser(Phase.UNDECIDED, "<think>", "</think>").read(" " * 1000)[1] == " " * 1000
 
 
 def test_arguments_come_before_the_call_ends():
-    parser = ToolParser(FORMATS["hermes"], {"f"}, after_text=True)
-    found = joined(parser.read('<tool_call>\n{"name": "f", "arguments": {"a": 1'))
+    parser = ToolParser(FORMATS["hermes"], {"f"}, calls_may_follow_text=True)
+    found = merge_deltas(parser.read('<tool_call>\n{"name": "f", "arguments": {"a": 1'))
     assert found == [("call", "f"), ("arguments", '{"a": 1')] and not parser.has_whole_calls
-    assert joined(parser.read("}")) == [("arguments", "}")] and parser.has_whole_calls
+    assert merge_deltas(parser.read("}")) == [("arguments", "}")] and parser.has_whole_calls
 
 
 BITS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", CALL_G, *'<[]{}",\\ f']
@@ -99,7 +101,7 @@ BITS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", CALL_G, *'<[]{}
 def test_a_text_with_no_call_loses_nothing(name, parts):
     found = calls_in(name, parts)
     if not any(kind == "call" for kind, _ in found):
-        assert found == joined([Piece("content", "".join(parts))])
+        assert found == merge_deltas([Delta("content", "".join(parts))])
     assert [kind for kind, _ in found].count("arguments") == [k for k, _ in found].count("call")
 
 
@@ -124,4 +126,4 @@ def test_thoughts(phase, text, thought, answer):
     for parts in cuts(text):
         parser = ThoughtParser(phase, "<think>", "</think>")
         thoughts, answers = zip(*map(parser.read, parts), parser.finish(), strict=True)
-        assert ("".join(each.text for each in thoughts), "".join(answers)) == (thought, answer)
+        assert ("".join(thoughts), "".join(answers)) == (thought, answer)

@@ -1,6 +1,8 @@
-"""Two real Ray Serve replicas. They take long to start, so one test takes them through it all."""
+"""Two real Ray Serve replicas, which all the tests share because they take long to start.
 
-import inspect
+test_front.py tests what needs no Ray.
+"""
+
 import json
 import re
 import subprocess
@@ -8,19 +10,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
-from itertools import count, product
+from itertools import count
 
 import httpx2
 import openai
 import psutil
 import pytest
 
-from redraft.server.replicas.conversations import conversation_of
 from tests.server import test_api
 from tests.support import engines
-from tests.support.cli import redraft_command
 from tests.support.replicas import guarded, replicas_of, replicated
 from tests.support.server import NAME, metrics, wait_until
+from tests.support.text import say
 
 CHOICES = 60  # so that a call takes seconds
 LONG = {
@@ -32,50 +33,19 @@ LONG = {
 }
 
 
-def key(**fields):
-    return conversation_of(json.dumps(fields).encode())
+@pytest.fixture(scope="module")
+def server(model, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("replicas")
+    engines.engine_for(model, scratch, "onnxruntime", chunk=16, kv_cache="paged").close()
+    with replicated(scratch / "engine", scratch, 2, "--access-log") as server:
+        yield server
 
 
-def said(*texts):
-    return [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
-
-
-def test_turns_of_one_conversation_have_one_key():
-    assert key(messages=said("a")) == key(messages=said("a", "b", "c")) != key(messages=said("b"))
-    assert key(input="a") == key(input=[*said("a"), {"type": "function_call"}, *said("c")])
-    assert key(prompt="a" * 200) == key(prompt="a" * 300) != key(prompt="b" * 200)
-    assert key(prompt="a", prompt_cache_key="k") == key(input="b", prompt_cache_key="k")
-    for body in (b"", b"[]", b"\xff", b'{"messages": [1]}', b'{"prompt": 1}', b"[" * 10**5):
-        assert conversation_of(body) is None
-
-
-def test_two_replicas(model, checkpoint, drafter, tmp_path, subtests):
-    folder = engines.build(checkpoint, tmp_path / "e", drafter=drafter, kv_cache="paged")
-    with replicated(folder, tmp_path, 2, "--access-log") as server:
-        for name, test in list(vars(test_api).items()):
-            for case in cases_of(test) if name.startswith("test_") else ():
-                with subtests.test(name, case=repr(case)[:60]):
-                    own = {"model": model} if "model" in inspect.signature(test).parameters else {}
-                    test(server=server, **own, **case)
-        for check in (
-            check_addresses,
-            check_follow_ups,
-            check_a_full_queue,
-            check_the_log,
-            check_leaving,
-            check_a_death,
-        ):
-            with subtests.test(check.__name__):
-                check(server)
-
-
-def cases_of(test):
-    marks = [mark.args for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
-    each = [
-        [{names: x} if isinstance(names, str) else dict(zip(names, x, strict=True)) for x in values]
-        for names, values in marks
-    ]
-    return [{k: v for part in parts for k, v in part.items()} for parts in product(*each)]
+def test_the_api_is_that_of_a_single_server(server, model):
+    test_api.test_a_chat_whole_and_streamed(server, model)
+    test_api.test_many_users_get_the_text_that_each_would_alone(server, model)
+    test_api.test_models_health_and_metrics(server)
+    assert server.http.post("/v1/completions", json={}).json()["error"]["param"] == "prompt"
 
 
 def read_by_each(server):
@@ -85,7 +55,7 @@ def read_by_each(server):
     return {replica: float(tokens) for replica, tokens in found}
 
 
-def check_addresses(server):
+def test_every_process_keeps_to_the_loopback_address(server):
     for process in (server.process, *server.process.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             assert "dashboard.py" not in " ".join(process.cmdline())  # which probes for its cloud
@@ -94,16 +64,18 @@ def check_addresses(server):
             assert hosts <= {"127.0.0.1"}, process.cmdline()
 
 
-def check_follow_ups(server):
+def test_a_follow_up_goes_to_the_replica_that_has_its_prefix(server):
     for user in range(12):
-        opening = f"{user:02} asks this of the model"
-        test_api.chat(server, messages=said(opening))
-        usage = test_api.chat(server, messages=said(opening, "b", "c")).usage
+        opening = [say("user", f"{user:02} asks this of the model")]
+        follow_up = [*opening, say("assistant", "b"), say("user", "c")]
+        test_api.chat(server, messages=opening)
+        usage = test_api.chat(server, messages=follow_up).usage
         assert usage.prompt_tokens_details.cached_tokens == 16
     assert len(served := read_by_each(server)) == 2 and all(served.values())
 
 
-def check_the_log(server):
+def test_the_access_log_has_no_query_or_prompt(server):
+    test_api.chat(server, messages=[say("user", "Ann asks this")])
     server.http.get("/v1/models?key=secret")
     wait_until(lambda: '"/v1/models"' in server.log.read_text().splitlines()[-1])
     line = json.loads((log := server.log.read_text()).splitlines()[-1])
@@ -112,7 +84,7 @@ def check_the_log(server):
     assert "secret" not in log and "asks this" not in log
 
 
-def check_leaving(server):
+def test_a_client_that_leaves_cancels_its_request(server):
     with server.client.completions.create(**LONG, stream=True) as stream:
         next(stream)
     wait_until(lambda: metrics(server).get("requests_total cancelled", 0) > CHOICES / 2)
@@ -121,7 +93,8 @@ def check_leaving(server):
     wait_until(lambda: metrics(server)["requests_total cancelled"] > CHOICES)
 
 
-def check_a_full_queue(server):
+@pytest.mark.slow
+def test_a_full_queue(server):
     """Two stopped replicas take nothing, so Ray refuses what is past its queue of 128, and
     past the 16 calls that it may have sent them."""
     for replica in (replicas := replicas_of(server)):
@@ -140,7 +113,8 @@ def check_a_full_queue(server):
     assert (refused.json()["error"]["code"], refused.headers["Retry-After"]) == ("queue_full", "1")
 
 
-def check_a_death(server):
+@pytest.mark.slow
+def test_a_replica_that_dies_fails_its_own_requests_and_is_replaced(server):
     def ask(key, **fields):
         extra = {"extra_body": {"ignore_eos": True, "prompt_cache_key": key}}
         return server.client.completions.create(**LONG | extra | fields)
@@ -167,12 +141,11 @@ def check_a_death(server):
     wait_until(lambda: read_by_each(server).keys() - keys.keys())
 
 
+@pytest.mark.slow
 def test_the_application_for_a_cluster_with_two_ranks_and_a_key(model, checkpoint, tmp_path):
     folder = engines.build(checkpoint, tmp_path / "engine", "torch", tp_size=2)
-    (environment, stray), command = (
-        guarded(tmp_path),
-        [sys.executable, "-m", "tests.support.cluster"],
-    )
+    environment, stray = guarded(tmp_path)
+    command = [sys.executable, "-m", "tests.support.cluster"]
     environment |= {"REDRAFT_API_KEY": "key"}
     found = json.loads(subprocess.check_output([*command, folder], env=environment, timeout=400))
     assert found == {
@@ -181,10 +154,3 @@ def test_the_application_for_a_cluster_with_two_ranks_and_a_key(model, checkpoin
         "placement groups": [[{"CPU": 2}]],
     }
     assert not stray.read_text()
-
-
-def test_mistakes_are_refused_before_ray_starts(engine_folder):
-    refused = redraft_command(
-        "serve", engine_folder, "--replicas", 2, "--port", 0, "--max-queue", 0
-    )
-    assert refused.status == 2 and "--max-queue must be above 0" in refused.err

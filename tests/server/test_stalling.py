@@ -14,7 +14,7 @@ from http.client import HTTPResponse
 import pytest
 
 from redraft.server import app
-from redraft.server.http import connections, intake
+from redraft.server.http import body_limits, connections
 from tests.support import engines
 from tests.support.cli import redraft_command
 from tests.support.server import Gate, metrics, serving, wait_until
@@ -59,8 +59,9 @@ def connect():
 @pytest.fixture
 def held(monkeypatch):
     """The bytes of bodies that the server holds."""
-    monkeypatch.setattr(app, "Intake", lambda shared=intake.Intake(): shared)  # noqa: B008
-    return lambda: app.Intake().held
+    reader = body_limits.BodyReader()
+    monkeypatch.setattr(app, "BodyReader", lambda: reader)
+    return lambda: reader.held_bytes
 
 
 def head(length):
@@ -92,8 +93,8 @@ def test_stalled_uploads_hold_bounded_memory_and_shut_no_small_request_out(engin
         finally:
             tracemalloc.stop()
         in_passing = 200 * 2 * 256 * 1024  # each socket's last two reads, on their way to the route
-        assert intake.MAX_HELD_BYTES / 2 < peak < intake.MAX_HELD_BYTES + in_passing
-        assert kept < 1.5 * intake.MAX_HELD_BYTES
+        assert body_limits.MAX_HELD_BYTES / 2 < peak < body_limits.MAX_HELD_BYTES + in_passing
+        assert kept < 1.5 * body_limits.MAX_HELD_BYTES
         assert reply_to(select.select(clients, [], [], 0)[0][0])[0] == 429
         assert server.http.post(TEXT, json=SHORT).status_code == 200
         for client in clients:
@@ -103,9 +104,10 @@ def test_stalled_uploads_hold_bounded_memory_and_shut_no_small_request_out(engin
 
 
 def test_a_small_body_is_taken_when_there_is_no_room_for_a_large_one(engine, monkeypatch):
-    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(body_limits, "MAX_HELD_BYTES", 0)
     with serving(engine) as server:
-        for size, status in ((intake.SMALL_BODY_BYTES, 200), (intake.SMALL_BODY_BYTES + 1, 429)):
+        small = body_limits.SMALL_BODY_BYTES
+        for size, status in ((small, 200), (small + 1, 429)):
             response = server.http.post(TEXT, content=json.dumps(SHORT).ljust(size))
             assert response.status_code == status
         assert response.headers["Retry-After"]
@@ -132,13 +134,13 @@ def test_a_body_is_not_kept_once_it_is_queued_or_refused(engine, connect):
 def test_large_bodies_are_parsed_one_at_a_time(engine, connect, held, monkeypatch):
     parsing, go_on, sent = [], threading.Event(), request(LARGE)
 
-    def read_call(body, *arguments, read_call=app.read_completion, **options):
-        if len(body) > intake.SMALL_BODY_BYTES:
+    def parse(body, *arguments, parse=app.parse_completion_request, **options):
+        if len(body) > body_limits.SMALL_BODY_BYTES:
             parsing.append(len(body))
             assert go_on.wait(60)
-        return read_call(body, *arguments, **options)
+        return parse(body, *arguments, **options)
 
-    monkeypatch.setattr(app, "read_completion", read_call)
+    monkeypatch.setattr(app, "parse_completion_request", parse)
     with serving(engine) as server:
         clients = [connect(server, sent) for _ in range(3)]
         wait_until(lambda: parsing and held() == 3 * parsing[0])

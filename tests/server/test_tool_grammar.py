@@ -1,6 +1,7 @@
 """Each format is told from its template, and its grammar takes the right texts and no others."""
 
 import json
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from redraft.errors import PromptError
 from redraft.runtime.constraints.grammars import compile_constraint
 from redraft.runtime.constraints.schemas import enforce
-from redraft.server.parsers.tool_formats import ARGUMENTS, FORMATS, ID, NAME, tool_format_of
+from redraft.server.parsers.tool_formats import ARGUMENTS, FORMATS, ID, NAME, detect_tool_format
 from redraft.server.parsers.tool_grammar import tool_grammar
 from tests.support import agents, tiny
 from tests.support.text import CHATML, with_template
@@ -32,6 +33,11 @@ def written(form, *calls):
     return form.opener + form.start + (form.separator or "").join(texts) + form.end
 
 
+@cache
+def compiled(tokenizer, grammar):
+    return compile_constraint("grammar", grammar, tokenizer, MANIFEST).matcher
+
+
 def takes(tokenizer, form, text, required=False, parallel=True, answer=None):
     grammar = tool_grammar(
         form,
@@ -41,7 +47,7 @@ def takes(tokenizer, form, text, required=False, parallel=True, answer=None):
         parallel=parallel,
         answer=answer and enforce(answer).schema,
     )
-    matcher = compile_constraint("grammar", grammar, tokenizer, MANIFEST).matcher
+    matcher = compiled(tokenizer, grammar).deep_copy()
     tokens = tokenizer.encode(text) if isinstance(text, str) else text
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
@@ -49,7 +55,7 @@ def takes(tokenizer, form, text, required=False, parallel=True, answer=None):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_format_and_its_grammar(tokenizer, name):
     tokenizer.use_template(agents.TEMPLATES[name])
-    form = tool_format_of(tokenizer)
+    form = detect_tool_format(tokenizer)
     assert form == FORMATS[name]
     good, other = ("f", {"a": 1}), ("f2", {"b": "<c"})
     one, two = written(form, good), written(form, other, good)
@@ -80,4 +86,4 @@ def test_a_format_and_its_grammar(tokenizer, name):
 def test_a_template_with_no_format_says_why(tokenizer, template, cause):
     tokenizer.use_template(template)
     with pytest.raises(PromptError, match=f"^tools cannot be used.*{cause}.*--chat-template"):
-        tool_format_of(tokenizer)
+        detect_tool_format(tokenizer)

@@ -22,17 +22,18 @@ def guarded(scratch):
 
 @contextmanager
 def replicated(folder, scratch, count=2, *flags, **variables):
-    (environment, stray), log = guarded(scratch), scratch / "log"
+    environment, stray = guarded(scratch)
+    log = scratch / "log"
     words = ("serve", folder, "--replicas", count, "--port", 0, "--name", NAME, *flags)
     with log.open("w") as file:
         command = [sys.executable, "-m", "redraft", *map(str, words)]
         process = psutil.Popen(command, stderr=file, env=environment | variables)
     try:
-        while not (found := re.search(r"http://127.0.0.1:(\d+)/v1", log.read_text())):
+        while not (address := re.search(r"http://127.0.0.1:(\d+)/v1", log.read_text())):
             with suppress(psutil.TimeoutExpired):
                 raise AssertionError(f"Status {process.wait(0.2)}: {log.read_text()}")
         key = variables.get("REDRAFT_API_KEY")
-        with clients(int(found[1]), key, process=process, log=log) as server:
+        with clients(int(address[1]), key, process=process, log=log) as server:
             yield server
     finally:
         if process.is_running():
@@ -45,8 +46,9 @@ def replicated(folder, scratch, count=2, *flags, **variables):
 
 def replicas_of(server):
     """Their processes."""
-    found = []
+    replicas = []
     for child in server.process.children(recursive=True):
         with suppress(psutil.Error):
-            found += [child] * ("ServeReplica" in " ".join(child.cmdline()))
-    return found
+            if "ServeReplica" in " ".join(child.cmdline()):
+                replicas.append(child)
+    return replicas

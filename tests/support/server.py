@@ -11,9 +11,9 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from redraft.server.model import ServedModel
 from redraft.server.options import ServeOptions
 from redraft.server.serve import listen, make_server
-from redraft.server.served import Served
 from tests.support import engines
 
 NAME = "tiny"
@@ -21,15 +21,22 @@ NAME = "tiny"
 
 @contextmanager
 def serving(engine, api_key=None, max_queue=64, defaults=(), **options):
+    model = ServedModel(engines.core_of(engine), NAME, dict(defaults))
+    server = make_server(model, api_key, ServeOptions(max_queue=max_queue, **options))
+    with running(server, api_key) as connected:
+        yield connected
+
+
+@contextmanager
+def running(server, api_key=None):
+    """Run a uvicorn server, and yield its clients."""
     with listen("127.0.0.1", 0) as listener:
-        served = Served(engines.core_of(engine), NAME, dict(defaults))
-        server = make_server(served, api_key, ServeOptions(max_queue=max_queue, **options))
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            with clients(port, api_key, uvicorn=server, thread=thread) as found:
-                yield found
+            with clients(port, api_key, uvicorn=server, thread=thread) as connected:
+                yield connected
         finally:
             server.should_exit = True
             thread.join(60)

@@ -3,17 +3,17 @@
 import os
 import sys
 
-_OWN = (None, "", "127.0.0.1", "localhost", "::1")
+_LOCAL_HOSTS = (None, "", "127.0.0.1", "localhost", "::1")
 
 
-def _check(event, given):
-    if event in ("socket.connect", "socket.sendto") and isinstance(given[1], tuple):
-        host = given[1][0]
+def _check(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
     elif event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"):
-        host = given[0]
+        host = arguments[0]
     else:
         return
-    if host not in _OWN:
+    if host not in _LOCAL_HOSTS:
         with open(os.environ["STRAY_CALLS"], "a") as log:  # noqa: PTH123
             print(event, host, sys.argv[0], file=log)
         raise PermissionError(host)
