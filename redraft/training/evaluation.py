@@ -1,4 +1,4 @@
-"""How a drafter does on held-out answers, by the engine's own search and tree."""
+"""Scoring a drafter on held-out answers, with the engine's own beam search and tree."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,69 +17,107 @@ from redraft.training.taps import Conversation
 
 _BEAMS = 4
 TREE_SIZES = (4, 8, 16)
-_GREEDY_AGREEMENT = 0.94  # not 1, since the hidden states were rounded to bf16
+_GREEDY_AGREEMENT = 0.94  # It is below 1 because the stored hidden states are rounded to bf16.
+_PAST_THE_END = NO_TOKEN - 1  # It pads a text, and equals no draft token and no padding of a path.
 
 
-class Score(NamedTuple):
+class HeldOutScore(NamedTuple):
     tokens_per_step: dict[int, float]  # by tree size
     acceptance_by_depth: list[float]  # with the largest tree
 
 
 def as_conversations(data: Shard) -> list[Conversation]:
-    """For a drafter that reads neither prompts nor taps."""
-    answers = [*answers_of(data)]
-    states = data.hidden.split([*map(len, answers)])
-    return [Conversation(a, s, len(a)) for a, s in zip(answers, states, strict=True)]
+    """Each answer as a conversation with no prompt, for a drafter that reads no prompts or taps."""
+    answers = list(answers_of(data))
+    hidden_by_answer = data.hidden.split([len(answer) for answer in answers])
+    return [
+        Conversation(answer, hidden, len(answer))
+        for answer, hidden in zip(answers, hidden_by_answer, strict=True)
+    ]
 
 
-def greedy_answers(conversations: Sequence[Conversation], head: Tensor) -> list[Conversation]:
-    """Those that were written greedily, or all of them if there is none."""
-    head, greedy = head.to(training_device()).float(), []
-    for each in conversations:
-        hidden = each.states[-each.answer_length :, -head.shape[1] :].to(head)
-        agreed = (hidden @ head.T).argmax(-1).cpu() == each.tokens[-each.answer_length :]
-        greedy += [each] if agreed.float().mean() >= _GREEDY_AGREEMENT else []
-    return greedy or [*conversations]
+def greedy_answers(conversations: Sequence[Conversation], lm_head: Tensor) -> list[Conversation]:
+    """The conversations whose answers were decoded greedily, or all of them if there are none."""
+    lm_head = lm_head.to(training_device()).float()
+    hidden_size = lm_head.shape[1]
+    greedy = []
+    for conversation in conversations:
+        answer = slice(-conversation.answer_length, None)
+        hidden = conversation.states[answer, -hidden_size:].to(lm_head)  # Any taps come first.
+        is_argmax = (hidden @ lm_head.T).argmax(-1).cpu() == conversation.tokens[answer]
+        if is_argmax.float().mean() >= _GREEDY_AGREEMENT:
+            greedy.append(conversation)
+    return greedy or list(conversations)
 
 
 @torch.no_grad()
 def evaluate(
     drafter: GraphDrafter, embedding: Tensor, conversations: Sequence[Conversation], draft_len: int
-) -> Score:
-    drafter, embedding = drafter.to(device := training_device()), embedding.to(device)
-    kept = [_kept(drafter, embedding, each, draft_len) for each in conversations]
-    steps = {
-        size: torch.tensor([n for own in kept for n in _walk(own[:, size - 1].tolist())] or [0])
-        for size in TREE_SIZES
-    }
-    return Score(
-        {size: 1 + float(accepted.float().mean()) for size, accepted in steps.items()},
-        [float((steps[TREE_SIZES[-1]] > depth).float().mean()) for depth in range(draft_len)],
+) -> HeldOutScore:
+    """Replay speculative decoding of each answer, once for each of TREE_SIZES."""
+    device = training_device()
+    drafter = drafter.to(device)
+    embedding = embedding.to(device)
+    tables = [
+        _accepted_lengths(drafter, embedding, conversation, draft_len)
+        for conversation in conversations
+    ]
+
+    accepted_by_size = {}  # For each tree size, the draft tokens that each step accepts.
+    for size in TREE_SIZES:
+        steps = []
+        for table in tables:
+            steps += _replay_steps(table[:, size - 1].tolist())
+        accepted_by_size[size] = torch.tensor(steps or [0])
+
+    with_largest_tree = accepted_by_size[TREE_SIZES[-1]]
+    return HeldOutScore(
+        tokens_per_step={
+            size: 1 + float(accepted.float().mean()) for size, accepted in accepted_by_size.items()
+        },
+        acceptance_by_depth=[
+            float((with_largest_tree > depth).float().mean()) for depth in range(draft_len)
+        ],
     )
 
 
-def _kept(drafter: GraphDrafter, embedding: Tensor, each: Conversation, draft_len: int) -> Tensor:
-    """How many guesses are right among the first 1, 2, ... nodes drafted at each answer token."""
+def _accepted_lengths(
+    drafter: GraphDrafter, embedding: Tensor, conversation: Conversation, draft_len: int
+) -> Tensor:
+    """Draft a tree at each of the answer's A tokens, and count the draft tokens that are right.
+
+    The result is [A, largest tree size]. Column n is for the tree of the best n + 1 nodes.
+    """
     device = embedding.device
-    tokens, states = each.tokens.to(device).long(), each.states.to(device).float()
+    tokens = conversation.tokens.to(device).long()
+    states = conversation.states.to(device).float()
     *taps, hidden = states.split(embedding.shape[1], dim=1)
-    starts = torch.arange(len(tokens) - each.answer_length, len(tokens), device=device)
-    shape = min(_BEAMS, len(drafter.vocabulary)), draft_len
-    candidates = drafts_over_text(
-        drafter, tokens, hidden, taps, lambda ids: embedding[ids].float(), starts, shape
-    )
-    guesses = best_nodes(candidates, torch.arange(TREE_SIZES[-1], device=device)).paths[:, :, 1:]
-    written = torch.cat([tokens, tokens.new_full((draft_len,), NO_TOKEN - 1)])  # equals no guess
-    right = (
-        guesses == written[starts[:, None] + torch.arange(1, draft_len + 1, device=device)][:, None]
-    )
-    return ((right | (guesses < 0)).all(-1) * right.sum(-1)).cummax(1).values
+    starts = torch.arange(len(tokens) - conversation.answer_length, len(tokens), device=device)
+    beams = min(_BEAMS, len(drafter.vocabulary))
+
+    def embed(token_ids: Tensor) -> Tensor:
+        return embedding[token_ids].float()
+
+    candidates = drafts_over_text(drafter, tokens, hidden, taps, embed, starts, (beams, draft_len))
+    nodes = best_nodes(candidates, torch.arange(TREE_SIZES[-1], device=device))
+    paths = nodes.paths[:, :, 1:]  # [A, nodes, D], without the root, and negative past the node
+
+    padded_text = torch.cat([tokens, tokens.new_full((draft_len,), _PAST_THE_END)])
+    true_tokens = padded_text[starts[:, None] + torch.arange(1, draft_len + 1, device=device)]
+    matches = paths == true_tokens[:, None]
+    is_accepted = (matches | (paths < 0)).all(-1)
+    accepted_depths = torch.where(is_accepted, matches.sum(-1), 0)
+    return accepted_depths.cummax(1).values
 
 
-def _walk(kept: list[int]) -> list[int]:
-    """The guesses kept at each step of decoding. A step skips the positions that it accepts."""
-    accepted, position = [], 0
-    while position < len(kept) - 1:
-        accepted.append(kept[position])
-        position += 1 + kept[position]
-    return accepted
+def _replay_steps(accepted_at: list[int]) -> list[int]:
+    """The draft tokens that each decoding step accepts, from the count at every position.
+
+    A step skips the positions that it accepts, so no draft starts from those.
+    """
+    steps = []
+    position = 0
+    while position < len(accepted_at) - 1:
+        steps.append(accepted_at[position])
+        position += 1 + accepted_at[position]
+    return steps

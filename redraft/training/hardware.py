@@ -16,4 +16,5 @@ def has_fast_bf16() -> bool:
 
 
 def model_dtype() -> torch.dtype:
+    """The dtype in which the model generates its training data."""
     return torch.bfloat16 if has_fast_bf16() else torch.float32

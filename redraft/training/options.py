@@ -11,10 +11,12 @@ from redraft.errors import OptionError
 from redraft.format.recipe import REVISION_HELP
 
 DEFAULT_MINUTES = 30.0
-# Shares of --minutes by which the data is written and the fitting is over. Scoring takes the rest.
-DATA_DONE, FITTING_DONE = 0.7, 0.96
-_FILE, _DIR = Rule(Path, "a path", metavar="FILE"), Rule(Path, "a path", metavar="DIR")
-_MOST_TOKENS_PER_SECOND = 3200  # an estimate for a GPU: 64 answers at once, at 50 steps a second
+# The shares of --minutes by which the data is written and the fitting ends. Scoring takes the rest.
+DATA_DONE = 0.7
+FITTING_DONE = 0.96
+_FILE = Rule(Path, "a path", metavar="FILE")
+_DIR = Rule(Path, "a path", metavar="DIR")
+_MOST_TOKENS_PER_SECOND = 3200  # An estimate for a GPU: 64 answers at once, at 50 steps a second.
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,28 @@ class TrainingOptions:
 
     @property
     def seconds(self) -> float:
-        return 60 * (self.minutes or (math.inf if self.tokens else DEFAULT_MINUTES))
+        """The time limit. There is none if --tokens is given without --minutes."""
+        if self.minutes is not None:
+            return 60 * self.minutes
+        return math.inf if self.tokens else 60 * DEFAULT_MINUTES
 
     @property
     def most_tokens(self) -> float:
-        """About as much data as the run can write."""
+        """An estimate of the most tokens of data that the run can write."""
         return min(self.tokens or math.inf, self.seconds * DATA_DONE * _MOST_TOKENS_PER_SECOND)
 
     @property
     def command(self) -> str:
-        """The command that makes this drafter, less the folders, which are the user's affair."""
+        """The command that trains this drafter. It is saved, so it omits the user's folders."""
         words = ["redraft", "train", self.model, "--out", "DIR"]
-        words += ["--kind", self.kind] * (self.kind != "redrafter")
+        if self.kind != "redrafter":
+            words += ["--kind", self.kind]
         for name in ("revision", "minutes", "tokens", "epochs"):
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 words += [f"--{name}", str(value)]
-        words += ["--data", self.data.name] if self.data else []
-        return shlex.join(words + ["--apple-format"] * self.apple_format)
+        if self.data:
+            words += ["--data", self.data.name]
+        if self.apple_format:
+            words.append("--apple-format")
+        return shlex.join(words)

@@ -1,4 +1,10 @@
-"""The model writes its own prompts and answers, many at a time."""
+"""The model writes its own prompts and answers, many at a time.
+
+This loop calls the decoder, and not an engine, because a shard needs the hidden states that chose
+each token. An engine does not return those as it decodes, so it would need a build and then a
+second pass over every text. With SmolLM2-135M at a batch of 64, on one CPU core, this loop wrote
+146 tokens a second. An engine wrote 152, which the second pass brought down to 98.
+"""
 
 import random
 from collections import deque
@@ -19,16 +25,17 @@ from redraft.training.openings import draw_opening
 from redraft.training.shards import Prompts, Shard, laid_end_to_end
 
 _ROWS = 64
-_LONG_RUN_ROWS = 192  # they fill a shard with about one answer each, and so need less padding
+_LONG_RUN_ROWS = 192  # Each row then writes about one answer of a shard, so there is less padding.
 _CACHE_BYTES = 4_000_000_000
-MOST_TAPPED_BYTES = 1_500_000_000  # in memory at once. Long prompts take far more than answers
+# The most taps in memory at once. Long prompts take far more room than their answers.
+MOST_TAPPED_BYTES = 1_500_000_000
 _PROMPT_TOKENS = 56
 ANSWER_TOKENS = 144
 _PROMPT_TEMPERATURE = 0.9
 # Sampled answers teach more, being more varied. The greedy ones are what a drafter is scored on.
 _ANSWER_TEMPERATURES = (0.0, 0.7, 0.7, 0.7)
 _TOP_K = 40
-_MARK = "\x00prompt\x00"
+_PLACEHOLDER = "\x00prompt\x00"
 
 
 @dataclass(frozen=True)
@@ -42,44 +49,49 @@ class ChatFrame:
     def of(cls, tokenizer: Tokenizer) -> "ChatFrame":
         if not tokenizer.has_chat_template:
             return cls(
-                tokenizer.encode("Question:\n"),
-                tokenizer.encode("\nAnswer:", add_special_tokens=False),
+                before=tokenizer.encode("Question:\n"),
+                after=tokenizer.encode("\nAnswer:", add_special_tokens=False),
             )
-        parts = tokenizer.render_chat([{"role": "user", "content": _MARK}]).split(_MARK)
+        rendered = tokenizer.render_chat([{"role": "user", "content": _PLACEHOLDER}])
+        parts = rendered.split(_PLACEHOLDER)
         if len(parts) != 2:
             raise CheckpointError(
                 "The model's chat template alters or repeats a user's message, so training cannot "
                 "write prompts in it. Correct the template."
             )
-        return cls(*(tokenizer.encode(part, add_special_tokens=False) for part in parts))
+        return cls(
+            before=tokenizer.encode(parts[0], add_special_tokens=False),
+            after=tokenizer.encode(parts[1], add_special_tokens=False),
+        )
 
 
-def capacity_for(tokenizer: Tokenizer, prompts: Sequence[Sequence[int]] | None) -> int:
-    """The longest conversation, in tokens."""
+def longest_conversation(tokenizer: Tokenizer, prompts: Sequence[Sequence[int]] | None) -> int:
+    """The most tokens that a prompt and its answer can have together."""
     if prompts:
-        return max(map(len, prompts)) + ANSWER_TOKENS
+        return max(len(prompt) for prompt in prompts) + ANSWER_TOKENS
     frame = ChatFrame.of(tokenizer)
     return len(frame.before) + _PROMPT_TOKENS + len(frame.after) + ANSWER_TOKENS
 
 
 @dataclass
-class _Conversation:
-    """One row of the batch. It feeds a token a step: one that is due, or else its own last."""
+class _Sequence:
+    """A prompt and its answer, as they are generated in one row of the batch."""
 
-    due: deque[int]
-    temperature: float = _PROMPT_TEMPERATURE
-    answering: bool = False
-    prompt: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    length: int = 0  # of what has been fed
-    hidden: list[Tensor] = field(default_factory=list)  # that chose each token of the answer
-    states: list[Tensor] = field(default_factory=list)  # of each token fed, while taps are kept
+    prompt: list[int]
+    pending: deque[int]  # Tokens that are known but not yet fed. The model picks when none is left.
+    temperature: float
+    is_answering: bool  # Until then, the model is writing the prompt.
+    cached: int = 0  # how many tokens have been fed
+    answer: list[int] = field(default_factory=list)
+    hidden: list[Tensor] = field(default_factory=list)  # the state that chose each answer token
+    tapped: list[Tensor] = field(default_factory=list)  # `states_of` each fed token, if they fit
 
 
-class Written(NamedTuple):
+class GeneratedShard(NamedTuple):
     shard: Shard
     prompts: Prompts
-    tapped: Shard | None  # if the decoder has taps, and they fit: see redraft.training.taps
+    # The prompts and answers with their taps, if the decoder has taps and they fit in memory.
+    tapped: Shard | None
 
 
 def states_of(decoded: Decoded) -> Tensor:
@@ -88,129 +100,189 @@ def states_of(decoded: Decoded) -> Tensor:
 
 
 class SelfPlay:
+    """A batch of sequences that each advance one token a step. A row that ends starts another."""
+
     def __init__(
         self,
         decoder: Decoder,
         caches: Sequence[CacheSpec | StateSpec],
         tokenizer: Tokenizer,
         end_tokens: Collection[int],
-        prompts: Sequence[Sequence[int]] | None = None,  # to answer, in place of the model's own
+        prompts: Sequence[Sequence[int]] | None = None,
         *,
-        is_long_run: bool = False,  # of whole shards, which no time limit cuts short
+        is_long_run: bool = False,
     ) -> None:
-        self._decoder, self._tokenizer, self._end_tokens = decoder, tokenizer, end_tokens
-        self._frame, self._prompts = ChatFrame.of(tokenizer), prompts
-        like = decoder.embedding.weight
-        self._device = like.device
-        row_bytes = sum(cache.empty(like, 1, decoder.capacity).nbytes for cache in caches)
+        """Without `prompts`, the model writes its own. A long run writes only whole shards."""
+        self._decoder = decoder
+        self._tokenizer = tokenizer
+        self._end_tokens = end_tokens
+        self._frame = ChatFrame.of(tokenizer)
+        self._prompts = prompts
+        weight = decoder.embedding.weight  # The caches take its dtype and its device.
+        self._device = weight.device
+
         # A prompt is fed a token a step. With many rows, a shard would end before a long one had.
-        wanted = _LONG_RUN_ROWS if is_long_run and not prompts else _ROWS
-        self._rows = max(1, min(wanted, _CACHE_BYTES // row_bytes))
-        self._caches = [cache.empty(like, self._rows, decoder.capacity) for cache in caches]
-        self._states = {i: cache for i, cache in enumerate(caches) if isinstance(cache, StateSpec)}
-        self._opening_states: list[Tensor] = []
-        if not prompts:
-            # Every conversation starts alike, so that part of the cache is filled once.
-            for length, token in enumerate(self._frame.before[:-1]):
-                self._opening_states += states_of(self._forward([token], [length]))
-            for cache in self._caches:
-                cache[1:] = cache[:1]
-        # A recurrent layer's state cannot be cut back, so each conversation starts from a copy.
-        self._first_states = {index: self._caches[index][0].clone() for index in self._states}
+        wanted_rows = _LONG_RUN_ROWS if is_long_run and not prompts else _ROWS
+        row_bytes = sum(spec.empty(weight, 1, decoder.capacity).nbytes for spec in caches)
+        self._rows = max(1, min(wanted_rows, _CACHE_BYTES // row_bytes))
+        self._caches = [spec.empty(weight, self._rows, decoder.capacity) for spec in caches]
+        self._recurrent_specs = {
+            layer: spec for layer, spec in enumerate(caches) if isinstance(spec, StateSpec)
+        }
 
-    def write_shard(self, seed: int, tokens: int, go_on: Callable[[int], bool]) -> Written | None:
-        """Generate `tokens` tokens of answers, or fewer if `go_on`, given the count, says no.
+        self._prefix_states = [] if prompts else self._prefill_shared_prefix()
+        # A recurrent layer's state cannot be cut back, so each sequence starts from a copy.
+        self._initial_states = {
+            layer: self._caches[layer][0].clone() for layer in self._recurrent_specs
+        }
 
-        The same seed gives the same shard. There is none if no answer has begun.
+    def _prefill_shared_prefix(self) -> list[Tensor]:
+        """Cache the tokens that start every prompt, in all rows, and return their states.
+
+        The last of them is left out, so that every sequence has a token to feed.
+        """
+        states = []
+        for position, token in enumerate(self._frame.before[:-1]):
+            decoded = self._forward([token], [position])
+            states.append(states_of(decoded)[0])
+        for cache in self._caches:
+            cache[1:] = cache[:1]
+        return states
+
+    def write_shard(
+        self, seed: int, tokens: int, should_continue: Callable[[int], bool]
+    ) -> GeneratedShard | None:
+        """Generate about `tokens` tokens of answers. The same seed gives the same shard.
+
+        `should_continue` is told the count before each step, and may end the shard early. The
+        result is None if no answer had begun by then.
         """
         rng = random.Random(seed)
         generator = torch.Generator(self._device).manual_seed(seed)
-        rows = [self._begin(row, rng) for row in range(self._rows)]
-        finished: list[_Conversation] = []
-        written, room = 0, MOST_TAPPED_BYTES * bool(self._decoder.taps)
-        while written < tokens and go_on(written):
-            fed = [row.due.popleft() for row in rows]
-            decoded = self._forward(fed, [row.length for row in rows])
-            states, hidden = states_of(decoded), decoded.hidden.to("cpu", torch.bfloat16)
-            room -= states.nbytes
-            for row, state in zip(rows, states, strict=True):
-                row.length += 1
-                row.states += [state] if room > 0 else []
-            free = [i for i, row in enumerate(rows) if not row.due]
-            picks = self._pick(decoded.hidden[free], [rows[i].temperature for i in free], generator)
-            answering = sum(rows[i].answering for i in free)
-            for i, token in zip(free, picks, strict=True):
-                if not self._extend(rows[i], token, hidden[i], rng):
-                    finished.append(rows[i])
-                    rows[i] = self._begin(i, rng)
-            written += answering
-        answers = [row for row in finished + rows if row.tokens]
-        return self._gather(answers, has_taps=room > 0) if answers else None
+        batch = [self._begin(row, rng) for row in range(self._rows)]
+        finished: list[_Sequence] = []
+        answer_tokens = 0
+        room_for_taps = MOST_TAPPED_BYTES if self._decoder.taps else 0
+        while answer_tokens < tokens and should_continue(answer_tokens):
+            next_tokens = [sequence.pending.popleft() for sequence in batch]
+            decoded = self._forward(next_tokens, [sequence.cached for sequence in batch])
+            states = states_of(decoded)
+            room_for_taps -= states.nbytes
+            for sequence, state in zip(batch, states, strict=True):
+                sequence.cached += 1
+                if room_for_taps > 0:
+                    sequence.tapped.append(state)
 
-    def _gather(self, rows: Sequence[_Conversation], *, has_taps: bool) -> Written:
-        hidden = (torch.stack(row.hidden) for row in rows)
-        prompts = Prompts(
-            torch.tensor([token for row in rows for token in row.prompt]).int(),
-            torch.tensor([len(row.prompt) for row in rows]).int(),
-        )
-        tapped = None
-        if has_taps:
-            texts = [[*row.prompt[1:], *row.tokens] for row in rows]
-            tapped = laid_end_to_end(texts, (torch.stack(row.states) for row in rows))
-        return Written(laid_end_to_end([row.tokens for row in rows], hidden), prompts, tapped)
+            picking_rows = [row for row, sequence in enumerate(batch) if not sequence.pending]
+            temperatures = [batch[row].temperature for row in picking_rows]
+            picks = self._pick(decoded.hidden[picking_rows], temperatures, generator)
+            hidden = decoded.hidden.to("cpu", torch.bfloat16)
+            for row, token in zip(picking_rows, picks, strict=True):
+                sequence = batch[row]
+                if not sequence.is_answering:
+                    self._extend_prompt(sequence, token, rng)
+                    continue
+                sequence.answer.append(token)
+                sequence.hidden.append(hidden[row].clone())  # A view would keep the whole batch.
+                sequence.pending.append(token)
+                answer_tokens += 1
+                if token in self._end_tokens or len(sequence.answer) >= ANSWER_TOKENS:
+                    finished.append(sequence)
+                    batch[row] = self._begin(row, rng)
 
-    def _begin(self, row: int, rng: random.Random) -> _Conversation:
-        for index, state in self._first_states.items():
-            self._caches[index][row] = state
+        answered = [sequence for sequence in finished + batch if sequence.answer]
+        if not answered:
+            return None
+        return _as_shard(answered, with_taps=room_for_taps > 0)
+
+    def _begin(self, row: int, rng: random.Random) -> _Sequence:
+        """Start a sequence in `row`, from a user's prompt or from a few random opening words."""
+        for layer, state in self._initial_states.items():
+            self._caches[layer][row] = state
         if self._prompts:
-            prompt, temperature = [*rng.choice(self._prompts)], rng.choice(_ANSWER_TEMPERATURES)
-            return _Conversation(deque(prompt), temperature, answering=True, prompt=prompt)
+            prompt = list(rng.choice(self._prompts))
+            return _Sequence(
+                prompt,
+                pending=deque(prompt),
+                temperature=rng.choice(_ANSWER_TEMPERATURES),
+                is_answering=True,
+            )
         opening = self._tokenizer.encode(draw_opening(rng), add_special_tokens=False)
-        prompt = [*self._frame.before, *opening[: _PROMPT_TOKENS - 1]]
-        states = [*self._opening_states]
-        return _Conversation(
-            deque(prompt[len(states) :]), prompt=prompt, length=len(states), states=states
+        prompt = self._frame.before + opening[: _PROMPT_TOKENS - 1]
+        cached = len(self._prefix_states)
+        return _Sequence(
+            prompt,
+            pending=deque(prompt[cached:]),
+            temperature=_PROMPT_TEMPERATURE,
+            is_answering=False,
+            cached=cached,
+            tapped=list(self._prefix_states),
         )
 
-    def _extend(self, row: _Conversation, token: int, hidden: Tensor, rng: random.Random) -> bool:
-        """Add the model's pick to the prompt or the answer. Return whether the row goes on."""
-        ended = token in self._end_tokens
-        if row.answering:
-            row.tokens.append(token)
-            row.hidden.append(hidden.clone())  # or it would keep the whole batch's
-            row.due.append(token)
-            return not ended and len(row.tokens) < ANSWER_TOKENS
-        if ended or row.length >= len(self._frame.before) + _PROMPT_TOKENS:
-            row.due.extend(self._frame.after or [token])
-            row.answering, row.temperature = True, rng.choice(_ANSWER_TEMPERATURES)
-        else:
-            row.due.append(token)
-        row.prompt.extend(row.due)
-        return True
+    def _extend_prompt(self, sequence: _Sequence, token: int, rng: random.Random) -> None:
+        """Add the model's pick to the prompt, or else close the prompt and turn to the answer."""
+        new_tokens = [token]
+        is_full = sequence.cached >= len(self._frame.before) + _PROMPT_TOKENS
+        if token in self._end_tokens or is_full:
+            new_tokens = self._frame.after or [token]
+            sequence.is_answering = True
+            sequence.temperature = rng.choice(_ANSWER_TEMPERATURES)
+        sequence.prompt.extend(new_tokens)
+        sequence.pending.extend(new_tokens)
 
     @torch.no_grad()
-    def _forward(self, tokens: list[int], lengths: list[int]) -> Decoded:
-        device, rows = self._device, len(tokens)
+    def _forward(self, tokens: list[int], cache_lengths: list[int]) -> Decoded:
+        """Feed one token to each of the first rows, as a tree of one node, and cache it."""
+        device = self._device
+        rows = len(tokens)
         inputs = DecoderInputs(
-            torch.tensor(tokens, device=device)[:, None],
-            torch.zeros(rows, 1, dtype=torch.long, device=device),
-            torch.ones(rows, 1, 1, dtype=torch.bool, device=device),
-            torch.tensor(lengths, device=device),
-            torch.arange(max(lengths) + 1, device=device),
+            tokens=torch.tensor(tokens, device=device)[:, None],
+            depths=torch.zeros(rows, 1, dtype=torch.long, device=device),
+            mask=torch.ones(rows, 1, 1, dtype=torch.bool, device=device),
+            cache_lengths=torch.tensor(cache_lengths, device=device),
+            context_slots=torch.arange(max(cache_lengths) + 1, device=device),
         )
         caches = [cache[:rows] for cache in self._caches]
-        decoded, root = self._decoder(inputs, caches), (inputs.depths, inputs.depths[:, 0] + 1)
-        for index, spec in self._states.items():
-            spec.keep(caches[index][None], decoded.caches[index][None], *root)
+        decoded = self._decoder(inputs, caches)
+
+        # A recurrent layer changes its state only when it is told the accepted path: here, node 0.
+        paths = torch.zeros(rows, 1, dtype=torch.long, device=device)
+        path_lengths = torch.ones(rows, dtype=torch.long, device=device)
+        for layer, spec in self._recurrent_specs.items():
+            spec.keep(caches[layer][None], decoded.caches[layer][None], paths, path_lengths)
         return decoded
 
-    def _pick(self, hidden: Tensor, temperatures: list[float], rng: torch.Generator) -> list[int]:
+    def _pick(
+        self, hidden: Tensor, temperatures: list[float], generator: torch.Generator
+    ) -> list[int]:
+        """Sample a token from the top k of each row, by the Gumbel-max trick."""
         logits = self._decoder.logits(hidden)
-        tokens = logits.topk(min(_TOP_K, logits.shape[-1])).indices
+        top_tokens = logits.topk(min(_TOP_K, logits.shape[-1])).indices
         # In bf16 the leading logits often tie, so they are worked out again in fp32.
-        head = (self._decoder.head or self._decoder.embedding).get_parameter("weight")
-        top = (head[tokens].float() @ hidden.float()[:, :, None])[:, :, 0]
-        top = soft_capped(top, self._decoder.soft_cap)
-        gumbel = -torch.empty_like(top).exponential_(generator=rng).log()
-        choice = (top + top.new_tensor(temperatures)[:, None] * gumbel).argmax(-1, keepdim=True)
-        return tokens.gather(1, choice)[:, 0].tolist()
+        lm_head = (self._decoder.head or self._decoder.embedding).get_parameter("weight")
+        top_logits = (lm_head[top_tokens].float() @ hidden.float()[:, :, None])[:, :, 0]
+        top_logits = soft_capped(top_logits, self._decoder.soft_cap)
+
+        gumbel = -torch.empty_like(top_logits).exponential_(generator=generator).log()
+        scores = top_logits + top_logits.new_tensor(temperatures)[:, None] * gumbel
+        choice = scores.argmax(-1, keepdim=True)
+        return top_tokens.gather(1, choice)[:, 0].tolist()
+
+
+def _as_shard(sequences: Sequence[_Sequence], *, with_taps: bool) -> GeneratedShard:
+    """Lay the sequences end to end, in the form in which they are stored."""
+    shard = laid_end_to_end(
+        [sequence.answer for sequence in sequences],
+        [torch.stack(sequence.hidden) for sequence in sequences],
+    )
+    prompt_tokens = [token for sequence in sequences for token in sequence.prompt]
+    prompt_lengths = [len(sequence.prompt) for sequence in sequences]
+    prompts = Prompts(torch.tensor(prompt_tokens).int(), torch.tensor(prompt_lengths).int())
+    tapped = None
+    if with_taps:
+        # Each state is stored with the token that follows it, so the first token is left out.
+        tapped = laid_end_to_end(
+            [sequence.prompt[1:] + sequence.answer for sequence in sequences],
+            [torch.stack(sequence.tapped) for sequence in sequences],
+        )
+    return GeneratedShard(shard, prompts, tapped)

@@ -28,16 +28,17 @@ class Shard(NamedTuple):
 
 
 class Prompts(NamedTuple):
-    """What came before each of a shard's A answers, laid end to end. Older shards lack this."""
+    """The prompts of a shard's A answers, laid end to end. Older shards have none."""
 
     prompt_tokens: Tensor
     prompt_lengths: Tensor  # [A]
 
 
 def laid_end_to_end(texts: Sequence[Sequence[int]], states: Iterable[Tensor]) -> Shard:
+    """A shard of several texts. `states` has a tensor for each text, with a row for each token."""
     return Shard(
         tokens=torch.tensor([token for text in texts for token in text]).int(),
-        hidden=torch.cat([*states]),
+        hidden=torch.cat(list(states)),
         answer=torch.tensor([number for number, text in enumerate(texts) for _ in text]).int(),
     )
 
@@ -47,9 +48,9 @@ def shard_path(folder: Path, index: int) -> Path:
 
 
 def write_shard(path: Path, shard: Shard, fingerprint: str, prompts: Prompts | None = None) -> None:
-    """Write whole or not at all, so that a killed run leaves only good shards."""
+    """Write the file atomically, so that a killed run leaves only whole shards."""
     partial = path.with_suffix(f".{os.getpid()}.partial")
-    tensors = shard._asdict() | (prompts._asdict() if prompts else {})
+    tensors = _named_tensors(shard, prompts)
     metadata = {
         "format_version": str(FORMAT_VERSION),
         "model_fingerprint": fingerprint,
@@ -64,54 +65,69 @@ def write_shard(path: Path, shard: Shard, fingerprint: str, prompts: Prompts | N
 
 
 def read_shard(path: Path, fingerprint: str, largest: float = _LARGEST_STATE) -> Shard:
-    return read_with_prompts(path, fingerprint, largest)[0]
+    shard, _ = read_with_prompts(path, fingerprint, largest)
+    return shard
 
 
 def read_with_prompts(
     path: Path, fingerprint: str, largest: float = _LARGEST_STATE
 ) -> tuple[Shard, Prompts | None]:
+    """Read a shard, and refuse it if it is damaged or comes from another model.
+
+    `fingerprint` identifies the model, and `largest` bounds the values of a hidden state.
+    """
     try:
-        path.open("rb").close()  # safetensors calls any file that it cannot open absent
+        path.open("rb").close()  # safetensors reports any file that it cannot open as absent.
         with safe_open(for_rust(path), "pt", backend="pread") as file:
-            metadata, names = file.metadata() or {}, file.keys()
+            metadata = file.metadata() or {}
             if int(metadata.get("format_version", 0)) > FORMAT_VERSION:
                 raise BuildError(f"{path} comes from a newer redraft. Upgrade redraft.")
-            shard, prompts = Shard(*map(file.get_tensor, Shard._fields)), None
-            if "prompt_tokens" in names:
-                prompts = Prompts(*map(file.get_tensor, Prompts._fields))
+            stored_names = file.keys()
+            shard = Shard(*(file.get_tensor(name) for name in Shard._fields))
+            prompts = None
+            if "prompt_tokens" in stored_names:
+                prompts = Prompts(*(file.get_tensor(name) for name in Prompts._fields))
     except OSError as cause:
         raise BuildError(describe(cause)) from cause
     except (SafetensorError, ValueError) as cause:
-        raise damaged(path) from cause
-    author = metadata.get("model_fingerprint", "")
-    checksum = _checksum([*shard, *(prompts or ())], author)
-    # Older shards have no checksum.
-    if not is_sound(shard, largest) or metadata.get("crc32") not in (None, checksum):
-        raise damaged(path)
-    if author != fingerprint:
+        raise damaged_shard_error(path) from cause
+
+    stored_fingerprint = metadata.get("model_fingerprint", "")
+    checksum = _checksum(_named_tensors(shard, prompts).values(), stored_fingerprint)
+    stored_checksum = metadata.get("crc32", checksum)  # Older shards have none.
+    if not is_sound(shard, largest) or stored_checksum != checksum:
+        raise damaged_shard_error(path)
+    if stored_fingerprint != fingerprint:
         raise BuildError(f"{path} was written by another model. Choose another --data-dir.")
     return shard, prompts
 
 
 def is_sound(shard: Shard, largest: float = _LARGEST_STATE) -> bool:
-    """Whether its values are such as a model writes."""
+    """Whether a shard's shapes agree, and its values are ones that a model could have written."""
     tokens, hidden, answer = shard
-    return bool(
-        tokens.shape == answer.shape == hidden.shape[:-1]
-        and hidden.dim() == 2
-        and hidden.numel()
-        and hidden.abs().max() <= largest  # which NaN fails
-        and tokens.min() >= 0
-        and torch.equal(answer.unique_consecutive(return_inverse=True)[1], answer.long())
-    )
+    shapes_agree = hidden.dim() == 2 and tokens.shape == answer.shape == hidden.shape[:-1]
+    if not shapes_agree or hidden.numel() == 0:
+        return False
+    states_in_range = bool(hidden.abs().max() <= largest)  # A NaN fails this too.
+    _, numbered_from_zero = answer.unique_consecutive(return_inverse=True)
+    answers_in_order = torch.equal(numbered_from_zero, answer.long())
+    return states_in_range and answers_in_order and bool(tokens.min() >= 0)
 
 
-def damaged(path: Path) -> BuildError:
+def damaged_shard_error(path: Path) -> BuildError:
     return BuildError(f"{path} is damaged. Delete it, and it will be made again.")
 
 
-def _checksum(parts: Iterable[Tensor], fingerprint: str) -> str:
+def _named_tensors(shard: Shard, prompts: Prompts | None) -> dict[str, Tensor]:
+    """The tensors of a shard's file, in the order in which the checksum takes them."""
+    tensors = shard._asdict()
+    if prompts is not None:
+        tensors |= prompts._asdict()
+    return tensors
+
+
+def _checksum(tensors: Iterable[Tensor], fingerprint: str) -> str:
     checksum = zlib.crc32(fingerprint.encode())
-    for part in parts:
-        checksum = zlib.crc32(part.contiguous().view(torch.uint8).numpy().data, checksum)
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.contiguous().view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"

@@ -1,4 +1,4 @@
-"""A ReDrafter in training: its inputs are whitened, and its head is the model's, frozen."""
+"""A ReDrafter in training. Its inputs are whitened, and it has the model's LM head, frozen."""
 
 import copy
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
 from redraft.plugins.attention import soft_capped
 from redraft.training.corpus import following
 from redraft.training.shards import Shard
-from redraft.training.students.student import Student, Whitening, commonest
+from redraft.training.students.student import Student, Whitening, draft_vocabulary
 
 
 @dataclass(frozen=True)
@@ -34,64 +34,90 @@ class ReDrafterStudent(Student):
         self,
         design: ReDrafterDesign,
         embedding: Tensor,
-        head: Tensor,
+        lm_head: Tensor,
         token_counts: Tensor,
         sample: Shard,
         *,
-        compact: bool = True,  # or else it is saved in Apple's format
-        soft_cap: float | None = None,  # of the model's logits
+        compact: bool = True,
+        soft_cap: float | None = None,
     ) -> None:
+        """`sample` is some data to fit the whitening to, and `soft_cap` caps the model's logits.
+
+        Without `compact`, the drafter is saved in Apple's format.
+        """
         super().__init__()
+        self.design = design
+        self.depth = design.depth
+        self._embedding = embedding
+        self._compact = compact
         self._soft_cap = soft_cap
-        self.design, self.depth = design, design.depth
-        self._embedding, self._compact = embedding, compact
-        vocab_size, size = embedding.shape
-        vocabulary = commonest(token_counts, design.draft_vocab_size)
-        shape = ReDrafterConfig(vocab_size, size, size, design.blocks, True, len(vocabulary))
-        self.drafter = ReDrafter(shape)
+
+        vocab_size, hidden_size = embedding.shape
+        vocabulary = draft_vocabulary(token_counts, design.draft_vocab_size)
+        config = ReDrafterConfig(
+            vocab_size=vocab_size,
+            hidden_size=hidden_size,
+            exit_dim=hidden_size,
+            blocks=design.blocks,
+            rnn=True,
+            draft_vocab_size=len(vocabulary),
+        )
+        self.drafter = ReDrafter(config)
         self.drafter.vocabulary = vocabulary
-        self.drafter.head.weight = nn.Parameter(head[self.drafter.vocabulary].float(), False)
+        self.drafter.head.weight = nn.Parameter(lm_head[vocabulary].float(), requires_grad=False)
         self.whiten_hidden = Whitening(sample.hidden.float())
         self.whiten_token = Whitening(embedding[sample.tokens].float())
         with torch.no_grad():
             self.drafter.input_proj.get_parameter("bias").copy_(self.whiten_hidden.mean)
 
     def forward(self, data: Shard, starts: Tensor, share: float = 1.0) -> Iterator[Tensor]:
-        """The logits at each depth, fed with the true tokens, for a `share` of the last's rows."""
+        """Yield the logits at each depth of a draft from each start, with teacher forcing.
+
+        Each depth keeps only the first `share` of the rows of the depth before it.
+        """
         device = self.drafter.vocabulary.device
-        positions, _ = following(data, starts - 1, self.depth)
+        fed_positions = following(data, starts - 1, self.depth).positions  # The start is fed first.
         hidden = self.whiten_hidden(data.hidden[starts].to(device).float())
         state = torch.zeros_like(hidden)
         for depth in range(self.depth):
             rows = max(1, round(len(starts) * share**depth))
-            embedded = self._embedding[data.tokens[positions[:rows, depth]]].to(device).float()
-            state, logits = self.drafter(hidden[:rows], state[:rows], self.whiten_token(embedded))
+            tokens = data.tokens[fed_positions[:rows, depth]]
+            embedded = self.whiten_token(self._embedding[tokens].to(device).float())
+            state, logits = self.drafter(hidden[:rows], state[:rows], embedded)
             yield logits
 
-    def labels(self, data: Shard, at: Tensor) -> Tensor:
-        """The model's own distribution over the draft vocabulary, which its hidden states give."""
-        hidden = data.hidden[at].to(self.drafter.vocabulary.device)
-        return soft_capped(self.drafter.head(hidden.float()), self._soft_cap).softmax(-1)
+    def labels(self, data: Shard, positions: Tensor) -> Tensor:
+        """The model's own distribution over the draft vocabulary, from its hidden states."""
+        hidden = data.hidden[positions].to(self.drafter.vocabulary.device)
+        logits = self.drafter.head(hidden.float())
+        return soft_capped(logits, self._soft_cap).softmax(-1)
 
     def loss(self, data: Shard, starts: Tensor) -> Tensor:
-        positions, inside = following(data, starts, self.depth)
+        """The cross-entropy with the model's distribution, summed over the depths.
+
+        A token counts only if it is in its start's answer and in the draft vocabulary.
+        """
+        targets = following(data, starts, self.depth)
         vocabulary = self.drafter.vocabulary
         total = self.whiten_hidden.mean.new_zeros(())
         for depth, logits in enumerate(self(data, starts, self.design.depth_share)):
-            at = positions[: len(logits), depth]
-            labels = self.labels(data, at)
-            known = torch.isin(data.tokens[at].to(logits.device), vocabulary)
-            counted = known & inside[: len(logits), depth].to(logits.device)
-            total = total + (F.cross_entropy(logits, labels, reduction="none") * counted).sum()
+            rows = len(logits)
+            positions = targets.positions[:rows, depth]
+            in_answer = targets.in_answer[:rows, depth].to(logits.device)
+            in_vocabulary = torch.isin(data.tokens[positions].to(logits.device), vocabulary)
+            losses = F.cross_entropy(logits, self.labels(data, positions), reduction="none")
+            loss_mask = in_vocabulary & in_answer
+            total = total + (losses * loss_mask).sum()
         return total / len(starts)
 
     @torch.no_grad()
-    def graduate(self) -> ReDrafter:
-        drafter, size = copy.deepcopy(self.drafter), self.drafter.config.hidden_size
-        weight, bias = (drafter.input_proj.get_parameter(name) for name in ("weight", "bias"))
-        self.whiten_hidden.fold_into(weight[:, :size], bias)
+    def to_drafter(self) -> ReDrafter:
+        """Copy the drafter, and fold each whitening into the layer that reads its output."""
+        drafter = copy.deepcopy(self.drafter)
+        hidden_columns = drafter.input_proj.get_parameter("weight")[:, : drafter.config.hidden_size]
+        self.whiten_hidden.fold_into(hidden_columns, drafter.input_proj.get_parameter("bias"))
         self.whiten_token.fold_into(drafter.rnn_w.weight, drafter.rnn_u.bias)
         return drafter.requires_grad_(False).cpu()
 
     def save(self, folder: Path, provenance: Provenance) -> None:
-        save_drafter(self.graduate(), folder, provenance, compact=self._compact)
+        save_drafter(self.to_drafter(), folder, provenance, compact=self._compact)

@@ -11,47 +11,53 @@ from redraft.training.shards import Shard
 
 
 class Student(nn.Module):
-    """A drafter in the form in which it learns fastest."""
+    """A drafter, reparametrised so that it learns faster."""
 
     learning_rate: float
     depth: int  # how many tokens ahead it is trained
 
     def loss(self, data: Shard, starts: Tensor) -> Tensor:
-        """Of drafting from the positions `starts`, which come in a random order."""
+        """The loss of drafting from the positions `starts`, which come in a random order."""
         raise NotImplementedError
 
-    def graduate(self) -> GraphDrafter:
-        """The same function as the engine's drafter, on the CPU."""
+    def to_drafter(self) -> GraphDrafter:
+        """A copy on the CPU that computes the same function, in the form that an engine runs."""
         raise NotImplementedError
 
     def save(self, folder: Path, provenance: Provenance) -> None:
         raise NotImplementedError
 
 
-def commonest(token_counts: Tensor, size: int) -> Tensor:
-    """A draft vocabulary, in order of id."""
+def draft_vocabulary(token_counts: Tensor, size: int) -> Tensor:
+    """The `size` commonest tokens, in order of id."""
     # Ties go to the lower id, which in most vocabularies is the commoner token.
     return token_counts.argsort(descending=True, stable=True)[:size].sort().values
 
 
 class Whitening(nn.Module):
-    """Decorrelates vectors like `sample`. Hidden states have a few huge directions."""
+    """A fixed map that decorrelates vectors like those of `sample`, and evens out their scale.
+
+    Hidden states have a few huge directions, which would otherwise slow the training down.
+    """
 
     mean: Tensor
     matrix: Tensor
 
     def __init__(self, sample: Tensor, *, centre: bool = True) -> None:
-        """Without `centre` it is linear, so it folds into a layer that has no bias."""
+        """Without `centre` the map is linear, so it can fold into a layer that has no bias."""
         super().__init__()
         mean = sample.mean(0)
-        variances, axes = torch.linalg.eigh(spread := sample.T.cov(correction=0))
-        floor = 0.1 * variances.mean() + 1e-12
+        covariance = sample.T.cov(correction=0)
+        variances, axes = torch.linalg.eigh(covariance)
+        # This is added to each variance, so that the weakest directions are not blown up.
+        damping = 0.1 * variances.mean() + 1e-12
         if not centre:
-            variances, axes = torch.linalg.eigh(spread + mean.outer(mean))
-            # In a tap the huge directions swamp the mean, which would leave the rest too small.
-            floor = torch.maximum(variances.median(), 0.1 * floor)
-        self.register_buffer("mean", mean * centre)
-        self.register_buffer("matrix", axes * (variances.clamp(min=0) + floor).rsqrt() @ axes.T)
+            variances, axes = torch.linalg.eigh(covariance + mean.outer(mean))
+            # A tap's huge directions swamp the mean variance, so that would damp the rest too much.
+            damping = torch.maximum(variances.median(), 0.1 * damping)
+        scales = (variances.clamp(min=0) + damping).rsqrt()
+        self.register_buffer("mean", mean if centre else torch.zeros_like(mean))
+        self.register_buffer("matrix", (axes * scales) @ axes.T)
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) @ self.matrix
