@@ -8,12 +8,12 @@ import typer
 
 import redraft
 from redraft.cli import bench, build, inspect, profile, run, serve, train, verify
-from redraft.cli.streams import guarded_streams, settle
+from redraft.cli.streams import flush_or_discard, guarded_streams
 from redraft.errors import RedraftError
 from redraft.format.paths import describe
 from redraft.progress import Reporter
 
-MISTAKE = 2  # the exit status of a refusal, as of a usage error
+EXIT_ERROR = 2  # A refusal has the same exit status as a usage error.
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,11 +21,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    *(build.build, run.run, serve.serve, train.train),
-    *(verify.verify, inspect.inspect, profile.profile, bench.bench),
-):
-    app.command()(command)
+app.command()(build.build)
+app.command()(run.run)
+app.command()(serve.serve)
+app.command()(train.train)
+app.command()(verify.verify)
+app.command()(inspect.inspect)
+app.command()(profile.profile)
+app.command()(bench.bench)
 
 
 def _show_version(wanted: bool) -> None:
@@ -44,7 +47,8 @@ def _options(
 
 
 def main() -> None:
-    # As an exception, so that a build cleans up after itself.
+    """Run the command line. An expected error is printed as a message, with no traceback."""
+    # These signals are turned into SystemExit, so that a build cleans up after itself.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
@@ -52,7 +56,8 @@ def main() -> None:
         with guarded_streams():
             app(prog_name="redraft")
     except (RedraftError, OSError) as error:
-        Reporter().say(f"Error: {describe(error) if isinstance(error, OSError) else error}")
-        sys.exit(MISTAKE)
+        message = describe(error) if isinstance(error, OSError) else str(error)
+        Reporter().say(f"Error: {message}")
+        sys.exit(EXIT_ERROR)
     finally:
-        settle(sys.stderr)
+        flush_or_discard(sys.stderr)

@@ -1,3 +1,5 @@
+"""`redraft bench`: its flags, and the tables that it prints."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,7 +11,19 @@ from redraft.progress import Reporter
 from redraft.runtime.params import SamplingParams
 
 if TYPE_CHECKING:
-    from redraft.tools.race import Figures, Results
+    from redraft.tools.race import ContenderFigures, RaceResults
+
+_HEADER = (
+    "",
+    "tokens/s",
+    "speed-up",
+    "by prompt",
+    "tokens/step",
+    "first token",
+    "bandwidth",
+    "host",
+    "same text",
+)
 
 
 def bench(
@@ -57,36 +71,43 @@ def bench(
         print_results(results)
 
 
-def print_results(results: "Results") -> None:
+def print_results(results: "RaceResults") -> None:
+    """Print a table of each contender's figures, and one of the speed-ups by category."""
     contenders = results.contenders
-    header = (
-        *("", "tokens/s", "speed-up", "by prompt", "tokens/step", "first token"),
-        *("bandwidth", "host", "same text"),
-    )
-    rows: list[tuple[str, ...]] = [
-        (
-            *(name, f"{f.tokens_per_second:.1f}", f"{f.speedup:.2f}"),
-            "{:.2f} to {:.2f}".format(*f.speedup_range),
-            *(f"{f.tokens_per_step:.2f}", f"{f.time_to_first_token * 1000:.0f} ms"),
-            *(
-                "" if share is None else f"{share:.1%}"
-                for share in (f.bandwidth_share, f.host_share)
-            ),
-            f"{f.same_text} of {results.prompts}",
-        )
-        for name, f in contenders.items()
-    ]
     title = f"{results.prompts} prompts, {results.tokens} tokens"
-    title += f"; the memory reads {results.bandwidth / 1e9:.1f} GB/s" if results.bandwidth else ""
-    print_table(title, [header, *rows])
+    if results.bandwidth:
+        title += f"; the memory reads {results.bandwidth / 1e9:.1f} GB/s"
+    rows = [_row(name, figures, results.prompts) for name, figures in contenders.items()]
+    print_table(title, [_HEADER, *rows])
+
     baseline, *others = contenders
-    rows = [
-        (category, *(_speedup_in(category, contenders[name]) for name in others))
-        for category in contenders[baseline].speedup_by_category
-    ]
-    print_table("Speed-up by category, and by prompt within it", [("", *others), *rows])
+    rows = [("", *others)]
+    for category in contenders[baseline].speedup_by_category:
+        cells = [_speedup_cell(contenders[name], category) for name in others]
+        rows.append((category, *cells))
+    print_table("Speed-up by category, and by prompt within it", rows)
 
 
-def _speedup_in(category: str, figures: "Figures") -> str:
+def _row(name: str, figures: "ContenderFigures", prompt_count: int) -> tuple[str, ...]:
+    """One contender's cells, in the order of _HEADER."""
+    least, most = figures.speedup_range
+    return (
+        name,
+        f"{figures.tokens_per_second:.1f}",
+        f"{figures.speedup:.2f}",
+        f"{least:.2f} to {most:.2f}",
+        f"{figures.tokens_per_step:.2f}",
+        f"{figures.time_to_first_token * 1000:.0f} ms",
+        _percentage(figures.bandwidth_share),
+        _percentage(figures.host_share),
+        f"{figures.same_text} of {prompt_count}",
+    )
+
+
+def _percentage(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def _speedup_cell(figures: "ContenderFigures", category: str) -> str:
     least, most = figures.speedup_range_by_category[category]
     return f"{figures.speedup_by_category[category]:.2f} ({least:.2f} to {most:.2f})"

@@ -32,23 +32,31 @@ MovedModel = Annotated[str | None, Option(help="The engine's checkpoint, if it h
 
 
 def flags_of(record: Any, without: Collection[str] = ()) -> Callable[[Function], Function]:
-    """Give a command a flag for each field of `record`. A collection comes as a list of strings."""
+    """A decorator that gives a command a flag for each field of the dataclass `record`.
+
+    Each field is `Annotated[type, rule, help]`. One that holds a collection becomes a repeatable
+    flag, whose list of strings the command must parse.
+    """
 
     def flag(field: Field[Any]) -> Any:
-        kind, *rules, text = get_args(field.type)
-        name, metavar = f"--{field.name.replace('_', '-')}", rules[0].metavar if rules else None
-        kind = list[str] | None if any(map(get_origin, get_args(kind))) else kind
-        return Annotated[kind, Option(name, metavar=metavar, help=text)]
+        value_type, *rules, help_text = get_args(field.type)
+        name = f"--{field.name.replace('_', '-')}"
+        metavar = rules[0].metavar if rules else None
+        is_collection = any(get_origin(member) for member in get_args(value_type))
+        if is_collection:
+            value_type = list[str] | None
+        return Annotated[value_type, Option(name, metavar=metavar, help=help_text)]
 
     return keywords_of(record, flag, without)
 
 
 def entries(values: list[str] | None) -> list[str]:
-    """Of a flag that may be repeated, and may hold a list with commas."""
+    """Split a repeatable flag's values at commas: ["1,2", "3"] gives ["1", "2", "3"]."""
     return [entry for value in values or () for entry in value.split(",")]
 
 
 def text_file(flag: str, path: Path) -> str:
+    """Read the text file that `flag` names."""
     try:
         return user_path(path).read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as cause:
@@ -60,7 +68,7 @@ def print_json(content: object) -> None:
 
 
 def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the header."""
+    """Print a table whose header is the first of `rows`."""
     table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
     for heading in rows[0]:
         table.add_column(printable(heading), overflow="fold")
@@ -74,11 +82,14 @@ def print_table(title: str, rows: Sequence[Sequence[str]]) -> None:
 
 @contextmanager
 def starting_up() -> Iterator[None]:
-    """Imports make many objects and little garbage, so collecting takes a fifth of their time."""
+    """Pause the garbage collector while the heavy libraries are imported.
+
+    Imports make many objects and little garbage, and collecting takes a fifth of their time.
+    """
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
+        atexit.register(gc.unfreeze)  # Otherwise Triton reports its frozen objects as leaks.

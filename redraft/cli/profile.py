@@ -1,3 +1,5 @@
+"""`redraft profile`: its flags, and the tables that it prints."""
+
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -33,7 +35,9 @@ def profile(
         if not as_json:
             print(printable(command), flush=True)
 
-    reporter, out = Reporter(), out or Path(f"{folder.expanduser().resolve()}.profile")
+    reporter = Reporter()
+    if out is None:
+        out = Path(f"{folder.expanduser().resolve()}.profile")
     profiles = profile_engine(
         folder, out, show_command, reporter, batch_size=batch_size, context=context, nodes=tree_size
     )
@@ -51,20 +55,31 @@ def profile(
 
 
 def _print_estimate(title: str, step: "StepProfile") -> None:
+    """Print the bytes that each stage's kernels move, if the engine has a kernel list."""
     if not step.estimate:
         return
-    rows = {name: (len(s.kernels), s.bytes, s.least_bytes) for name, s in step.estimate.items()}
-    kernels, moved, least = map(sum, zip(*rows.values(), strict=True))
-    rows["in all"] = (kernels, moved, least)
-    print(f"{title}: an estimate of {moved / least:.2f} times the least bytes.")
-    cells = [(name, str(count), *map(human_size, sizes)) for name, (count, *sizes) in rows.items()]
-    print_table("", [("stage", "kernels", "bytes", "least"), *cells])
+    rows = [("stage", "kernels", "bytes", "least")]
+    for name, stage in step.estimate.items():
+        kernels = len(stage.kernels)
+        rows.append((name, str(kernels), human_size(stage.bytes), human_size(stage.least_bytes)))
+
+    stages = step.estimate.values()
+    total_kernels = sum(len(stage.kernels) for stage in stages)
+    total_bytes = sum(stage.bytes for stage in stages)
+    total_least = sum(stage.least_bytes for stage in stages)
+    rows.append(("in all", str(total_kernels), human_size(total_bytes), human_size(total_least)))
+    print(f"{title}: an estimate of {total_bytes / total_least:.2f} times the least bytes.")
+    print_table("", rows)
 
 
 def _print_times(title: str, step: "StepProfile") -> None:
+    """Print each stage's time, if the step was timed."""
     if step.step_ms is None:
         return
-    total = sum(step.stage_ms.values()) or 1
-    rows = [(stage, f"{ms:.3f}", f"{ms / total:.1%}") for stage, ms in step.stage_ms.items()]
+    total_ms = sum(step.stage_ms.values())
+    rows = [("stage", "ms", "share")]
+    for stage, ms in step.stage_ms.items():
+        share = ms / total_ms if total_ms else 0.0
+        rows.append((stage, f"{ms:.3f}", f"{share:.1%}"))
     print(f"{title}: {step.step_ms:.3f} ms with no profiler attached.")
-    print_table("", [("stage", "ms", "share"), *rows])
+    print_table("", rows)

@@ -1,3 +1,5 @@
+"""`redraft run`: answering one prompt, a file of prompts, or a chat."""
+
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -55,60 +57,76 @@ def run(
     if prompts and prompt is not None:
         raise OptionError("--prompts cannot be used with --prompt. Drop one of the two.")
     if (as_json or prompts) and show_drafts:
-        other = "--prompts" if prompts else "--json"
+        other_flag = "--prompts" if prompts else "--json"
         raise OptionError(
-            f"--show-drafts colours text, and {other} prints none. Drop one of the two."
+            f"--show-drafts colours text, and {other_flag} prints none. Drop one of the two."
         )
-    parsed: dict[str, Any] = {
-        "stop_token_ids": _token_ids("--stop-token-ids", options["stop_token_ids"]),
-        "logit_bias": _biases(options["logit_bias"]),
-        "banned_token_ids": _token_ids("--banned-token-ids", options["banned_token_ids"]),
-        "tree_size": 1 if no_speculation else options["tree_size"],
-        "json_schema": json_schema and _schema(json_schema),
-        "grammar": grammar and text_file("--grammar", grammar),
-    }
-    params = SamplingParams(**options | parsed)
+    if no_speculation:
+        options["tree_size"] = 1
+    params = _sampling_params(options, json_schema, grammar)
+
     if prompts:
         from redraft.cli.batch import answer_file
 
         _mention_unused_defaults(Manifest.read(folder), params)
-        return answer_file(folder, user_path(prompts), params, raw=raw)
+        answer_file(folder, user_path(prompts), params, raw=raw)
+        return
+
     if prompt is None and not sys.stdin.isatty():
-        prompt = _piped_prompt(raw)
+        prompt = _read_piped_prompt(raw)
     if prompt is None and as_json:
         raise OptionError("--json needs one prompt. Give --prompt, or pipe it in.")
-    if prompt is not None and not (prompt if raw else prompt.strip()):
-        raise PromptError("The prompt is empty. Give --prompt some text, or pipe some in.")
+    if prompt is not None:
+        content = prompt if raw else prompt.strip()  # Raw text may be only white space.
+        if not content:
+            raise PromptError("The prompt is empty. Give --prompt some text, or pipe some in.")
+
     with starting_up():
-        from redraft.cli.conversation import Conversation
+        from redraft.cli.chat import TerminalChat
 
         engine = redraft.Engine(folder)
     with engine:
-        conversation = Conversation(
-            engine, folder.expanduser(), params, Reporter(), raw=raw, show_drafts=show_drafts
-        )
-        _mention_unused_defaults(Manifest.read(folder.expanduser()), params)
+        folder = folder.expanduser()
+        chat = TerminalChat(engine, folder, params, Reporter(), raw=raw, show_drafts=show_drafts)
+        _mention_unused_defaults(Manifest.read(folder), params)
         if prompt is None:
-            conversation.chat()
+            chat.run_interactively()
         elif as_json:
-            print_json(asdict(engine.generate([conversation.prompt_for(prompt)], params)[0]))
+            (completion,) = engine.generate([chat.prompt_for(prompt)], params)
+            print_json(asdict(completion))
         else:
-            conversation.answer(prompt)
+            chat.answer(prompt)
+
+
+def _sampling_params(
+    flags: dict[str, Any], schema_file: Path | None, grammar_file: Path | None
+) -> SamplingParams:
+    """Make the settings from the flags. Those that hold a list or name a file are parsed first."""
+    parsed: dict[str, Any] = {
+        "stop_token_ids": _parse_token_ids("--stop-token-ids", flags["stop_token_ids"]),
+        "logit_bias": _parse_biases(flags["logit_bias"]),
+        "banned_token_ids": _parse_token_ids("--banned-token-ids", flags["banned_token_ids"]),
+        "json_schema": _read_schema(schema_file) if schema_file else None,
+        "grammar": text_file("--grammar", grammar_file) if grammar_file else None,
+    }
+    return SamplingParams(**(flags | parsed))
 
 
 def _mention_unused_defaults(manifest: Manifest, params: SamplingParams) -> None:
-    flags = [
-        f"--{name.replace('_', '-')} {value}"
-        for name, value in sampling_defaults(manifest).settings.items()
-        if getattr(params, name) == getattr(SamplingParams(), name) != value
-    ]
+    """Name the flags that would apply the checkpoint's own defaults to settings left unset."""
+    defaults = SamplingParams()
+    flags = []
+    for name, checkpoint_value in sampling_defaults(manifest).settings.items():
+        default = getattr(defaults, name)
+        if getattr(params, name) == default and checkpoint_value != default:
+            flags.append(f"--{name.replace('_', '-')} {checkpoint_value}")
     if flags:
         Reporter().say(
             f"The checkpoint's own sampling defaults are not used. For them, add {' '.join(flags)}"
         )
 
 
-def _piped_prompt(raw: bool) -> str:
+def _read_piped_prompt(raw: bool) -> str:
     data = sys.stdin.buffer.read(_LONGEST_PIPED_PROMPT + 1)
     if len(data) > _LONGEST_PIPED_PROMPT:
         raise PromptError(f"The piped prompt is over {_LONGEST_PIPED_PROMPT:,} bytes. Shorten it.")
@@ -124,26 +142,28 @@ def _piped_prompt(raw: bool) -> str:
     return text.removesuffix("\n") if raw else text.strip("\n")
 
 
-def _schema(path: Path) -> dict[str, Any]:
+def _read_schema(path: Path) -> dict[str, Any]:
     return read_object(user_path(path), OptionError, "Give --json-schema a file with a schema.")
 
 
-def _token_ids(flag: str, values: list[str] | None) -> list[int]:
+def _parse_token_ids(flag: str, values: list[str] | None) -> list[int]:
     try:
         return [int(entry) for entry in entries(values)]
     except ValueError:
         raise OptionError(f"{flag} takes token ids, as in 2,17. It was given {values}.") from None
 
 
-def _biases(values: list[str] | None) -> dict[int, float]:
+def _parse_biases(values: list[str] | None) -> dict[int, float]:
+    pairs = []
     try:
-        pairs = [
-            (int(token), float(bias)) for token, bias in (e.split("=") for e in entries(values))
-        ]
+        for entry in entries(values):
+            token, bias = entry.split("=")
+            pairs.append((int(token), float(bias)))
     except ValueError:
         raise OptionError(
             f"--logit-bias takes ID=BIAS, as in 17=-2.5. It was given {values}."
         ) from None
-    if len(dict(pairs)) < len(pairs):
+    biases = dict(pairs)
+    if len(biases) < len(pairs):
         raise OptionError("--logit-bias names a token twice. Give each one bias.")
-    return dict(pairs)
+    return biases

@@ -10,18 +10,19 @@ from typing import Any, TextIO
 from redraft.errors import RedraftError
 from redraft.format.paths import remedy_for
 
-READER_GONE = 1  # the exit status, with no message, after `redraft ... | head`
+EXIT_BROKEN_PIPE = 1  # It comes with no message, as after `redraft ... | head`.
 
 
 @contextmanager
 def guarded_streams() -> Iterator[None]:
-    """Within the block a failure to print is a RedraftError, and at its end all is written."""
+    """Turn a failure to print into a RedraftError, and flush standard output at the end."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # as after `>&-`
+        if getattr(sys, name) is None:  # It was closed, as by `>&-`.
             setattr(sys, name, open(os.devnull, mode))  # noqa: PTH123, SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot encode
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write characters that the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
-    output = _Output(sys.stdout)
+    output = _GuardedStdout(sys.stdout)
     with redirect_stdout(output):
         try:
             yield
@@ -29,15 +30,20 @@ def guarded_streams() -> Iterator[None]:
             output.flush()
 
 
-def settle(stream: TextIO) -> None:
-    """Drop what cannot be written, or Python would try again as it exits, and change the status."""
+def flush_or_discard(stream: TextIO) -> None:
+    """Flush a stream, and if that fails, point it at /dev/null.
+
+    Otherwise Python would try again as it exits, and that failure would change the exit status.
+    """
     try:
         stream.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-class _Output:
+class _GuardedStdout:
+    """Standard output, where a failed write ends the command with a cause and a remedy."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -45,21 +51,21 @@ class _Output:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._explained():
+        with self._reporting_errors():
             return self._stream.write(text)
 
     def flush(self) -> None:
-        with self._explained():
+        with self._reporting_errors():
             self._stream.flush()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as cause:
-            settle(self._stream)
+            flush_or_discard(self._stream)
             if isinstance(cause, BrokenPipeError):
-                sys.exit(READER_GONE)
+                sys.exit(EXIT_BROKEN_PIPE)
             raise RedraftError(
                 f"Cannot write the output: {cause.strerror}. "
                 f"{remedy_for(cause)}, or send it somewhere else."

@@ -1,3 +1,5 @@
+"""`redraft train`: its flags, and the score that it prints."""
+
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,8 +26,11 @@ def train(
         print("There was too little data to hold any out, so the drafter is not scored.")
     else:
         depths = ", ".join(f"{share:.0%}" for share in score.acceptance_by_depth)
-        sizes = ", ".join(f"{rate:.2f} at {n} nodes" for n, rate in score.tokens_per_step.items())
-        print(f"Held-out acceptance by depth: {depths}.\nTokens per step to expect: {sizes}.")
-    words = ["redraft", "build", model, "--drafter", str(out.absolute()), "--out", "engine"]
-    words += ["--revision", options.revision] if options.revision else []
-    print(printable(f"Wrote {out}. Next: {shlex.join(words)}"))
+        rates = ", ".join(
+            f"{rate:.2f} at {nodes} nodes" for nodes, rate in score.tokens_per_step.items()
+        )
+        print(f"Held-out acceptance by depth: {depths}.\nTokens per step to expect: {rates}.")
+    build_command = ["redraft", "build", model, "--drafter", str(out.absolute()), "--out", "engine"]
+    if options.revision:
+        build_command += ["--revision", options.revision]
+    print(printable(f"Wrote {out}. Next: {shlex.join(build_command)}"))

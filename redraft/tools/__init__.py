@@ -1,1 +1,1 @@
-"""Measuring and checking an engine: bench, profile, verify and inspect."""
+"""Measuring and checking an engine: bench, profile and verify."""

@@ -16,12 +16,12 @@ def complete(core: EngineCore, prompt: list[int], params: SamplingParams) -> Com
 
 
 def complete_unaided(core: EngineCore, prompt: list[int], params: SamplingParams) -> Completion:
-    """With the engine's own drafter, and no n-grams beside it."""
+    """Like `complete`, but the engine's drafter gets no help from n-gram drafts."""
     return _run(core, Request(prompt, params, uses_ngrams=False)).completion()
 
 
 def score(core: EngineCore, tokens: list[int]) -> Scores:
-    """The logits after each token, and its state after each layer."""
+    """The logits after each token, and each token's hidden state after each layer."""
     chunks = _run(core, Request(tokens, SamplingParams(), scored=True)).scores()
     logits = torch.cat([chunk.logits for chunk in chunks])
     layer_states = torch.cat([chunk.layer_states for chunk in chunks], dim=1)
@@ -29,6 +29,7 @@ def score(core: EngineCore, tokens: list[int]) -> Scores:
 
 
 def _run(core: EngineCore, request: Request) -> OutputStream:
+    """Step the core until the request ends, and raise its error if it has one."""
     stream = core.add(request)
     try:
         while not stream.done:

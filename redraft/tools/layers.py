@@ -1,6 +1,6 @@
 """Finding the first layer at which an engine departs from transformers.
 
-The engine is the one that was built, since its graph reports each layer's output on request.
+No special build is needed, since an engine's graph reports each layer's output on request.
 """
 
 from contextlib import closing
@@ -13,55 +13,74 @@ from torch import Tensor
 
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
+from redraft.runtime.outputs.results import Scores
 from redraft.tools.driving import score
 from redraft.tools.prompts import load_cases
-from redraft.tools.reference import Reference, find_checkpoint
+from redraft.tools.reference import TransformersReference, find_checkpoint
 from redraft.tools.verify import rounding_limit
 
 
 @dataclass(frozen=True)
-class Part:
+class LayerCheck:
+    """How far the output of one layer, the embeddings or the LM head is from transformers'."""
+
     name: str
-    error: float  # the largest, as a share of its token's largest value
+    error: float  # the largest difference, as a share of its token's largest value
     limit: float
     agrees: bool
 
 
 def compare_layers(
     folder: Path, prompts: Path | None, model: str | None, reporter: Reporter
-) -> list[Part]:
+) -> list[LayerCheck]:
+    """Check each layer in order. transformers' layer is fed the same input as the engine's."""
     with closing(EngineCore.open(folder)) as core:
-        manifest, cases = core.manifest, load_cases(prompts, core.manifest, core.tokenizer)
+        manifest = core.manifest
+        cases = load_cases(prompts, manifest, core.tokenizer)
         checkpoint = find_checkpoint(manifest, model)
         with reporter.task("Running the engine"):
-            scores = [score(core, case.tokens) for case in cases]
+            engine_scores = [score(core, case.tokens) for case in cases]
     with reporter.task("Running transformers"):
-        reference = Reference(checkpoint, manifest, torch.float32, torch.device("cpu"))
+        reference = TransformersReference(checkpoint, manifest, torch.float32, torch.device("cpu"))
         if manifest.recipe.quantize:
             reference.round_weights()
-        pairs = zip(cases, scores, strict=True)
-        wanted = [reference.layer_by_layer(case.tokens, own.layer_states) for case, own in pairs]
-    found = _by_part([(own.layer_states, own.logits) for own in scores])
-    return _compare(found, _by_part(wanted), rounding_limit(manifest, of_layers=True))
+        reference_scores = [
+            reference.layer_by_layer(case.tokens, scores.layer_states)
+            for case, scores in zip(cases, engine_scores, strict=True)
+        ]
+    return _compare(
+        actual=_outputs_by_name(engine_scores),
+        expected=_outputs_by_name(reference_scores),
+        limit=rounding_limit(manifest, of_layers=True),
+    )
 
 
-def _by_part(runs: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
-    """Each part's output over all tokens, [tokens, its width]."""
-    embeddings, *layers = torch.cat([states.float() for states, _ in runs], dim=1)
-    named = {f"layer {index}": layer for index, layer in enumerate(layers)}
-    return {"the embeddings": embeddings, **named, "the head": torch.cat([x for _, x in runs])}
+def _outputs_by_name(scores_by_prompt: list[Scores]) -> dict[str, Tensor]:
+    """The embeddings, each layer's output and the logits, each as [all prompts' tokens, width]."""
+    states = torch.cat([scores.layer_states.float() for scores in scores_by_prompt], dim=1)
+    outputs = {"the embeddings": states[0]}
+    for index, layer_output in enumerate(states[1:]):
+        outputs[f"layer {index}"] = layer_output
+    outputs["the head"] = torch.cat([scores.logits for scores in scores_by_prompt])
+    return outputs
 
 
-def _compare(found: dict[str, Tensor], wanted: dict[str, Tensor], limit: float) -> list[Part]:
+def _compare(
+    actual: dict[str, Tensor], expected: dict[str, Tensor], limit: float
+) -> list[LayerCheck]:
     from polygraphy.comparator import IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
 
     # A few tokens have states a thousand times as large as the others', so each has its own scale.
-    scales = {name: x.abs().amax(1, keepdim=True).clamp(min=1e-30) for name, x in wanted.items()}
-    ours, theirs = (
-        IterationResult({name: (x / scales[name]).numpy() for name, x in outputs.items()})
-        for outputs in (found, wanted)
-    )
+    scales = {name: x.abs().amax(1, keepdim=True).clamp(min=1e-30) for name, x in expected.items()}
+
+    def scaled(outputs: dict[str, Tensor]) -> IterationResult:
+        return IterationResult({name: (x / scales[name]).numpy() for name, x in outputs.items()})
+
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
-        verdicts = SimpleCompareFunc(atol=limit, rtol=0)(ours, theirs)
-    return [Part(n, float(verdicts[n].max_absdiff), limit, bool(verdicts[n])) for n in found]
+        verdicts = SimpleCompareFunc(atol=limit, rtol=0)(scaled(actual), scaled(expected))
+    checks = []
+    for name in actual:
+        verdict = verdicts[name]
+        checks.append(LayerCheck(name, float(verdict.max_absdiff), limit, agrees=bool(verdict)))
+    return checks

@@ -13,38 +13,43 @@ _WARM_UP_TOKENS = 16
 
 
 class Timing(NamedTuple):
+    """One contender's answer to one prompt."""
+
     tokens: list[int]
-    steps: int
+    steps: int  # after the first token
     first_token_seconds: float
     decode_seconds: float  # for the tokens after the first
-    # These two are known only of our own engines.
+    # Only redraft's engines report these two.
     engine_seconds: float = 0.0  # the part of decode_seconds that passed in engine calls
     bytes_read: int = 0  # of the model's weights and cache, by those steps
 
 
+# A way to generate: it answers a prompt, and says how long that took.
 Contender = Callable[[list[int], SamplingParams], Timing]
 
 
 @dataclass(frozen=True)
-class Figures:
+class ContenderFigures:
+    """One contender's figures over all the prompts."""
+
     tokens_per_second: float
-    speedup: float  # over plain decoding
+    speedup: float  # over the baseline
     speedup_range: tuple[float, float]  # the slowest and the fastest prompt's
     speedup_by_category: dict[str, float]
     speedup_range_by_category: dict[str, tuple[float, float]]
     tokens_per_step: float
     time_to_first_token: float  # the median, in seconds
-    same_text: int  # the prompts on which it wrote what plain decoding did
-    host_share: float | None  # of the decoding time, that passed outside engine calls
-    bandwidth_share: float | None
+    same_text: int  # the prompts on which it wrote what the baseline did
+    host_share: float | None  # the share of the decoding time that passed outside engine calls
+    bandwidth_share: float | None  # the share of the memory's bandwidth that decoding used
 
 
 @dataclass(frozen=True)
-class Results:
+class RaceResults:
     prompts: int
-    tokens: int  # that plain decoding wrote
+    tokens: int  # that the baseline wrote
     bandwidth: float  # of the memory, in bytes a second; 0 if it was not measured
-    contenders: dict[str, Figures]
+    contenders: dict[str, ContenderFigures]
 
 
 def race(
@@ -53,60 +58,78 @@ def race(
     params: SamplingParams,
     reporter: Reporter,
     bandwidth: float = 0.0,
-) -> Results:
-    """Run every contender on each prompt in turn. The first is the baseline."""
+) -> RaceResults:
+    """Run every contender on each prompt in turn. The first contender is the baseline."""
     names = list(contenders)
     timings: dict[str, list[Timing]] = {name: [] for name in names}
     with reporter.task("Timing", len(names) * len(cases)) as advance:
         for contender in contenders.values():
             contender(cases[0].tokens, replace(params, max_tokens=_WARM_UP_TOKENS))
         for index, case in enumerate(cases):
-            first = index % len(names)
+            first = index % len(names)  # The contenders take turns to go first.
             for name in names[first:] + names[:first]:
                 timings[name].append(contenders[name](case.tokens, replace(params, seed=index)))
                 advance(1)
     baseline = timings[names[0]]
-    return Results(
-        len(cases),
-        sum(len(timing.tokens) for timing in baseline),
-        bandwidth,
-        {name: _figures(timings[name], baseline, cases, bandwidth) for name in names},
+    return RaceResults(
+        prompts=len(cases),
+        tokens=sum(len(timing.tokens) for timing in baseline),
+        bandwidth=bandwidth,
+        contenders={name: _summarize(timings[name], baseline, cases, bandwidth) for name in names},
     )
 
 
-def _figures(
-    own: list[Timing], baseline: list[Timing], cases: Sequence[Case], bandwidth: float
-) -> Figures:
-    def speedup(chosen: Sequence[int]) -> float:
-        return ratio_of(_speed([own[i] for i in chosen]), _speed([baseline[i] for i in chosen]))
+def _summarize(
+    timings: list[Timing], baseline: list[Timing], cases: Sequence[Case], bandwidth: float
+) -> ContenderFigures:
+    """Add up one contender's timings. `timings` and `baseline` have an entry for each case."""
 
-    def spread(chosen: Sequence[int]) -> tuple[float, float]:
-        each = [ratio for i in chosen if (ratio := speedup([i]))] or [0.0]
-        return min(each), max(each)
+    def speedup(indexes: Sequence[int]) -> float:
+        speed = _tokens_per_second([timings[index] for index in indexes])
+        baseline_speed = _tokens_per_second([baseline[index] for index in indexes])
+        return ratio_of(speed, baseline_speed)
 
-    every = range(len(cases))
-    categories: dict[str, list[int]] = {}
+    def speedup_range(indexes: Sequence[int]) -> tuple[float, float]:
+        by_prompt = [speedup([index]) for index in indexes]
+        measured = [ratio for ratio in by_prompt if ratio]
+        return min(measured, default=0.0), max(measured, default=0.0)
+
+    all_indexes = range(len(cases))
+    by_category: dict[str, list[int]] = {}
     for index, case in enumerate(cases):
-        categories.setdefault(case.category, []).append(index)
-    seconds, inside = sum(t.decode_seconds for t in own), sum(t.engine_seconds for t in own)
-    return Figures(
-        tokens_per_second=_speed(own),
-        speedup=speedup(every),
-        speedup_range=spread(every),
-        speedup_by_category={name: speedup(chosen) for name, chosen in categories.items()},
-        speedup_range_by_category={name: spread(chosen) for name, chosen in categories.items()},
-        tokens_per_step=ratio_of(sum(len(t.tokens) - 1 for t in own), sum(t.steps for t in own)),
-        time_to_first_token=statistics.median(timing.first_token_seconds for timing in own),
-        same_text=sum(a.tokens == b.tokens for a, b in zip(own, baseline, strict=True)),
-        host_share=1 - inside / seconds if inside else None,
-        bandwidth_share=ratio_of(sum(t.bytes_read for t in own), seconds * bandwidth) or None,
+        by_category.setdefault(case.category, []).append(index)
+
+    steps = sum(timing.steps for timing in timings)
+    decode_seconds = sum(timing.decode_seconds for timing in timings)
+    engine_seconds = sum(timing.engine_seconds for timing in timings)
+    bytes_read = sum(timing.bytes_read for timing in timings)
+    pairs = zip(timings, baseline, strict=True)
+    same_text = sum(1 for timing, base in pairs if timing.tokens == base.tokens)
+    return ContenderFigures(
+        tokens_per_second=_tokens_per_second(timings),
+        speedup=speedup(all_indexes),
+        speedup_range=speedup_range(all_indexes),
+        speedup_by_category={name: speedup(indexes) for name, indexes in by_category.items()},
+        speedup_range_by_category={
+            name: speedup_range(indexes) for name, indexes in by_category.items()
+        },
+        tokens_per_step=ratio_of(_decoded_tokens(timings), steps),
+        time_to_first_token=statistics.median(timing.first_token_seconds for timing in timings),
+        same_text=same_text,
+        host_share=1 - engine_seconds / decode_seconds if engine_seconds else None,
+        bandwidth_share=ratio_of(bytes_read, decode_seconds * bandwidth) or None,
     )
 
 
-def _speed(timings: Sequence[Timing]) -> float:
-    return ratio_of(sum(len(t.tokens) - 1 for t in timings), sum(t.decode_seconds for t in timings))
+def _decoded_tokens(timings: Sequence[Timing]) -> int:
+    """All the tokens but each answer's first, which comes from the prefill."""
+    return sum(len(timing.tokens) - 1 for timing in timings)
 
 
-def ratio_of(amount: float, per: float) -> float:
-    """0 where nothing was measured, as for an answer of one token."""
-    return amount / per if per else 0.0
+def _tokens_per_second(timings: Sequence[Timing]) -> float:
+    return ratio_of(_decoded_tokens(timings), sum(timing.decode_seconds for timing in timings))
+
+
+def ratio_of(numerator: float, denominator: float) -> float:
+    """The quotient, or 0 where nothing was measured, as for an answer of one token."""
+    return numerator / denominator if denominator else 0.0

@@ -3,8 +3,9 @@
 import re
 import time
 from collections import defaultdict
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,22 +30,28 @@ from redraft.models.quantization import HEAD_FORM, QuantizedLinear
 from redraft.models.spec import QuantScheme, from_json
 from redraft.plugins.quantized import dequantize, quantize
 from redraft.quiet import quiet_libraries
+from redraft.runtime.outputs.results import Scores
 from redraft.step.config import StepConfig
 from redraft.step.step import Step
 
-_STACKED = dict(
-    zip(MATRICES, ("gate_up_proj", "down_proj"), strict=True)
-)  # as transformers has them
-
-_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)\.(gate|up|down)_proj\.(weight|bias)")
+# transformers stacks all of a layer's experts in two tensors. These are its names for ours.
+_EXPERT_STACKS = dict(zip(MATRICES, ("gate_up_proj", "down_proj"), strict=True))
+_EXPERT_TENSOR = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<index>[0-9]+)"
+    r"\.(?P<matrix>gate|up|down)_proj\.(?P<kind>weight|bias)"
+)
 
 
 def find_checkpoint(manifest: Manifest, model: str | None) -> Checkpoint:
+    """Open the checkpoint that an engine was built from. `model` says where, if it has moved."""
     recipe = manifest.recipe
     try:
-        named = (model, None) if model else (recipe.model, recipe.revision)
-        is_adapter = model and (find(model).folder / ADAPTER_CONFIG).exists()
-        checkpoint = open_model(*named, None if is_adapter else recipe.lora)
+        if not model:
+            checkpoint = open_model(recipe.model, recipe.revision, lora=recipe.lora)
+        elif (find(model).folder / ADAPTER_CONFIG).exists():  # An adapter names its base model.
+            checkpoint = open_model(model)
+        else:
+            checkpoint = open_model(model, lora=recipe.lora)
     except CheckpointError as cause:
         raise CheckpointError(f"{cause} If the checkpoint has moved, give --model.") from cause
     if checkpoint.fingerprint != manifest.model_fingerprint:
@@ -55,40 +62,38 @@ def find_checkpoint(manifest: Manifest, model: str | None) -> Checkpoint:
     return checkpoint
 
 
-class Reference:
+class StreamEvent(NamedTuple):
+    """Some tokens that transformers passed to its streamer."""
+
+    time: float  # by time.perf_counter
+    token_count: int
+
+
+class TimedGeneration(NamedTuple):
+    tokens: list[int]  # the new ones
+    started_at: float
+    steps: list[StreamEvent]  # The first of these is the prefill.
+
+
+class TransformersReference:
+    """A checkpoint loaded by transformers, and set up to compute what the engine should."""
+
     def __init__(
         self, checkpoint: Checkpoint, manifest: Manifest, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._manifest, self._device = manifest, device
+        self._manifest = manifest
+        self._device = device
         self._config = checkpoint.config
-        loader = AutoModelForImageTextToText if self._config.is_multimodal else AutoModelForCausalLM
-        # Its default attention leaves a soft cap out.
-        is_capped = any(attention.soft_cap for attention in self._config.decoder.attentions)
-        options = {"dtype": dtype, "attn_implementation": "eager" if is_capped else None}
-        had_bars = transformers_logging.is_progress_bar_enabled()
-        transformers_logging.disable_progress_bar()
         try:
-            with quiet_libraries(), clean_view(checkpoint.source.folder) as folder:
-                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-                rope = getattr(config.get_text_config(), "rope_parameters", None)
-                _fix_longrope(rope or {}, manifest.max_seq_len)
-                if self._config.quantization:  # which transformers needs other libraries to run
-                    self.model: Any = _expanded(config, checkpoint, options).to(device)
-                else:
-                    self.model = loader.from_pretrained(
-                        folder, config=config, trust_remote_code=False, **options
-                    ).to(device)
-        except Exception as cause:  # of many kinds, and none of them the engine's fault
+            self.model: Any = _load_model(checkpoint, dtype, manifest.max_seq_len).to(device)
+        except Exception as cause:  # It raises many kinds, and none is the engine's fault.
             raise CheckpointError(
                 f"transformers cannot load {checkpoint.source.name} to compare with: {cause} "
                 "Check that there is memory for it."
             ) from cause
-        finally:
-            if had_bars:
-                transformers_logging.enable_progress_bar()
         for name, weight in checkpoint.adapted_weights():
-            self._put(name, weight.to(device, dtype))
-        # The checkpoint's own may ask for sampling or penalties.
+            self._replace_weight(name, weight.to(device, dtype))
+        # The checkpoint's generation config may ask for sampling or penalties.
         self.model.generation_config = GenerationConfig(
             eos_token_id=manifest.end_tokens or None, pad_token_id=0
         )
@@ -97,148 +102,212 @@ class Reference:
     def logits(self, prompt: list[int], answer: list[int]) -> Tensor:
         """The logits that precede each token of the answer, [tokens, V]."""
         tokens = torch.tensor([prompt + answer[:-1]], device=self._device)
-        return (
-            self.model(tokens, logits_to_keep=len(answer), use_cache=False).logits[0].float().cpu()
-        )
+        output = self.model(tokens, logits_to_keep=len(answer), use_cache=False)
+        return output.logits[0].float().cpu()
 
     @torch.no_grad()
-    def layer_by_layer(self, tokens: list[int], states: Tensor) -> tuple[Tensor, Tensor]:
-        """The embeddings and each layer's output, [layers + 1, tokens, H], and the logits.
+    def layer_by_layer(self, tokens: list[int], engine_states: Tensor) -> Scores:
+        """The logits, and the embeddings with each layer's output, [layers + 1, tokens, H].
 
-        Each layer, and the head, is fed what `states` has before it, so no error is passed on.
+        `engine_states` has that shape too. Each layer, and the final norm, is fed the engine's
+        state in place of the output of the layer before, so that no error is passed on.
         """
-        found, norm = [], self._module(self._config.family.names["norm"][0])
+        states: list[Tensor] = []
 
         def swap_input(module: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            found.append(arguments[0][0])
-            return (states[len(found) - 1][None].to(arguments[0]), *arguments[1:])
+            hidden, *other_arguments = arguments
+            engine_hidden = engine_states[len(states)][None].to(hidden)
+            states.append(hidden[0])
+            return (engine_hidden, *other_arguments)
 
+        final_norm = self._module(self._config.family.names["norm"][0])
         with ExitStack() as hooks:
-            for module in (*self._layers, norm):
+            for module in (*self._layers, final_norm):
                 hooks.enter_context(module.register_forward_pre_hook(swap_input))
-            logits = self.model(torch.tensor([tokens], device=self._device), use_cache=False).logits
-        return torch.stack(found), logits[0]
+            output = self.model(torch.tensor([tokens], device=self._device), use_cache=False)
+        return Scores(logits=output.logits[0], layer_states=torch.stack(states))
 
-    def generate(
-        self, prompt: list[int], max_tokens: int, **sampling: Any
-    ) -> tuple[list[int], list[tuple[float, int]]]:
-        """The new tokens, and a time and a token count for the call and then for each step."""
-        clock, tokens = _Clock(), torch.tensor([prompt], device=self._device)
+    def generate(self, prompt: list[int], max_tokens: int, **options: Any) -> TimedGeneration:
+        """Call transformers' `generate` with `options`, and note when each step ends."""
+        streamer = _TimingStreamer()
+        tokens = torch.tensor([prompt], device=self._device)
         with quiet_libraries():
             output = self.model.generate(
                 tokens,
                 attention_mask=torch.ones_like(tokens),
                 max_new_tokens=min(max_tokens, self._manifest.max_seq_len - len(prompt)),
-                streamer=clock,
-                **sampling,
+                streamer=streamer,
+                **options,
             )
-        return output[0, len(prompt) :].tolist(), clock.marks
+        prompt_event, *steps = streamer.events
+        return TimedGeneration(output[0, len(prompt) :].tolist(), prompt_event.time, steps)
 
     @torch.no_grad()
     def round_weights(self) -> None:
-        """Give each matrix the weights that a quantized engine holds."""
+        """Round each matrix that the build quantized to the values that the engine holds."""
         step: StepConfig = from_json(self._manifest.step)
-        family, dtype = self._config.family, getattr(torch, step.dtype)
-
-        def round_to(form: QuantScheme, module: Any, name: str = "weight") -> None:
-            weight = getattr(module, name)
-            is_turned = isinstance(module, Conv1D) or (
-                weight.dim() == 3 and family.interleaved_experts
-            )
-            ours = weight.mT if is_turned else weight
-            codes, scales = quantize(ours.flatten(0, -2), form.precision, dtype, form.block)
-            rounded = dequantize(codes, scales.float(), form.precision).view(ours.shape)
-            setattr(module, name, nn.Parameter(rounded.mT.contiguous() if is_turned else rounded))
-
+        dtype = getattr(torch, step.dtype)
         if step.quantize and step.quantize_head:
-            round_to(HEAD_FORM, self.model.lm_head)
+            self._round_matrix(self.model.lm_head, "weight", HEAD_FORM, dtype)
         for index, layer in enumerate(Step(step).decoder.layers):
             for name, linear in layer.named_modules():
+                # A matrix that the checkpoint stores quantized is already rounded.
                 if not isinstance(linear, QuantizedLinear) or linear.form.published:
                     continue
-                if name in MATRICES:
-                    round_to(linear.form, self._layers[index].mlp.experts, _STACKED[name])
+                if name in _EXPERT_STACKS:
+                    experts = self._layers[index].mlp.experts
+                    self._round_matrix(experts, _EXPERT_STACKS[name], linear.form, dtype)
                     continue
-                for part in family.names[f"layers.{{}}.{name}"]:
-                    round_to(linear.form, self._module(part.format(index)))
+                # One of the engine's matrices may join several of the checkpoint's.
+                for name_pattern in self._config.family.names[f"layers.{{}}.{name}"]:
+                    module = self._module(name_pattern.format(index))
+                    self._round_matrix(module, "weight", linear.form, dtype)
+
+    def _round_matrix(
+        self, module: nn.Module, name: str, scheme: QuantScheme, dtype: torch.dtype
+    ) -> None:
+        """Quantize and dequantize the parameter `name`, which is a matrix or a stack of them."""
+        weight = getattr(module, name)
+        is_interleaved_stack = weight.dim() == 3 and self._config.family.interleaved_experts
+        is_transposed = isinstance(module, Conv1D) or is_interleaved_stack
+        if is_transposed:
+            weight = weight.mT  # The engine quantizes a matrix as [out, in].
+        codes, scales = quantize(weight.flatten(0, -2), scheme.precision, dtype, scheme.block)
+        rounded = dequantize(codes, scales.float(), scheme.precision).view(weight.shape)
+        if is_transposed:
+            rounded = rounded.mT.contiguous()
+        setattr(module, name, nn.Parameter(rounded))
 
     @property
     def _layers(self) -> Any:
-        output = self._config.family.names["layers.{}.attention.output"][0]
-        return self._module(output.partition(".{}")[0])
+        """transformers' list of decoder layers."""
+        name_in_layer = self._config.family.names["layers.{}.attention.output"][0]
+        list_name, _, _ = name_in_layer.partition(".{}")
+        return self._module(list_name)
 
-    def _put(self, name: str, weight: Tensor) -> None:
-        """Over the checkpoint's. transformers stacks a layer's experts in two tensors."""
-        if not (expert := _EXPERT.fullmatch(name)):
-            module, _, kind = name.rpartition(".")
-            return setattr(self._module(module), kind, nn.Parameter(weight))
-        stack, index, part, kind = self._module(expert[1]), int(expert[2]), expert[3], expert[4]
-        stacked = ("down_proj" if part == "down" else "gate_up_proj") + "_bias" * (kind == "bias")
-        own, is_interleaved = (
-            getattr(stack, stacked).data[index],
-            self._config.family.interleaved_experts,
-        )
-        own = own.t() if is_interleaved else own
-        if part != "down":
-            own = own[int(part == "up") :: 2] if is_interleaved else own.chunk(2)[part == "up"]
-        own.copy_(weight)
+    def _replace_weight(self, name: str, weight: Tensor) -> None:
+        """Put `weight` in the place of the checkpoint's tensor `name`."""
+        expert_match = _EXPERT_TENSOR.fullmatch(name)
+        if expert_match:
+            self._expert_view(expert_match).copy_(weight)
+        else:
+            module_name, _, parameter_name = name.rpartition(".")
+            setattr(self._module(module_name), parameter_name, nn.Parameter(weight))
+
+    def _expert_view(self, name: re.Match[str]) -> Tensor:
+        """The part of transformers' stack of experts that holds one tensor of one expert."""
+        stack_name = "down_proj" if name["matrix"] == "down" else "gate_up_proj"
+        if name["kind"] == "bias":
+            stack_name += "_bias"
+        stack = getattr(self._module(name["experts"]), stack_name)
+        expert = stack.data[int(name["index"])]
+        is_interleaved = self._config.family.interleaved_experts
+        if is_interleaved:
+            expert = expert.t()
+        if name["matrix"] == "down":
+            return expert
+        if is_interleaved:
+            gate = expert[0::2]
+            up = expert[1::2]
+        else:
+            gate, up = expert.chunk(2)
+        return gate if name["matrix"] == "gate" else up
 
     def _module(self, name: str) -> Any:
-        """By its name in a text-only model."""
+        """The submodule that a text-only model would call `name`."""
         if self._config.is_multimodal and name.startswith("model."):
             name = name.replace("model.", "model.language_model.", 1)
         return self.model.get_submodule(name)
 
 
-def _expanded(config: Any, checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
-    """The model, with the floats that a quantized checkpoint's codes stand for."""
-    for each in (config, config.get_text_config()):
+def _load_model(checkpoint: Checkpoint, dtype: torch.dtype, max_seq_len: int) -> Any:
+    """Load the checkpoint with transformers, quietly, and without running any code from it."""
+    # transformers' default attention leaves a soft cap out.
+    is_capped = any(attention.soft_cap for attention in checkpoint.config.decoder.attentions)
+    options = {"dtype": dtype, "attn_implementation": "eager" if is_capped else None}
+    with _no_progress_bars(), quiet_libraries(), clean_view(checkpoint.source.folder) as folder:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        rope = getattr(config.get_text_config(), "rope_parameters", None)
+        _fix_longrope(rope or {}, max_seq_len)
+        if checkpoint.config.quantization:
+            return _load_dequantized(checkpoint, config, options)
+        is_multimodal = checkpoint.config.is_multimodal
+        loader = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+        return loader.from_pretrained(folder, config=config, trust_remote_code=False, **options)
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    were_enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if were_enabled:
+            transformers_logging.enable_progress_bar()
+
+
+def _load_dequantized(checkpoint: Checkpoint, config: Any, options: dict[str, Any]) -> Any:
+    """Load a quantized checkpoint as floats. transformers needs other libraries for its codes."""
+    for section in (config, config.get_text_config()):
         for key in ("quantization_config", "compression_config"):
-            vars(each).pop(key, None)
+            vars(section).pop(key, None)
+    weights = _unquantized_weights(checkpoint) | _dequantized_weights(checkpoint)
+    model_classes: Any = MODEL_FOR_CAUSAL_LM_MAPPING
+    if checkpoint.config.is_multimodal:
+        model_classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    model_class = model_classes[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=weights, **options)
+
+
+def _unquantized_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The tensors that a quantized checkpoint stores as floats, by their keys in its files."""
     stored = checkpoint.files.stored
-    plain = {
-        stored[name]
-        for name in checkpoint.shapes.keys() - checkpoint.quantized.keys()
-        if name in stored
-    }
-    places = {(tensor.path, tensor.key) for tensor in plain}
-    weights = {key: checkpoint.files.read_whole(path, key) for path, key in places}
-    stacks: dict[str, list[Tensor]] = defaultdict(list)
+    names = checkpoint.shapes.keys() - checkpoint.quantized.keys()
+    # Several names may be slices of one stored tensor, which is read only once.
+    locations = {(stored[name].path, stored[name].key) for name in names if name in stored}
+    return {key: checkpoint.files.read_whole(path, key) for path, key in locations}
+
+
+def _dequantized_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The quantized matrices as floats, named and laid out as transformers has them."""
+    weights = {}
+    expert_matrices: dict[str, list[Tensor]] = defaultdict(list)
     for name, matrix in checkpoint.quantized.items():
-        where, weight = stored[next(iter(matrix.names.values()))], matrix.codes().expanded()
-        if where.cut:
-            stacks[where.key.removesuffix("_blocks")].append(weight)
+        stored = checkpoint.files.stored[next(iter(matrix.names.values()))]
+        weight = matrix.codes().expanded()
+        if stored.cut:  # It is one expert's slice of a stack.
+            expert_matrices[stored.key.removesuffix("_blocks")].append(weight)
         else:
-            is_turned = checkpoint.is_transposed(name)
-            weights[f"{where.key.rpartition('.')[0]}.weight"] = weight.t() if is_turned else weight
-    for key, parts in stacks.items():
-        halves = torch.stack(parts).unflatten(0, (-1, 1 + key.endswith("gate_up_proj")))
-        is_interleaved = checkpoint.config.family.interleaved_experts
-        weights[key] = (
-            halves.permute(0, 3, 2, 1).flatten(2) if is_interleaved else halves.flatten(1, 2)
-        )
-    is_multimodal = checkpoint.config.is_multimodal
-    models: Any = (
-        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if is_multimodal else MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    return models[type(config)].from_pretrained(None, config=config, state_dict=weights, **options)
+            module_name, _, _ = stored.key.rpartition(".")
+            is_transposed = checkpoint.is_transposed(name)
+            weights[f"{module_name}.weight"] = weight.t() if is_transposed else weight
+
+    for key, matrices in expert_matrices.items():
+        per_expert = 2 if key.endswith("gate_up_proj") else 1
+        stack = torch.stack(matrices).unflatten(0, (-1, per_expert))  # [experts, 1 or 2, out, in]
+        if checkpoint.config.family.interleaved_experts:
+            weights[key] = stack.permute(0, 3, 2, 1).flatten(2)
+        else:
+            weights[key] = stack.flatten(1, 2)
+    return weights
 
 
-class _Clock:
-    """A streamer, which transformers calls with the prompt and then with each token."""
+class _TimingStreamer:
+    """A streamer, which transformers calls with the prompt and then with each step's tokens."""
 
     def __init__(self) -> None:
-        self.marks: list[tuple[float, int]] = []
+        self.events: list[StreamEvent] = []
 
     def put(self, tokens: Tensor) -> None:
-        self.marks.append((time.perf_counter(), tokens.numel()))
+        self.events.append(StreamEvent(time.perf_counter(), tokens.numel()))
 
     def end(self) -> None:
         pass
 
 
 def _fix_longrope(rope: dict[str, Any], max_seq_len: int) -> None:
-    """transformers changes factors in mid-text, where an engine keeps one set throughout."""
+    """Make transformers use one set of LongRoPE factors throughout a text, as an engine does."""
     is_longrope = rope.get("rope_type") == "longrope"
     if is_longrope and max_seq_len > rope["original_max_position_embeddings"]:
         rope["short_factor"] = rope["long_factor"]

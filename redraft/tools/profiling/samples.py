@@ -1,8 +1,7 @@
 """Realistic inputs for one prompt step and one decode step, made without running the engine."""
 
 import math
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -16,25 +15,26 @@ from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.shapes import Bindings
 
 
-class Sample(NamedTuple):
-    name: str
-    profile: str
+class SampleStep(NamedTuple):
+    name: str  # "prompt" or "decode"
+    profile: str  # the optimization profile that it runs in
     tensors: Bindings
-    axes: dict[str, int]
+    axes: dict[str, int]  # the size of each dynamic axis
 
 
-class Load(NamedTuple):
-    """Of the decode step."""
+class DecodeLoad(NamedTuple):
+    """The size of the decode step that is profiled."""
 
     batch_size: int
-    context: int
+    context: int  # the tokens that each request has in its cache
     nodes: int
 
 
-class _Binder:
-    """An executor that launches nothing."""
+class _RecordingExecutor:
+    """An executor that launches nothing, and only keeps what it was last asked to launch."""
 
-    graphs = machine = None
+    graphs = None
+    machine = None
     profile: str
     tensors: Bindings
 
@@ -42,80 +42,121 @@ class _Binder:
         self.device = device
 
     def launch(self, profile: str, tensors: Bindings) -> None:
-        self.profile, self.tensors = profile, tensors
+        self.profile = profile
+        self.tensors = tensors
 
     def close(self) -> None:
         pass
 
 
-def samples(
-    manifest: Manifest, device: Device, text: list[int], load: Load, *, will_run: bool
-) -> Iterator[Sample]:
-    """One request's last chunk, and then a tree for each request. `text` is repeated to fill the
-    context. The two share buffers, so use each before taking the next."""
-    batch_size, context, nodes = load
-    binder = _Binder(device)
-    runner = Runner(manifest, binder)
-    rows = [*range(batch_size)]
-    drafted = rows if "draft_rows" in manifest.signature.tensors else []
-    count = blocks_per_request(manifest, context)
-    blocks = [range(1 + row * count, 1 + (row + 1) * count) for row in rows]
+def sample_steps(
+    manifest: Manifest, device: Device, text: list[int], load: DecodeLoad, *, will_run: bool
+) -> Iterator[SampleStep]:
+    """Yield the inputs of one request's last prefill chunk, and then those of a decode step.
 
-    def sample(name: str) -> Sample:
-        _fill_caches(manifest, binder.tensors, every_layer=will_run)
-        axes = runner.padding.axes(binder.tensors.shape)
-        return Sample(name, binder.profile, binder.tensors, axes)
+    The runtime's own runner prepares them, from the tokens of `text`. The two steps share buffers,
+    so use the first before taking the second. Without `will_run`, they are only fit to be saved.
+    """
+    executor = _RecordingExecutor(device)
+    runner = Runner(manifest, executor)
 
-    start = max(context - manifest.prompt_chunk, 0)
-    chunk = [*islice(cycle(text), start, context)]
-    fed = ([Place(0, blocks[0], start)], [0], [len(chunk)], [chunk])
-    runner.submit(Batch("prefill", *fed, draft_rows=drafted[:1]))
-    device.synchronize()  # before the next call's upload
-    yield sample("prompt")
+    def recorded_step(name: str) -> SampleStep:
+        _fill_caches(manifest, executor.tensors, every_layer=will_run)
+        axes = runner.padding.axes(executor.tensors.shape)
+        return SampleStep(name, executor.profile, executor.tensors, axes)
 
-    depths, mask = _tree(manifest.max_nodes, manifest.draft_len)
-    scores = [-0.5 * node for node in range(manifest.max_nodes)]
-    match = Chain(
-        [*islice(cycle(text[::-1]), manifest.draft_len)],
-        [-0.7 * (depth + 1) for depth in range(manifest.draft_len)],
-    )
-    batch = Batch(
-        "decode",
-        places=[Place(row, blocks[row], context) for row in rows],
-        seq_slots=rows,
-        sizes=[nodes] * batch_size,
-        draft_rows=drafted,
-        chains={row: [match] for row in rows} if nodes > 1 else {},
-        node_scores=[scores] * batch_size,
-    )
-    runner.submit(batch)
-    tensors, words = binder.tensors, [*dict.fromkeys([*text, *range(manifest.vocab_size)])]
-    tensors["flat_tokens"].copy_(torch.tensor([*islice(cycle(words), manifest.max_nodes)]))
-    tensors["position_offsets"].copy_(torch.tensor(depths))
-    tensors["tree_mask"].copy_(mask)
-    yield sample("decode")
+    runner.submit(_prefill_batch(manifest, text, load.context))
+    device.synchronize()  # This upload must end before the next one begins.
+    yield recorded_step("prompt")
+
+    runner.submit(_decode_batch(manifest, text, load))
+    _write_draft_tree(manifest, executor.tensors, text)
+    yield recorded_step("decode")
 
 
 def blocks_per_request(manifest: Manifest, context: int) -> int:
     return math.ceil((context + manifest.lookahead) / manifest.block_size)
 
 
-def _fill_caches(manifest: Manifest, tensors: Bindings, *, every_layer: bool) -> None:
-    """Any values will do for the timing, but for zeros, which a GPU multiplies at less power.
+def _prefill_batch(manifest: Manifest, text: list[int], context: int) -> Batch:
+    """The last chunk of a prompt of `context` tokens."""
+    start = max(context - manifest.prompt_chunk, 0)
+    chunk = _repeated(text, context)[start:]
+    return Batch(
+        "prefill",
+        places=[Place(0, _blocks_of_row(manifest, 0, context), start)],
+        seq_slots=[0],
+        sizes=[len(chunk)],
+        tokens=[chunk],
+        draft_rows=[0] if _drafts_in_graph(manifest) else [],
+    )
 
-    Of the caches of one size, only the first is written to a file."""
-    caches = [tensors[spec.name] for spec in manifest.signature.inputs if spec.role == "cache"]
-    if not every_layer:
-        caches = [*{tensor.numel(): tensor for tensor in reversed(caches)}.values()]
-    noise = cache(lambda shape: torch.randn(shape, generator=torch.Generator().manual_seed(0)))
-    for tensor in caches:
-        tensor.copy_(noise(tensor.shape[2:]).to(tensor.device))
+
+def _decode_batch(manifest: Manifest, text: list[int], load: DecodeLoad) -> Batch:
+    """A tree for each request. If it has room for drafts, a chain from the host is merged in."""
+    rows = list(range(load.batch_size))
+    places = [Place(row, _blocks_of_row(manifest, row, load.context), load.context) for row in rows]
+    node_scores = [-0.5 * node for node in range(manifest.max_nodes)]
+    chain = Chain(
+        tokens=_repeated(text[::-1], manifest.draft_len),
+        scores=[-0.7 * (depth + 1) for depth in range(manifest.draft_len)],
+    )
+    return Batch(
+        "decode",
+        places=places,
+        seq_slots=rows,
+        sizes=[load.nodes] * load.batch_size,
+        draft_rows=rows if _drafts_in_graph(manifest) else [],
+        chains={row: [chain] for row in rows} if load.nodes > 1 else {},
+        node_scores=[node_scores] * load.batch_size,
+    )
 
 
-def _tree(nodes: int, draft_len: int) -> tuple[list[int], Tensor]:
-    """The beams in turn, each from the root down. Its depths and its ancestor mask."""
-    depths, mask = [0], torch.eye(nodes, dtype=torch.bool)
+def _write_draft_tree(manifest: Manifest, tensors: Bindings, text: list[int]) -> None:
+    """Write the tree that an earlier step would have drafted: separate beams from one root."""
+    nodes = manifest.max_nodes
+    depths = [0]
+    ancestor_mask = torch.eye(nodes, dtype=torch.bool)
     for node in range(1, nodes):
-        depths.append(1 + (node - 1) % draft_len)
-        mask[node] |= mask[node - 1 if depths[-1] > 1 else 0]
-    return depths, mask
+        depth = 1 + (node - 1) % manifest.draft_len
+        parent = 0 if depth == 1 else node - 1
+        depths.append(depth)
+        ancestor_mask[node] |= ancestor_mask[parent]
+    distinct_tokens = list(dict.fromkeys([*text, *range(manifest.vocab_size)]))
+    tensors["flat_tokens"].copy_(torch.tensor(_repeated(distinct_tokens, nodes)))
+    tensors["position_offsets"].copy_(torch.tensor(depths))
+    tensors["tree_mask"].copy_(ancestor_mask)
+
+
+def _fill_caches(manifest: Manifest, tensors: Bindings, *, every_layer: bool) -> None:
+    """Fill the KV caches with noise. Zeros would mislead, as a GPU multiplies them at less power.
+
+    Without `every_layer`, only the first cache of each size is filled, since only it is saved.
+    """
+    noise_by_shape: dict[torch.Size, Tensor] = {}
+    filled_sizes = set()
+    caches = [tensors[spec.name] for spec in manifest.signature.inputs if spec.role == "cache"]
+    for cache in caches:
+        if cache.numel() in filled_sizes and not every_layer:
+            continue
+        shape = cache.shape[2:]
+        if shape not in noise_by_shape:
+            noise_by_shape[shape] = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        cache.copy_(noise_by_shape[shape].to(cache.device))
+        filled_sizes.add(cache.numel())
+
+
+def _blocks_of_row(manifest: Manifest, row: int, context: int) -> range:
+    """The blocks of the paged cache that a row gets. Block 0 belongs to no request."""
+    count = blocks_per_request(manifest, context)
+    first = 1 + row * count
+    return range(first, first + count)
+
+
+def _drafts_in_graph(manifest: Manifest) -> bool:
+    return "draft_rows" in manifest.signature.tensors
+
+
+def _repeated(tokens: Sequence[int], length: int) -> list[int]:
+    """`tokens` over and over, cut off at `length`."""
+    return list(islice(cycle(tokens), length))

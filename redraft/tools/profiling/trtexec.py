@@ -12,93 +12,124 @@ import torch
 from redraft import backends
 from redraft.errors import EngineError
 from redraft.format.manifest import Manifest
-from redraft.tools.profiling.samples import Sample
+from redraft.tools.profiling.samples import SampleStep
 
-# It splits a list of inputs at these, and has no way to escape them.
+# trtexec splits a list of inputs at these characters, and has no way to escape them.
 UNQUOTABLE = ",:'"
 SCRIPT = "profile.sh"
-_RESULTS = {"--exportProfile": "profile", "--exportTimes": "times", "--exportLayerInfo": "layers"}
+_REPORT_FILES = {
+    "--exportProfile": "profile.json",
+    "--exportTimes": "times.json",
+    "--exportLayerInfo": "layers.json",
+}
 
 
-class Timed(NamedTuple):
+class LayerTime(NamedTuple):
+    name: str  # It mentions the stage of each node that the layer was made from, as in "mlp/".
+    ms: float
+
+
+class StepTiming(NamedTuple):
     step_ms: float  # with no profiler attached
-    layers: list[tuple[str, float]]  # each one's names and its milliseconds
+    layers: list[LayerTime]
 
 
 def program(manifest: Manifest) -> str:
+    """The name of the program that can load this plan. TensorRT-RTX has its own trtexec."""
     return "tensorrt_rtx" if backends.RTX in manifest.libraries else "trtexec"
 
 
-def write_inputs(manifest: Manifest, sample: Sample, out: Path) -> dict[str, Path]:
-    """Raw bytes. Caches of one shape have the same values, so they share a file."""
-    (out / sample.name).mkdir(parents=True, exist_ok=True)
+def write_inputs(manifest: Manifest, sample: SampleStep, out: Path) -> dict[str, Path]:
+    """Write each input as raw bytes, and return its file by the input's name.
+
+    Caches of one size have the same values, so they share a file.
+    """
+    folder = out / sample.name
+    folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, Path] = {}
     for spec in manifest.signature.inputs:
-        size = sample.tensors[spec.name].numel()
-        name = f"{spec.role}-{size}" if spec.role in ("cache", "state") else spec.name
-        path = out / sample.name / f"{name}.bin"
+        tensor = sample.tensors[spec.name]
+        stem = f"{spec.role}-{tensor.numel()}" if spec.role in ("cache", "state") else spec.name
+        path = folder / f"{stem}.bin"
         if path not in files.values():
-            path.write_bytes(
-                sample.tensors[spec.name].cpu().flatten().view(torch.uint8).numpy().data
-            )
+            path.write_bytes(tensor.cpu().flatten().view(torch.uint8).numpy().data)
         files[spec.name] = path
     return files
 
 
-def command(manifest: Manifest, plan: Path, sample: Sample, files: dict[str, Path]) -> list[str]:
-    signature, results = manifest.signature, next(iter(files.values())).parent
-    dynamic = [s.name for s in signature.inputs if any(isinstance(axis, str) for axis in s.axes)]
-    shapes = (f"{name}:{'x'.join(map(str, sample.tensors[name].shape))}" for name in dynamic)
-    # It wants at least a byte from each file, and an empty input needs none.
-    loaded = (f"{name}:{path}" for name, path in files.items() if sample.tensors[name].numel())
+def command(
+    manifest: Manifest, plan: Path, sample: SampleStep, files: dict[str, Path]
+) -> list[str]:
+    """The command that times a step on the input `files`, and writes its reports beside them."""
+    signature = manifest.signature
+    report_folder = next(iter(files.values())).parent
+    shapes = []
+    for spec in signature.inputs:
+        is_dynamic = any(isinstance(axis, str) for axis in spec.axes)
+        if is_dynamic:
+            sizes = "x".join(str(size) for size in sample.tensors[spec.name].shape)
+            shapes.append(f"{spec.name}:{sizes}")
+    # trtexec refuses an empty file, and an empty input needs none.
+    inputs = [f"{name}:{path}" for name, path in files.items() if sample.tensors[name].numel()]
     return [
         program(manifest),
         f"--loadEngine={plan}",
         f"--useProfile={list(signature.profiles).index(sample.profile)}",
         f"--shapes={','.join(shapes)}",
-        f"--loadInputs={','.join(loaded)}",
-        "--allocationStrategy=profile",  # a TensorRT-RTX plan wants its memory from the caller
-        *("--dumpProfile", "--profilingVerbosity=detailed"),
-        *(f"{flag}={results / name}.json" for flag, name in _RESULTS.items()),
+        f"--loadInputs={','.join(inputs)}",
+        "--allocationStrategy=profile",  # A TensorRT-RTX plan wants its memory from the caller.
+        "--dumpProfile",
+        "--profilingVerbosity=detailed",
+        *(f"{flag}={report_folder / name}" for flag, name in _REPORT_FILES.items()),
     ]
 
 
 def portable_command(
-    manifest: Manifest, plan: Path, sample: Sample, files: dict[str, Path], out: Path
+    manifest: Manifest, plan: Path, sample: SampleStep, files: dict[str, Path], out: Path
 ) -> list[str]:
-    """With paths that are relative to `out`."""
-    relative = {name: path.relative_to(out) for name, path in files.items()}
-    return command(manifest, Path(os.path.relpath(plan, out)), sample, relative)
+    """The same as `command`, with paths that are relative to `out`."""
+    relative_files = {name: path.relative_to(out) for name, path in files.items()}
+    return command(manifest, Path(os.path.relpath(plan, out)), sample, relative_files)
 
 
 def write_script(commands: list[list[str]], out: Path) -> None:
+    """Write a shell script in `out` that runs the commands from that folder."""
     lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *map(shlex.join, commands)]
-    (out / SCRIPT).write_text("\n".join(lines) + "\n")
-    (out / SCRIPT).chmod(0o755)
+    script = out / SCRIPT
+    script.write_text("\n".join(lines) + "\n")
+    script.chmod(0o755)
 
 
-def run(words: list[str], results: Path) -> Timed:
-    paths, log = [results / f"{name}.json" for name in _RESULTS.values()], results / "log.txt"
-    for path in paths:
+def run(argv: list[str], report_folder: Path) -> StepTiming:
+    """Run a `command`, and read the reports that it writes."""
+    reports = [report_folder / name for name in _REPORT_FILES.values()]
+    for path in reports:
         path.unlink(missing_ok=True)
+    log = report_folder / "log.txt"
     with log.open("wb") as file:
-        status = subprocess.run(words, stdout=file, stderr=subprocess.STDOUT).returncode
+        status = subprocess.run(argv, stdout=file, stderr=subprocess.STDOUT).returncode
     if status:
-        errors = [line for line in log.read_text(errors="replace").splitlines() if "[E]" in line]
-        raise EngineError(
-            f"{words[0]} stopped with status {status}. {''.join(errors[:1])} See {log}"
-        )
+        log_lines = log.read_text(errors="replace").splitlines()
+        first_error = next((line for line in log_lines if "[E]" in line), "")
+        raise EngineError(f"{argv[0]} stopped with status {status}. {first_error} See {log}")
+
     try:
-        profile, times, layers = (json.loads(path.read_bytes(), strict=False) for path in paths)
-        steps = sorted(entry["computeMs"] for entry in times)
-        named = [(entry["name"], entry["averageMs"]) for entry in profile if "name" in entry]
-        return Timed(steps[len(steps) // 2], with_origins(named, layers))
+        profile, times, layer_info = (
+            json.loads(path.read_bytes(), strict=False) for path in reports
+        )
+        times_ms = sorted(entry["computeMs"] for entry in times)
+        median_ms = times_ms[len(times_ms) // 2]
+        layers = [LayerTime(row["name"], row["averageMs"]) for row in profile if "name" in row]
+        return StepTiming(median_ms, with_origins(layers, layer_info))
     except (OSError, ValueError, LookupError, TypeError) as cause:
-        raise EngineError(f"Cannot read what {words[0]} wrote ({cause!r}). See {log}") from cause
+        raise EngineError(f"Cannot read what {argv[0]} wrote ({cause!r}). See {log}") from cause
 
 
-def with_origins(layers: list[tuple[str, float]], information: Any) -> list[tuple[str, float]]:
-    """A fused layer's name tells nothing, so add the ONNX nodes that it was made from."""
-    described = [layer for layer in information["Layers"] if isinstance(layer, dict)]
+def with_origins(layers: list[LayerTime], layer_info: Any) -> list[LayerTime]:
+    """Add to each layer's name the ONNX nodes that it was made from, which tell its stage.
+
+    `layer_info` is the engine inspector's JSON.
+    """
+    described = [layer for layer in layer_info["Layers"] if isinstance(layer, dict)]
     origins = {layer["Name"]: layer.get("Metadata", "") for layer in described}
-    return [(f"{name} {origins.get(name, '')}", ms) for name, ms in layers]
+    return [LayerTime(f"{name} {origins.get(name, '')}", ms) for name, ms in layers]
