@@ -9,6 +9,7 @@ from redraft.runtime.params import CONSTRAINTS
 from tests.support import engines, surface, tiny
 from tests.support.cli import redraft_command
 from tests.support.frozen import RELEASES, surface_of
+from tests.support.training import first_draft_acceptance
 
 
 @pytest.fixture(scope="module")
@@ -125,8 +126,13 @@ def test_build_ends_with_the_next_command_and_inspect_shows_the_recipe(checkpoin
 
 
 def test_train_reports_what_to_expect(checkpoint, tmp_path):
-    status, out, _ = redraft_command("train", checkpoint, "--out", tmp_path / "d", "--tokens", 1000)
-    assert status == 0 and "acceptance by depth" in out and f"--drafter {tmp_path / 'd'}" in out
+    drafter = tmp_path / "d"
+    flags = ("--out", drafter, "--tokens", 3000, "--epochs", 4)
+    status, out, _ = redraft_command("train", checkpoint, *flags)
+    assert status == 0 and f"--drafter {drafter}" in out
+    # An untrained drafter gets about 3% in both.
+    assert int(re.search(r"acceptance by depth: (\d+)%", out)[1]) > 30
+    assert first_draft_acceptance(engines.build(checkpoint, tmp_path / "e", "torch", drafter)) > 0.2
 
 
 def test_a_new_engines_json_has_the_keys_that_a_released_one_had(engine_folder):

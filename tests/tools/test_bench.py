@@ -76,7 +76,8 @@ def test_all_contenders_write_the_same_text(engine_folder, tmp_path):
 
 
 def test_the_plot_the_bandwidth_and_assisted_generation(checkpoint, tmp_path):
-    folder, plot = engines.build(checkpoint, tmp_path / "e", drafter=checkpoint), tmp_path / "p.svg"
+    folder = engines.build(checkpoint, tmp_path / "e", "torch", drafter=checkpoint)
+    plot = tmp_path / "p.svg"
     flags = ("--max-tokens", 20, "--every", 4, "--transformers", "--plot", plot, "--json")
     figures = json.loads(redraft_command("bench", folder, *flags).out)["contenders"]
     assert [*figures][2:] == [

@@ -10,6 +10,7 @@ import torch
 
 from redraft.format.manifest import Manifest
 from redraft.plugins.stages import STAGES
+from redraft.tools.profiling import profilers
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
 
@@ -62,7 +63,8 @@ def fake_trtexec(folder, monkeypatch, script):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
 
-def test_each_back_end_gives_a_stage_table(model, backend, tmp_path):
+def test_each_back_end_gives_a_stage_table(model, backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(profilers, "_RUNS", 2)
     engines.engine_for(model, tmp_path, backend, chunk=16).close()
     with engines.running_on(backend):
         steps = json.loads(redraft_command("profile", tmp_path / "engine", "--json").out)

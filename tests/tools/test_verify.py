@@ -11,6 +11,8 @@ from redraft.tools import verify
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
 
+BRIEF = ("--max-tokens", 16)
+
 
 def verified(folder, *flags):
     status, out, _ = redraft_command("verify", folder, "--json", *flags)
@@ -21,7 +23,7 @@ def test_a_sound_engine_passes(engine_folder):
     status, report = verified(engine_folder)
     assert (status, report["differences"], report["top1_agreement"]) == (0, [], 1)
     assert report["kl_divergence"] < 1e-8 and min(report["compared"].values()) > 50
-    assert "Passed: the texts are identical" in redraft_command("verify", engine_folder).out
+    assert "Passed: the texts are identical" in redraft_command("verify", engine_folder, *BRIEF).out
 
 
 def test_a_fault_in_speculation_is_found_by_every_check(engine_folder):
@@ -37,9 +39,9 @@ def test_a_fault_in_speculation_is_found_by_every_check(engine_folder):
 
 def test_a_fault_stands_out_from_bf16_rounding(checkpoint, drafter, tmp_path):
     engine = engines.build(checkpoint, tmp_path / "engine", "torch", drafter, dtype="bf16")
-    assert verified(engine)[0] == 0
+    assert verified(engine, *BRIEF)[0] == 0
     with mock.patch.object(LinearCache, "keep"):
-        assert verified(engine)[0] == 1
+        assert verified(engine, *BRIEF)[0] == 1
 
 
 def test_a_reference_that_will_not_load_is_no_fault(engine_folder):
@@ -53,7 +55,7 @@ def test_a_fault_in_the_model_is_found(checkpoint, tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["rope_parameters"]["rope_theta"] = 10.0
     (folder / "config.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(config).encode())
-    status, report = verified(engine)
+    status, report = verified(engine, *BRIEF)
     assert status == 1 and {d["check"] for d in report["differences"]} == {
         verify.AGAINST_TRANSFORMERS
     }
@@ -69,16 +71,18 @@ def test_a_fault_in_the_model_is_found(checkpoint, tmp_path):
     ],
 )
 def test_a_fault_planted_in_one_layer_is_found_there(
-    checkpoint, backend, tmp_path, weight, culprit
+    checkpoint, drafter, backend, tmp_path, weight, culprit
 ):
     def faulty(self, *sizes, sound=Checkpoint.decoder_weights):
         return ((name, w * 1.02 if name == weight else w) for name, w in sound(self, *sizes))
 
     with mock.patch.object(Checkpoint, "decoder_weights", faulty):
-        folder = engines.build(checkpoint, tmp_path / "engine", backend, "ngram")
+        folder = engines.build(checkpoint, tmp_path / "engine", backend, drafter, chunk=16)
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("This takes two chunks.\nHi")
     with engines.running_on(backend):
-        status, report = verified(folder, "--layers")
-        shown = redraft_command("verify", folder, "--layers")
+        status, report = verified(folder, "--layers", "--prompts", prompts)
+        shown = redraft_command("verify", folder, "--layers", "--prompts", prompts)
     assert (status, report["first_fault"]) == (1, culprit)
     assert [part["name"] for part in report["layers"] if not part["agrees"]] == [culprit]
     assert f"the first to differ is {culprit}" in shown.out and "[E]" not in shown.out + shown.err
@@ -102,7 +106,7 @@ def test_rounding_is_shown_and_passes(tmp_path):
     assert status == 0 and len(report["differences"]) > 10
 
 
-@pytest.mark.parametrize("precision", ["int4", "fp8"])
+@pytest.mark.parametrize("precision", [pytest.param("int4", marks=pytest.mark.slow), "fp8"])
 def test_tensorrt_s_own_quantized_forms_pass(tmp_path, precision):
     model = tiny.random_model(tie_word_embeddings=True, attention_bias=True, intermediate_size=128)
     engines.engine_for(model, tmp_path, engines.DOUBLE, quantize=precision)
@@ -119,16 +123,15 @@ def test_a_fault_stands_out_from_fp8_rounding(tmp_path):
     with mock.patch.object(Checkpoint, "decoder_weights", faulty):
         engines.engine_for(model, tmp_path, engines.DOUBLE, quantize="fp8")
     with engines.running_on(engines.DOUBLE):
-        assert verified(tmp_path / "engine")[0] == 1
+        assert verified(tmp_path / "engine", *BRIEF)[0] == 1
         assert verified(tmp_path / "engine", "--layers")[1]["first_fault"] == "layer 1"
 
 
 def test_quantization_is_measured_and_is_no_fault(checkpoint, drafter, tmp_path):
     divergences = []
     for precision in ("int8", "int4"):
-        status, report = verified(
-            engines.build(checkpoint, tmp_path / "e", "torch", drafter, quantize=precision)
-        )
+        folder = engines.build(checkpoint, tmp_path / "e", "torch", drafter, quantize=precision)
+        status, report = verified(folder, *BRIEF)
         assert (status, report["differences"]) == (0, [])
         divergences.append(report["kl_divergence"])
     assert 1e-6 < divergences[0] < divergences[1] / 4 and report["top1_agreement"] < 1

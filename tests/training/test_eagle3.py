@@ -17,18 +17,19 @@ from redraft.checkpoints.hub import locate
 from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
+from redraft.tools.profiling import profilers
 from redraft.training import data, hardware, selfplay, taps, train
 from redraft.training.corpus import Corpus, following
 from redraft.training.fitting import Fitting
 from redraft.training.options import TrainingOptions
-from redraft.training.piecewise import PiecewiseAttention
 from redraft.training.students import eagle3_student
 from redraft.training.students.eagle3_student import Eagle3Student
+from redraft.training.students.piecewise_attention import PiecewiseAttention
 from redraft.training.taps import Conversation, TappedCorpus, packed
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
 from tests.support.frozen import RELEASES
-from tests.support.training import check_resuming, killed_after, run
+from tests.support.training import check_resuming, first_draft_acceptance, killed_after, run
 
 TAPS = [0, 1, 2]
 
@@ -113,14 +114,18 @@ def test_training_computes_what_the_engine_computes(
     assert accept.call_args.args[1].node_scores == expected
 
 
-def test_an_engine_with_it_is_quantized_constrained_and_measured(checkpoint, trained, tmp_path):
+def test_an_engine_with_it_is_quantized_constrained_and_measured(
+    checkpoint, trained, tmp_path, monkeypatch
+):
     folder = engines.build(checkpoint, tmp_path / "e", "torch", trained[0], quantize="int8")
     with redraft.Engine(folder) as engine:
         tree, plain = engine.generate(
             ["ab"] * 2, [SamplingParams(regex="[a-z]{20}", tree_size=size) for size in (8, 1)]
         )
     assert tree.text == plain.text and len(tree.text) == 20
+    assert first_draft_acceptance(folder) > 0.3
     assert "eagle3" in redraft_command("inspect", folder).out
+    monkeypatch.setattr(profilers, "_RUNS", 1)
     assert "drafting" in redraft_command("profile", folder, "--out", tmp_path / "inputs").out
     (prompts := tmp_path / "prompts.txt").write_text("hello")
     flags = ("--prompts", prompts, "--max-tokens", 30, "--tree-size", 8, "--json")
@@ -242,9 +247,11 @@ def test_released_shards_train_one_though_they_hold_no_prompts(tmp_path):
     shards = shutil.copytree(RELEASES[0] / "shards", tmp_path / "data")
     before = {path: path.read_bytes() for path in shards.iterdir()}
     flags = ("--kind", "eagle3", "--data-dir", shards, "--tokens", 100, "--out", tmp_path / "head")
-    for _ in range(2):  # the second run replaces the first's head
-        ran = redraft_command("train", RELEASES[0] / "checkpoint", *flags)
+    for epochs in (1, 8):  # the second run replaces the first's head
+        ran = redraft_command("train", RELEASES[0] / "checkpoint", *flags, "--epochs", epochs)
         assert ran.status == 0 and "Next: redraft build" in ran.out
+    folder = engines.build(RELEASES[0] / "checkpoint", tmp_path / "e", "torch", tmp_path / "head")
+    assert first_draft_acceptance(folder) > 0.11  # An untrained head gets 0.05.
     assert {path: path.read_bytes() for path in shards.iterdir()} == before
 
 

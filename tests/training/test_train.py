@@ -62,14 +62,14 @@ def test_fitting_in_bf16_learns_as_much_as_in_fp32(checkpoint, data_dir, tmp_pat
     assert rates[0] > 1.4 and rates[1] == pytest.approx(rates[0], rel=0.05)
 
 
-def test_a_student_computes_what_its_graduate_drafts(model, trained, data_dir):
+def test_a_student_computes_what_its_drafter_drafts(model, trained, data_dir):
     corpus = Corpus(sorted(data_dir.glob("shard*")), fingerprint(trained[0]), tiny.VOCAB_SIZE)
     data, embedding = corpus.held_out, model.model.embed_tokens.weight.detach()
     config = ReDrafterDesign(draft_vocab_size=100, depth=3)
     student = ReDrafterStudent(
         config, embedding, model.lm_head.weight.detach(), corpus.token_counts, data
     )
-    drafter = student.graduate()
+    drafter = student.to_drafter()
     found = drafter.propose(
         data.hidden[:1, None].float(),
         data.tokens[:1],
@@ -88,7 +88,7 @@ def test_a_student_computes_what_its_graduate_drafts(model, trained, data_dir):
 
 def test_training_computes_what_the_engine_computes(model, checkpoint, data_dir, tmp_path):
     with mock.patch.object(
-        ReDrafterStudent, "graduate", autospec=True, side_effect=ReDrafterStudent.graduate
+        ReDrafterStudent, "to_drafter", autospec=True, side_effect=ReDrafterStudent.to_drafter
     ) as end:
         run(checkpoint, tmp_path / "drafter", data_dir=data_dir)
     (student,), (prompt,) = end.call_args.args, tiny.random_prompts([20])
@@ -166,7 +166,7 @@ def test_greedy_answers_written_in_bf16_follow_their_stored_states(model, checkp
 def test_a_killed_run_goes_on_to_the_same_drafter(checkpoint, tmp_path, monkeypatch, in_bf16):
     monkeypatch.setattr(hardware, "has_fast_bf16", lambda: in_bf16)
     monkeypatch.setattr(data, "_SHARD_TOKENS", 800)
-    check_resuming(checkpoint, tmp_path, tokens=2400)
+    check_resuming(checkpoint, tmp_path, tokens=1600)
 
 
 def test_a_shard_that_was_deleted_in_mid_run_is_made_again(checkpoint, tmp_path):

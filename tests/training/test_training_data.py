@@ -165,7 +165,7 @@ def test_a_folder_named_by_an_earlier_release_is_found(checkpoint, tmp_path, pip
     assert take(checkpoint, path)[1] == older
 
     (path := tmp_path / "again").write_text(text)
-    with mock.patch.object(UserPrompts, "_name_by_tokens", side_effect=AssertionError):
+    with mock.patch.object(UserPrompts, "_older_folder_name", side_effect=AssertionError):
         assert take(checkpoint, path)[1] == older  # with no need to tokenize it all again
     path.write_text("other prompts")
     assert take(checkpoint, path)[1] != older
