@@ -1,3 +1,4 @@
 """The decoder and its layers, as torch modules."""
 
-from redraft.models import mlps as mlps  # a manifest may name its specs
+# Imported so that the MLPs' specs can be read back from a manifest.
+from redraft.models import mlps as mlps

@@ -6,23 +6,22 @@ wrote, which is one triangular system with the ancestor mask in the place of a c
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from redraft.models.forward_context import NODES_ALONE, ForwardContext
 from redraft.models.indexing import count, quotient, take
 from redraft.models.layers import GateLinear, JoinedLinear
 from redraft.models.norms import RMSNormSpec
-from redraft.models.spec import ModuleSpec, Spec, part_of
+from redraft.models.spec import ModuleSpec, Spec, per_rank
 from redraft.models.states import StateSpec
 from redraft.plugins import exporting
 from redraft.plugins.collectives import AllReduce
-from redraft.plugins.context import Context
 
 LONGEST_CHUNK = 128  # of a prompt. Solving the system costs the cube of this
-NODES_ALONE = 0  # as a window: the mask is the tree's own, [B, 1, N, N]
 _KEY_EPS = 1e-6
 
 
@@ -39,108 +38,146 @@ class DeltaNetSpec(Spec, kind="delta_net"):
 
     @property
     def cache(self) -> StateSpec:
-        groups = self.value_heads // self.key_heads
-        return StateSpec(self.key_heads, groups, self.key_size, self.value_size, self.kernel - 1)
+        return StateSpec(
+            heads=self.key_heads,
+            groups=self.value_heads // self.key_heads,
+            key_size=self.key_size,
+            value_size=self.value_size,
+            lags=self.kernel - 1,
+        )
 
     def build(self, width: int) -> nn.Module:
         return DeltaNet(self, width)
 
     def split(self, ranks: int) -> "DeltaNetSpec":
-        key_heads = part_of(self.key_heads, ranks, "recurrent heads")
+        key_heads = per_rank(self.key_heads, ranks, "recurrent heads")
         return replace(self, key_heads=key_heads, value_heads=self.value_heads // ranks)
 
 
 class DeltaNet(nn.Module):
     def __init__(self, spec: DeltaNetSpec, width: int) -> None:
         super().__init__()
-        self.state = state = spec.cache
-        channels, values = state.heads * state.channels, state.heads * state.values
+        self.state = spec.cache
+        self.key_width = spec.key_heads * spec.key_size
+        self.value_width = self.state.heads * self.state.values
+        self.channels = 2 * self.key_width + self.value_width  # the queries, keys and values
+
         self.norm = spec.norm.build(width)
-        self.inputs = JoinedLinear(width, [channels, values], bias=False)
-        self.inputs.segments = [state.heads * state.key_size] * 2 + [values] * 2
-        self.rates = GateLinear(width, [spec.value_heads] * 2, bias=False)
-        self.convolution = nn.Parameter(torch.empty(channels, 1, spec.kernel))
+        # It gives the convolution's channels, and then a gate on each value of the result.
+        self.inputs = JoinedLinear(width, [self.channels, self.value_width], bias=False)
+        self.inputs.segments = [self.key_width, self.key_width, self.value_width, self.value_width]
+        # It gives each value head's strength of writing, and then its rate of decay.
+        self.rates = GateLinear(width, [spec.value_heads, spec.value_heads], bias=False)
+        self.convolution = nn.Parameter(torch.empty(self.channels, 1, spec.kernel))
         self.decay_bias = nn.Parameter(torch.empty(spec.value_heads))
         self.log_decay_rate = nn.Parameter(torch.empty(spec.value_heads))
         self.value_norm = RMSNormSpec(spec.eps).build(spec.value_size)
-        self.result, self.total = nn.Linear(values, width, bias=False), AllReduce()
+        self.result = nn.Linear(self.value_width, width, bias=False)
+        self.all_reduce = AllReduce()
 
-    def forward(
-        self,
-        x: Tensor,  # [B * N, H]
-        cos: Tensor | None,
-        sin: Tensor | None,
-        context: Context,
-        cache: Tensor,
-        rows: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The new x, and the nodes' records. The state is only read."""
-        own, mask, normed = self.state, context.mask[:, 0], self.norm(x)
-        grid, depths = mask.shape[:2], count(mask) - 1
-        memory, last_inputs = own.parts(cache)
-        inputs, gates = self.inputs(normed).split(
-            [own.heads * own.channels, own.heads * own.values], dim=1
-        )
-        inputs = inputs.float().view(*grid, inputs.shape[1])
-        mixed = self._convolved(inputs, last_inputs.transpose(1, 2).flatten(2), mask, depths)
+    def forward(self, x: Tensor, context: ForwardContext, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Return x [B * N, H] with the layer's output added, and a record of each node.
 
-        def by_head(part: Tensor, *sizes: int) -> Tensor:
-            """-> [B, heads, groups or 1, N, size]"""
-            return part.reshape(*grid, own.heads, *sizes).permute(0, 2, 3, 1, 4)
+        `cache` holds the recurrent state, and is only read. After the step, the runtime folds the
+        accepted nodes' records into it.
+        """
+        state = self.state
+        mask = context.attention.mask[:, 0]  # [B, N, N], each node's ancestors and itself
+        normed = self.norm(x)
+        batch, nodes = mask.shape[:2]
+        depths = count(mask) - 1
+        memory, last_inputs = state.parts(cache)
 
-        def by_node(part: Tensor) -> Tensor:
-            return part.transpose(2, 3).flatten(3)
+        def by_head(flat: Tensor, groups: int, size: int) -> Tensor:
+            """Reshape each node's values to [B, heads, groups, N, size]."""
+            return flat.reshape(batch, nodes, state.heads, groups, size).permute(0, 2, 3, 1, 4)
 
-        keys = own.heads * own.key_size
-        query, key, value = mixed.split([keys, keys, own.heads * own.values], dim=2)
-        query, key = (_unit(by_head(part, 1, own.key_size)) for part in (query, key))
-        strength, rate = self.rates(normed).float().split([own.heads * own.groups] * 2, dim=1)
-        step = -self.log_decay_rate.float().exp() * _softplus(rate + self.decay_bias.float())
-        read, written, decay = _delta_rule(
-            *(query * own.key_size**-0.5, key, by_head(value, own.groups, own.value_size)),
-            *(by_head(part, own.groups, 1) for part in (strength.sigmoid(), step)),
-            memory=memory.reshape(*memory.shape[:3], own.groups, own.value_size).transpose(2, 3),
+        inputs, gates = self.inputs(normed).split([self.channels, self.value_width], dim=1)
+        inputs = inputs.float().view(batch, nodes, inputs.shape[1])
+        convolved = self._convolve(inputs, last_inputs.transpose(1, 2).flatten(2), mask, depths)
+        widths = [self.key_width, self.key_width, self.value_width]
+        query, key, value = convolved.split(widths, dim=2)
+        query = _l2_norm(by_head(query, 1, state.key_size))
+        key = _l2_norm(by_head(key, 1, state.key_size))
+
+        value_heads = state.heads * state.groups
+        strength, rate = self.rates(normed).float().split([value_heads, value_heads], dim=1)
+        log_decay = -self.log_decay_rate.float().exp() * _softplus(rate + self.decay_bias.float())
+        grouped_shape = (*memory.shape[:3], state.groups, state.value_size)
+        update = _delta_rule(
+            query=query * state.key_size**-0.5,
+            key=key,
+            value=by_head(value, state.groups, state.value_size),
+            strength=by_head(strength.sigmoid(), state.groups, 1),
+            log_decay=by_head(log_decay, state.groups, 1),
+            memory=memory.reshape(grouped_shape).transpose(2, 3),
             mask=mask[:, None, None],
             depths=depths,
         )
-        read = self.value_norm(read).permute(0, 3, 1, 2, 4).reshape(-1, own.heads * own.values)
-        parts = (key, written, decay, by_head(inputs, 1, own.channels))
-        records = torch.cat([by_node(part) for part in parts], dim=3)
-        return x + self.total(self.result((read * F.silu(gates.float())).to(x.dtype))), records
+        read = self.value_norm(update.read).permute(0, 3, 1, 2, 4).reshape(-1, self.value_width)
 
-    def _convolved(self, inputs: Tensor, last: Tensor, mask: Tensor, depths: Tensor) -> Tensor:
-        """Over each node's ancestors and, above the root, the `last` inputs, [B, lags, C]."""
-        lags, device = self.state.lags, inputs.device
-        wanted = depths[:, :, None] + torch.arange(-lags, 1, device=device)  # [B, N, kernel]
-        is_there = mask[:, :, None] & (depths[:, None, None] == wanted[..., None])
-        ancestor = (is_there.long() * torch.arange(mask.shape[1], device=device)).sum(-1)
-        index = torch.where(wanted < 0, wanted, ancestor) + lags
-        seen = take(torch.cat([last, inputs], dim=1), index.flatten(1))
+        fields = (key, update.written, update.path_decay, by_head(inputs, 1, state.channels))
+        records = torch.cat([field.transpose(2, 3).flatten(3) for field in fields], dim=3)
+        gated = (read * F.silu(gates.float())).to(x.dtype)
+        return x + self.all_reduce(self.result(gated)), records
+
+    def _convolve(
+        self, inputs: Tensor, last_inputs: Tensor, mask: Tensor, depths: Tensor
+    ) -> Tensor:
+        """The causal convolution of `inputs` [B, N, C] along each node's path, and then SiLU.
+
+        Above the root, a path goes on into `last_inputs` [B, lags, C].
+        """
+        lags = self.state.lags
+        device = inputs.device
+        # The depths that each node's kernel covers, [B, N, kernel]. Above the root they are < 0.
+        covered = depths[:, :, None] + torch.arange(-lags, 1, device=device)
+        is_covered = mask[:, :, None] & (depths[:, None, None] == covered[..., None])
+        ancestor = (is_covered.long() * torch.arange(mask.shape[1], device=device)).sum(-1)
+        index = torch.where(covered < 0, covered, ancestor) + lags
+        gathered = take(torch.cat([last_inputs, inputs], dim=1), index.flatten(1))
         weights = self.convolution[:, 0].float().transpose(0, 1)
-        return F.silu((seen.view(*index.shape, inputs.shape[2]) * weights).sum(2))
+        return F.silu((gathered.view(*index.shape, inputs.shape[2]) * weights).sum(2))
+
+
+class _Update(NamedTuple):
+    read: Tensor  # [B, heads, groups, N, value size], what each node's query reads
+    written: Tensor  # the same shape, what each node writes under its key
+    path_decay: Tensor  # [B, heads, groups, N, 1], the log-decay from before the root to the node
 
 
 def _delta_rule(
-    *parts: Tensor, memory: Tensor, mask: Tensor, depths: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """What each node reads, what it writes, and the log-decay down to it."""
-    query, key, value, strength, step = parts
-    decay = mask.float() @ step
-    between = torch.where(mask, decay - decay.transpose(3, 4), -torch.inf).exp()
-    overlaps = strength * (key @ key.transpose(3, 4)) * between
-    wanted = strength * (value - decay.exp() * (key @ memory))
-    written = _inverse(overlaps, depths) @ wanted
-    read = decay.exp() * (query @ memory) + ((query @ key.transpose(3, 4)) * between) @ written
-    return read, written, decay
+    *,
+    query: Tensor,  # [B, heads, 1, N, key size]
+    key: Tensor,
+    value: Tensor,  # [B, heads, groups, N, value size]
+    strength: Tensor,  # [B, heads, groups, N, 1], the paper's beta
+    log_decay: Tensor,  # the same shape, at each node alone
+    memory: Tensor,  # [B, heads, groups, key size, value size], before the root
+    mask: Tensor,  # [B, 1, 1, N, N]
+    depths: Tensor,  # [B, N]
+) -> _Update:
+    """The gated delta rule at all the nodes at once."""
+    path_decay = mask.float() @ log_decay
+    # How much of what node j wrote is left at node i. It is 0 unless j is on i's path.
+    retained = torch.where(mask, path_decay - path_decay.transpose(3, 4), -torch.inf).exp()
+    overlaps = strength * (key @ key.transpose(3, 4)) * retained
+    # What each node would write if its ancestors had written nothing.
+    uncorrected = strength * (value - path_decay.exp() * (key @ memory))
+    written = _inverse(overlaps, depths) @ uncorrected
+    from_memory = path_decay.exp() * (query @ memory)
+    from_path = ((query @ key.transpose(3, 4)) * retained) @ written
+    return _Update(from_memory + from_path, written, path_decay)
 
 
 def _inverse(overlaps: Tensor, depths: Tensor) -> Tensor:
-    """Of the identity plus what `overlaps` has off its diagonal.
+    """The inverse of `overlaps` [..., N, N] with ones in the place of its diagonal.
 
     Neither back end has a solver, and a power series cancels badly when keys are alike. So runs of
     depths are inverted exactly, and joined in pairs until one run is left.
     """
-    longest, device = depths.shape[1], depths.device
+    device = depths.device
+    longest = depths.shape[1]
     if exporting() or (torch.compiler.is_compiling() and longest > 1):
         longest = LONGEST_CHUNK  # or each length would be compiled anew
     node = torch.arange(depths.shape[1], device=device)
@@ -154,10 +191,10 @@ def _inverse(overlaps: Tensor, depths: Tensor) -> Tensor:
     return inverse
 
 
-def _unit(x: Tensor) -> Tensor:
+def _l2_norm(x: Tensor) -> Tensor:
     return x * ((x * x).sum(-1, keepdim=True) + _KEY_EPS).rsqrt()
 
 
 def _softplus(x: Tensor) -> Tensor:
-    """In a form that cannot overflow on any back end."""
+    """Softplus, in a form that cannot overflow on any back end."""
     return x.relu() + F.softplus(-x.abs())

@@ -8,20 +8,20 @@ from torch import Tensor, nn
 from redraft.models.layers import GateLinear, JoinedLinear
 from redraft.models.mlps import GatedMLPSpec
 from redraft.models.norms import NO_NORM
-from redraft.models.spec import ModuleSpec, part_of
+from redraft.models.spec import ModuleSpec, per_rank
 from redraft.plugins.collectives import AllReduce
 from redraft.plugins.experts import Gate, Matrices, mix_experts
 
-MATRICES = ("mlp.experts_in", "mlp.experts_out")  # their names in a layer
+MATRICES = ("mlp.experts_in", "mlp.experts_out")  # the stacked experts' names in a layer
 
 
 @dataclass(frozen=True)
 class ExpertsSpec(ModuleSpec, kind="experts"):
     norm: ModuleSpec
     count: int
-    active: int  # for each token
-    size: int
-    normalised: bool = True  # the active experts' shares add up to 1, and not all the experts'
+    active: int  # the experts that each token is routed to
+    size: int  # one expert's intermediate size
+    normalised: bool = True  # the router's softmax is over the active experts, and not over all
     bias: bool = False
     gate: tuple[float, ...] = ()  # the fields of a Gate, if it is not SiLU's
     shared_size: int = 0  # of one more expert, which every token passes through
@@ -30,16 +30,22 @@ class ExpertsSpec(ModuleSpec, kind="experts"):
         return Experts(self, width)
 
     def split(self, ranks: int) -> ModuleSpec:
-        """Each rank has a slice of every expert, so all do equal work whichever are woken."""
-        size, shared = (part_of(n, ranks, "expert units") for n in (self.size, self.shared_size))
-        return replace(self, size=size, shared_size=shared)
+        """Each rank has a slice of every expert, so all do equal work whichever are active."""
+        return replace(
+            self,
+            size=per_rank(self.size, ranks, "expert units"),
+            shared_size=per_rank(self.shared_size, ranks, "expert units"),
+        )
 
 
 class Experts(nn.Module):
     def __init__(self, spec: ExpertsSpec, width: int) -> None:
         super().__init__()
-        self.spec, self.norm, self.total = spec, spec.norm.build(width), AllReduce()
+        self.spec = spec
+        self.norm = spec.norm.build(width)
+        self.all_reduce = AllReduce()
         self.router = GateLinear(width, [spec.count], spec.bias)
+        # Each expert's gate and up matrices in turn, and then each one's down matrix.
         self.experts_in = JoinedLinear(width, [spec.size] * 2 * spec.count, spec.bias)
         self.experts_out = JoinedLinear(spec.size, [width] * spec.count, spec.bias)
         if spec.shared_size:
@@ -47,18 +53,22 @@ class Experts(nn.Module):
             self.shared_gate = GateLinear(width, [1], bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        spec, x = self.spec, self.norm(x)
-        logits, first, second = self.router(x), *map(_matrices, (self.experts_in, self.experts_out))
-        mixed = mix_experts(x, logits, first, second, spec.active, Gate(*spec.gate))
-        if not spec.normalised:
+        spec = self.spec
+        x = self.norm(x)
+        logits = self.router(x)
+        gate_up = _matrices(self.experts_in)
+        down = _matrices(self.experts_out)
+        mixed = mix_experts(x, logits, gate_up, down, spec.active, Gate(*spec.gate))
+        if not spec.normalised:  # mix_experts made the active experts' shares add up to 1
             share = logits.float().softmax(-1).topk(spec.active).values.sum(-1, keepdim=True)
             mixed = mixed * share.to(x.dtype)
         if spec.shared_size:
             mixed = mixed + self.shared_gate(x).sigmoid() * self.shared(x)
-        return self.total(mixed)
+        return self.all_reduce(mixed)
 
 
 def _matrices(linear: Any) -> Matrices:
+    """The tensors of an nn.Linear or a QuantizedLinear, as `mix_experts` takes them."""
     if isinstance(linear, nn.Linear):
         return Matrices(linear.weight, None, linear.bias)
     return Matrices(linear.codes, linear.scales, linear.bias, linear.form.precision)

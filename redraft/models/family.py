@@ -10,26 +10,37 @@ from redraft.models.decoder import DecoderConfig
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 _SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size"),
-    *("num_hidden_layers", "num_attention_heads"),
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
 )
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
-_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+# From transformers' name of an activation to redraft's.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 @dataclass(frozen=True)
 class Family:
-    # From the config, as transformers parses it, to the layers' specs. It may raise Unsupported.
+    # Turns the config, as transformers parses it, into the layers' specs. It may raise Unsupported.
     decoder: Callable[[Any], DecoderConfig]
-    # Each of our modules, and the checkpoint's that it is made from. {} is the layer's index.
-    # {e} is each expert's in turn. A parameter that is in no module of its own is listed itself.
+    # For each of our modules, the checkpoint's modules that it is made from. {} stands for the
+    # layer's index, and {e} for each expert's in turn. A bare parameter is listed as a module is.
     names: Mapping[str, Sequence[str]]
     # Keys of config.json that `decoder` honours, and that other families refuse.
     implements: Collection[str] = ()
     sizes: Collection[str] = _SIZES  # keys that config.json must have
     architectures: Collection[str] = ()  # if not just <model_type>ForCausalLM
     unused: tuple[str, ...] = ()  # the endings of stored tensors that are not weights
-    # Other spellings of parts of those names, each with the one that is used there.
+    # Maps other spellings of parts of a tensor's name to the spellings in `names`.
     aliases: Mapping[str, str] = field(default_factory=dict)
     overflows_fp16: bool = False
     transposed: bool = False  # the layers' matrices are stored as [in, out]
@@ -39,32 +50,39 @@ class Family:
 
 
 class Unsupported(Exception):
+    """A config has a setting that redraft cannot honour. The catcher adds the file's name."""
+
     def __init__(self, key: str, value: object, hint: str = "Use a checkpoint without it."):
         super().__init__(f"sets {key} to {value!r}, which redraft does not implement. {hint}")
 
 
 def require(config: Any, **values: object) -> None:
-    """Refuse any other value of these fields. For a flag, None is False."""
-    for key, wanted in values.items():
-        if ((value := getattr(config, key, None)) or False) != wanted:
+    """Refuse any other value of these fields. One that is absent or None counts as False."""
+    for key, required in values.items():
+        value = getattr(config, key, None)
+        if (value or False) != required:
             raise Unsupported(key, value)
 
 
 def activation(config: Any, key: str) -> str:
-    if (name := getattr(config, key)) not in _ACTIVATIONS:
+    """redraft's name for the activation that the field `key` names."""
+    name = getattr(config, key)
+    if name not in _ACTIVATIONS:
         raise Unsupported(key, name, f"It implements {', '.join(_ACTIVATIONS)}.")
     return _ACTIVATIONS[name]
 
 
 def positive(config: Any, key: str) -> Any:
-    """The field's value, which may be None."""
-    if (value := getattr(config, key)) is not None and not value > 0:
+    """The value of the field `key`, which must be above zero or None."""
+    value = getattr(config, key)
+    if value is not None and not value > 0:
         raise Unsupported(key, value, "It must be above zero.")
     return value
 
 
 def even_head_size(config: Any) -> int:
-    """For a family whose heads share the hidden size evenly."""
-    if config.hidden_size % (heads := config.num_attention_heads):
+    """The head size of a family whose attention heads share the hidden size evenly."""
+    heads = config.num_attention_heads
+    if config.hidden_size % heads:
         raise Unsupported("the number of heads", heads, "It must divide the hidden size.")
     return config.hidden_size // heads

@@ -1,31 +1,32 @@
 """A layer's attention, with the spec that describes it."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from redraft.models.forward_context import ForwardContext
 from redraft.models.indexing import over_rows
 from redraft.models.norms import NO_NORM, scaled
-from redraft.models.spec import CacheSpec, Indivisible, ModuleSpec, Spec, part_of
+from redraft.models.spec import CacheSpec, Indivisible, ModuleSpec, Spec, per_rank
 from redraft.plugins.attention import cached_attention
 from redraft.plugins.collectives import AllReduce
-from redraft.plugins.context import Context
 from redraft.plugins.int8_cache import int8_attention
 from redraft.plugins.rotary import rotate
 
 
 class JoinedLinear(nn.Linear):
-    """Several of a checkpoint's linear maps as one, with their rows laid end to end."""
+    """Several of a checkpoint's linear maps fused into one, with their rows laid end to end."""
 
     def __init__(self, width: int, sizes: list[int], bias: bool) -> None:
         super().__init__(width, sum(sizes), bias)
-        self.sizes = sizes
-        self.segments = sizes  # the runs of rows that ranks share out, each on its own
+        self.sizes = sizes  # the rows of each of the checkpoint's maps
+        self.segments = sizes  # the runs of rows that are each divided among the ranks
 
 
 class GateLinear(JoinedLinear):
-    """Small, and too sensitive to be quantized."""
+    """A router's or a gate's matrix, which is small, and too sensitive to be quantized."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class AttentionSpec(Spec, kind="attention"):
     scale: float | None = None  # of the scores. None is 1 / sqrt(head size)
     soft_cap: float | None = None  # a score s becomes cap * tanh(s / cap)
     rotary: bool = True
-    # Where the model's rotary tables hold several side by side: the queries' and the keys'.
+    # If the model has several rotary tables side by side, the index of the queries' and the keys'.
     rotary_tables: tuple[int, int] | None = None
     sinks: bool = False
     gated: bool = False  # each head's query is followed by a gate on that head's result
@@ -59,76 +60,112 @@ class AttentionSpec(Spec, kind="attention"):
         return Attention(self, width)
 
     def split(self, ranks: int) -> "AttentionSpec":
-        """With fewer key-value heads than ranks, each is repeated."""
+        """One rank's part. If there are fewer key-value heads than ranks, each is repeated."""
         if self.norms_heads_together:
             raise Indivisible("its norms, which are over all heads at once")
-        heads, is_repeated = part_of(self.heads, ranks, "heads"), ranks % self.kv_heads == 0
-        kv_heads = 1 if is_repeated else part_of(self.kv_heads, ranks, "key-value heads")
+        heads = per_rank(self.heads, ranks, "heads")
+        is_repeated = ranks % self.kv_heads == 0
+        kv_heads = 1 if is_repeated else per_rank(self.kv_heads, ranks, "key-value heads")
         return replace(self, heads=heads, kv_heads=kv_heads)
+
+
+class Projections(NamedTuple):
+    query: Tensor  # [B, heads, N, head size]
+    keys_values: Tensor  # [B, 2 * key-value heads, N, head size], the keys first
+    gates: Tensor | None  # [B * N, heads * head size], if the attention is gated
 
 
 class Attention(nn.Module):
     def __init__(self, spec: AttentionSpec, width: int) -> None:
         super().__init__()
-        self.spec, size = spec, spec.head_size
+        self.spec = spec
+        query_size = spec.heads * spec.head_size
+        kv_size = spec.kv_heads * spec.head_size
+        query_rows = 2 * query_size if spec.gated else query_size
+        head_norm = spec.head_norm or NO_NORM
+
         self.norm = spec.norm.build(width)
-        sizes = [heads * size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        self.qkv = JoinedLinear(width, [sizes[0] * (1 + spec.gated), *sizes[1:]], spec.qkv_bias)
+        self.qkv = JoinedLinear(width, [query_rows, kv_size, kv_size], spec.qkv_bias)
         self.sinks = nn.Parameter(torch.empty(spec.heads)) if spec.sinks else None
-        self.output = nn.Linear(spec.heads * size, width, spec.output_bias)
-        normed = sizes if spec.norms_heads_together else (size, size)
-        self.query_norm = (spec.head_norm or NO_NORM).build(normed[0])
-        self.key_norm = (spec.head_norm or NO_NORM).build(normed[1])
-        self.total, self.output_norm = AllReduce(), spec.output_norm.build(width)
-
-    def forward(
-        self,
-        x: Tensor,  # [B * N, H]
-        cos: Tensor | None,  # [B, N, rotary size / 2], if the model has rotary positions
-        sin: Tensor | None,
-        context: Context,
-        cache: Tensor,
-        rows: Tensor | None = None,  # of x, that it computes; None for all
-    ) -> tuple[Tensor, Tensor]:
-        spec = self.spec
-        query, new, gates = self.project(
-            x, cos, sin, rows, context.mask[:, 0] if cos is None else cos
-        )
-        attention = int8_attention if spec.int8_cache else cached_attention
-        attended, cache = attention(query, new, cache, context, spec.soft_cap, self.sinks)
-        attended = attended.transpose(1, 2).reshape(-1, spec.heads * spec.head_size)
-        attended = attended if gates is None else attended * gates
-        added = over_rows(rows, lambda x: self.output_norm(self.total(self.output(x))), attended)
-        return x + added, cache
-
-    def project(
-        self, x: Tensor, cos: Tensor | None, sin: Tensor | None, rows: Tensor | None, grid: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The queries; the keys with the values after them, [B, their heads, N, head size]; and
-        any gates, [B * N, heads * head size]. The first two sizes of `grid` are B and N."""
-        spec, gates = self.spec, None
-        heads, kv_heads, size = spec.heads, spec.kv_heads, spec.head_size
-        qkv = over_rows(rows, lambda x: self.qkv(self.norm(x)), x)
-        if spec.gated:
-            paired, rest = qkv.split([2 * heads * size, 2 * kv_heads * size], dim=1)
-            query, gates = paired.reshape(-1, heads, 2 * size).split([size, size], dim=2)
-            qkv, gates = torch.cat([query.flatten(1), rest], dim=1), gates.flatten(1).sigmoid()
+        self.output = nn.Linear(query_size, width, spec.output_bias)
         if spec.norms_heads_together:
-            query, key, value = qkv.split([heads * size, *[kv_heads * size] * 2], dim=1)
-            qkv = torch.cat([self.query_norm(query), self.key_norm(key), value], dim=1)
-        qkv = qkv.view(grid.shape[0], grid.shape[1], heads + 2 * kv_heads, size).transpose(1, 2)
-        query, key, value = qkv.split([heads, kv_heads, kv_heads], dim=1)
-        if not spec.norms_heads_together:
-            query, key = self.query_norm(query), self.key_norm(key)
-        if spec.rotary and cos is not None and sin is not None:
-            query, key = self._rotate(query, cos, sin, 0), self._rotate(key, cos, sin, 1)
-        if spec.scale is not None:  # every kernel divides by sqrt(head size)
-            query = scaled(query, round(spec.scale * size**0.5, 12))
-        return query, torch.cat([key, value], dim=1), gates
+            self.query_norm = head_norm.build(query_size)
+            self.key_norm = head_norm.build(kv_size)
+        else:
+            self.query_norm = head_norm.build(spec.head_size)
+            self.key_norm = head_norm.build(spec.head_size)
+        self.all_reduce = AllReduce()
+        self.output_norm = spec.output_norm.build(width)
 
-    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor, which: int) -> Tensor:
-        if (tables := self.spec.rotary_tables) is None:
+    def forward(self, x: Tensor, context: ForwardContext, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Return x [B * N, H] with the attention's output added, and the updated cache."""
+        spec = self.spec
+        query, keys_values, gates = self.project(x, context)
+        attend = int8_attention if spec.int8_cache else cached_attention
+        attended, cache = attend(
+            query, keys_values, cache, context.attention, spec.soft_cap, self.sinks
+        )
+        attended = attended.transpose(1, 2).reshape(-1, spec.heads * spec.head_size)
+        if gates is not None:
+            attended = attended * gates
+        return x + over_rows(context.skippable_rows, self._project_output, attended), cache
+
+    def project(self, x: Tensor, context: ForwardContext) -> Projections:
+        """All the work before the attention kernel. On a GPU, torch compiles this method."""
+        spec = self.spec
+        qkv = over_rows(context.skippable_rows, self._project_qkv, x)
+        gates = None
+        if spec.gated:
+            qkv, gates = self._split_off_gates(qkv)
+        if spec.norms_heads_together:
+            qkv = self._norm_heads_together(qkv)
+
+        batch, nodes = _batch_and_nodes(context)
+        qkv = qkv.view(batch, nodes, spec.heads + 2 * spec.kv_heads, spec.head_size).transpose(1, 2)
+        query, key, value = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if not spec.norms_heads_together:
+            query = self.query_norm(query)
+            key = self.key_norm(key)
+        if spec.rotary and context.cos is not None and context.sin is not None:
+            query_table, key_table = spec.rotary_tables or (None, None)
+            query = self._rotate(query, context.cos, context.sin, query_table)
+            key = self._rotate(key, context.cos, context.sin, key_table)
+        if spec.scale is not None:  # every kernel divides by sqrt(head size), so undo that
+            query = scaled(query, round(spec.scale * spec.head_size**0.5, 12))
+        return Projections(query, torch.cat([key, value], dim=1), gates)
+
+    def _project_qkv(self, x: Tensor) -> Tensor:
+        return self.qkv(self.norm(x))
+
+    def _project_output(self, attended: Tensor) -> Tensor:
+        return self.output_norm(self.all_reduce(self.output(attended)))
+
+    def _split_off_gates(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `qkv` without the gate that follows each head's query, and the gates' sigmoids."""
+        heads = self.spec.heads
+        size = self.spec.head_size
+        paired, keys_values = qkv.split([2 * heads * size, 2 * self.spec.kv_heads * size], dim=1)
+        query, gates = paired.reshape(-1, heads, 2 * size).split([size, size], dim=2)
+        return torch.cat([query.flatten(1), keys_values], dim=1), gates.flatten(1).sigmoid()
+
+    def _norm_heads_together(self, qkv: Tensor) -> Tensor:
+        query_size = self.spec.heads * self.spec.head_size
+        kv_size = self.spec.kv_heads * self.spec.head_size
+        query, key, value = qkv.split([query_size, kv_size, kv_size], dim=1)
+        return torch.cat([self.query_norm(query), self.key_norm(key), value], dim=1)
+
+    def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor, table: int | None) -> Tensor:
+        """Apply rotary positions. `table` picks one of several that lie side by side."""
+        if table is None:
             return rotate(x, cos, sin)
         half = self.spec.head_size // 2
-        own = slice(tables[which] * half, (tables[which] + 1) * half)
-        return rotate(x, cos[..., own], sin[..., own])
+        columns = slice(table * half, (table + 1) * half)
+        return rotate(x, cos[..., columns], sin[..., columns])
+
+
+def _batch_and_nodes(context: ForwardContext) -> tuple[int, int]:
+    """B and N. The rotary table is preferred, so that compiled code does not depend on the mask."""
+    if context.cos is not None:
+        return context.cos.shape[0], context.cos.shape[1]
+    mask = context.attention.mask
+    return mask.shape[0], mask.shape[2]

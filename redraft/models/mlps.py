@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from redraft.models.layers import JoinedLinear
 from redraft.models.norms import NO_NORM
-from redraft.models.spec import ModuleSpec, part_of
+from redraft.models.spec import ModuleSpec, per_rank
 from redraft.plugins.collectives import AllReduce
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -32,21 +32,24 @@ class GatedMLPSpec(ModuleSpec, kind="gated_mlp"):
         return GatedMLP(self, width)
 
     def split(self, ranks: int) -> ModuleSpec:
-        return replace(self, size=part_of(self.size, ranks, "MLP units"))
+        return replace(self, size=per_rank(self.size, ranks, "MLP units"))
 
 
 class GatedMLP(nn.Module):
     def __init__(self, spec: GatedMLPSpec, width: int) -> None:
         super().__init__()
-        self.size, self.activation = spec.size, spec.activation
+        self.size = spec.size
+        self.activation = spec.activation
         self.norm = spec.norm.build(width)
         self.gate_up = JoinedLinear(width, [spec.size, spec.size], spec.bias)
         self.down = nn.Linear(spec.size, width, spec.bias)
-        self.total, self.output_norm = AllReduce(), spec.output_norm.build(width)
+        self.all_reduce = AllReduce()
+        self.output_norm = spec.output_norm.build(width)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(self.norm(x)).split([self.size, self.size], dim=-1)
-        return self.output_norm(self.total(self.down(ACTIVATIONS[self.activation](gate) * up)))
+        activated = ACTIVATIONS[self.activation](gate) * up
+        return self.output_norm(self.all_reduce(self.down(activated)))
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class PlainMLPSpec(ModuleSpec, kind="plain_mlp"):
         return PlainMLP(self, width)
 
     def split(self, ranks: int) -> ModuleSpec:
-        return replace(self, size=part_of(self.size, ranks, "MLP units"))
+        return replace(self, size=per_rank(self.size, ranks, "MLP units"))
 
 
 class PlainMLP(nn.Module):
@@ -69,7 +72,9 @@ class PlainMLP(nn.Module):
         self.activation = spec.activation
         self.norm = spec.norm.build(width)
         self.up = nn.Linear(width, spec.size, spec.bias)
-        self.down, self.total = nn.Linear(spec.size, width, spec.bias), AllReduce()
+        self.down = nn.Linear(spec.size, width, spec.bias)
+        self.all_reduce = AllReduce()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.total(self.down(ACTIVATIONS[self.activation](self.up(self.norm(x)))))
+        activated = ACTIVATIONS[self.activation](self.up(self.norm(x)))
+        return self.all_reduce(self.down(activated))

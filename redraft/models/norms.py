@@ -13,7 +13,7 @@ from redraft.models.spec import ModuleSpec
 class RMSNormSpec(ModuleSpec, kind="rms_norm"):
     eps: float
     offset: float = 0.0  # added to the stored weight
-    gain: float = 1.0  # and then a factor on it
+    gain: float = 1.0  # multiplies the weight, after the offset
 
     def build(self, width: int) -> nn.Module:
         return RMSNorm(self, width)
@@ -26,9 +26,12 @@ class RMSNorm(nn.Module):
         self.spec = spec
 
     def forward(self, x: Tensor) -> Tensor:
-        # In fp32, because the squares overflow fp16, and an offset would round a small weight away.
-        spec, weight = self.spec, self.weight.float()
-        weight = scaled(weight + spec.offset if spec.offset else weight, spec.gain)
+        # It runs in fp32: the squares overflow fp16, and an offset would round a small weight away.
+        spec = self.spec
+        weight = self.weight.float()
+        if spec.offset:
+            weight = weight + spec.offset
+        weight = scaled(weight, spec.gain)
         return F.rms_norm(x.float(), self.weight.shape, weight, spec.eps).to(x.dtype)
 
 
@@ -42,7 +45,8 @@ class LayerNormSpec(ModuleSpec, kind="layer_norm"):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight.float(), self.bias.float()
+        weight = self.weight.float()
+        bias = self.bias.float()
         return F.layer_norm(x.float(), self.normalized_shape, weight, bias, self.eps).to(x.dtype)
 
 
@@ -69,4 +73,5 @@ NO_NORM = ScaleSpec()
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
+    """Multiply x by `factor`. A factor of 1 adds no op to the graph."""
     return x if factor == 1 else x * factor

@@ -13,31 +13,39 @@ from redraft.models.spec import QuantScheme
 from redraft.models.weights import Weights
 from redraft.plugins.quantized import BITS, BLOCK, quantize, quantized_matmul
 
-# The head and the drafter suffer most. An fp8 head nearly tripled SmolLM2-135M's KL divergence.
+# The LM head and the drafter suffer most from rounding, so they are never below int8. An fp8 LM
+# head nearly tripled SmolLM2-135M's KL divergence.
 HEAD_FORM = QuantScheme("int8")
-_TIED_HEAD = {"decoder.embedding": "decoder.head"}
 
 
 class QuantizedLinear(nn.Module):
-    codes: Tensor
-    scales: Tensor
-    offsets: Tensor  # what each block adds to all its weights
-    order: Tensor  # the input that each column is for
+    """Stands in for an nn.Linear of the same shape. Its buffers are loaded later."""
+
+    codes: Tensor  # [rows, bytes], the quantized weights
+    scales: Tensor  # [rows, blocks]
+    offsets: Tensor  # [rows, blocks], what each block adds to all its weights
+    order: Tensor  # [columns], the input that each column is for
 
     def __init__(self, linear: nn.Linear, form: QuantScheme) -> None:
         super().__init__()
-        self.form, self.bias, (rows, columns) = form, linear.bias, linear.weight.shape
-        size, blocks = columns * BITS[form.precision] // 8, columns // (form.block or columns)
-        self.register_buffer("codes", torch.empty(rows, size, dtype=torch.uint8))
-        for name in ("scales", "offsets") if form.offsets else ("scales",):
-            self.register_buffer(name, torch.empty(rows, blocks))
+        self.form = form
+        self.bias = linear.bias
+        rows, columns = linear.weight.shape
+        row_bytes = columns * BITS[form.precision] // 8
+        blocks = columns // form.block if form.block else 1
+        self.register_buffer("codes", torch.empty(rows, row_bytes, dtype=torch.uint8))
+        self.register_buffer("scales", torch.empty(rows, blocks))
+        if form.offsets:
+            self.register_buffer("offsets", torch.empty(rows, blocks))
         if form.ordered:
             self.register_buffer("order", torch.empty(columns, dtype=torch.long))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.index_select(1, self.order) if self.form.ordered else x
+        if self.form.ordered:
+            x = x.index_select(1, self.order)
         product = quantized_matmul(x, self.codes, self.scales, self.form.precision)
-        if self.form.offsets:  # apart, so that every back end's symmetric kernel serves
+        if self.form.offsets:
+            # Offsets get a product of their own, so every back end's symmetric kernel can be used.
             blocks = self.offsets.shape[1]
             sums = x.reshape(x.shape[0], blocks, x.shape[1] // blocks).sum(2)
             product = product + F.linear(sums, self.offsets)
@@ -45,7 +53,7 @@ class QuantizedLinear(nn.Module):
 
 
 def matrices_of(root: nn.Module) -> dict[str, nn.Linear]:
-    """Those that may be quantized, by name."""
+    """The linear maps under `root` that may be quantized, by name."""
     return {
         name: module
         for name, module in root.named_modules()
@@ -54,25 +62,29 @@ def matrices_of(root: nn.Module) -> dict[str, nn.Linear]:
 
 
 def quantize_layers(decoder: Decoder, config: DecoderConfig, usual: QuantScheme | None) -> None:
-    """Swap each matrix for a quantized one, if its layer names a form or there is a usual one."""
-    if usual and (size := width_off_block(decoder, BLOCK)):
+    """Quantize each matrix by the scheme that its layer names for it, or else by `usual`."""
+    odd_width = width_off_block(decoder, BLOCK) if usual else None
+    if odd_width:
         raise OptionError(
             f"--quantize needs layer widths that are multiples of {BLOCK}, and this model has "
-            f"one of {size}. Build it without --quantize."
+            f"one of {odd_width}. Build it without --quantize."
         )
     for layer, spec in zip(decoder.layers, config.layers, strict=True):
+        schemes = dict(spec.forms)
         for name, linear in matrices_of(layer).items():
-            if form := dict(spec.forms).get(name, usual):
-                layer.set_submodule(name, QuantizedLinear(linear, form))
+            scheme = schemes.get(name, usual)
+            if scheme is not None:
+                layer.set_submodule(name, QuantizedLinear(linear, scheme))
 
 
-def quantize_head(decoder: Decoder) -> None:
-    """A tied head gets its own copy, since the embeddings stay as they are."""
+def quantize_lm_head(decoder: Decoder) -> None:
+    """A tied LM head gets a copy of its own, since the embeddings stay as they are."""
     rows, width = (decoder.head or decoder.embedding).get_parameter("weight").shape
     decoder.head = QuantizedLinear(nn.Linear(width, rows, bias=False), HEAD_FORM)
 
 
 def quantize_drafter(drafter: nn.Module) -> None:
+    """Quantize those of the drafter's matrices whose widths the kernels can take."""
     for name, linear in matrices_of(drafter).items():
         if linear.in_features % BLOCK == 0:
             drafter.set_submodule(name, QuantizedLinear(linear, HEAD_FORM))
@@ -85,17 +97,24 @@ def width_off_block(decoder: Decoder, block: int) -> int | None:
 
 
 def convert_weights(step: nn.Module, weights: Weights, tied: bool) -> Iterator[tuple[str, Tensor]]:
-    """Turn a stream of checkpoint weights into the step's own: quantized, and in its dtype."""
-    modules, wanted = dict(step.named_modules()), step.state_dict()
+    """Turn a stream of checkpoint weights into the step's: quantized, and in its dtype.
+
+    If the LM head is `tied` and quantized, the embedding's weight gives its codes too.
+    """
+    modules = dict(step.named_modules())
+    expected = step.state_dict()
     for name, weight in weights:
-        if name in wanted:
-            yield name, _cast(name, weight, wanted[name].dtype)
-        owner, _, kind = name.rpartition(".")
-        owner = _TIED_HEAD.get(owner, owner) if tied else owner
-        if kind == "weight" and isinstance(module := modules.get(owner), QuantizedLinear):
-            form = module.form
-            codes, scales = quantize(weight, form.precision, module.scales.dtype, form.block)
-            yield from ((f"{owner}.codes", codes), (f"{owner}.scales", scales))
+        if name in expected:
+            yield name, _cast(name, weight, expected[name].dtype)
+        module_name, _, parameter = name.rpartition(".")
+        if tied and module_name == "decoder.embedding":
+            module_name = "decoder.head"
+        module = modules.get(module_name)
+        if parameter == "weight" and isinstance(module, QuantizedLinear):
+            scheme = module.form
+            codes, scales = quantize(weight, scheme.precision, module.scales.dtype, scheme.block)
+            yield f"{module_name}.codes", codes
+            yield f"{module_name}.scales", scales
 
 
 def _cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:

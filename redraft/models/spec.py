@@ -22,11 +22,12 @@ class Spec:
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
         if kind is not None:
-            cls.kind, _KINDS[kind] = kind, cls
+            cls.kind = kind
+            _KINDS[kind] = cls
 
 
 class ModuleSpec(Spec):
-    """Of a norm or an MLP."""
+    """The spec of a norm or an MLP."""
 
     def build(self, width: int) -> nn.Module:
         """The module, without weights, for inputs of this width."""
@@ -38,10 +39,11 @@ class ModuleSpec(Spec):
 
 
 class Indivisible(ValueError):
-    """Names what cannot be split over so many ranks."""
+    """A model cannot be split over so many ranks. The message names the part at fault."""
 
 
-def part_of(count: int, ranks: int, what: str) -> int:
+def per_rank(count: int, ranks: int, what: str) -> int:
+    """Divide `count` evenly among the ranks, or raise Indivisible, which names it as `what`."""
     if count % ranks:
         raise Indivisible(f"its {count:,} {what}")
     return count // ranks
@@ -61,10 +63,11 @@ class CacheSpec:
 
     @property
     def slot_size(self) -> int:
-        """What is stored for one head of one token."""
-        return self.head_size + SCALES * self.int8
+        """The elements that are stored for one head of one token. In int8 they include scales."""
+        return self.head_size + SCALES if self.int8 else self.head_size
 
     def empty(self, like: Tensor, rows: int, capacity: int) -> Tensor:
+        """A linear cache of zeros, with the dtype and the device of `like`."""
         return like.new_zeros(rows, self.heads, capacity, self.head_size)
 
 
@@ -76,20 +79,27 @@ class QuantScheme(Spec, kind="form"):
     block: int = 0  # the weights that share a scale; 0 for a whole row
     offsets: bool = False  # each block has a zero point of its own
     ordered: bool = False  # the columns are stored in another order than the inputs'
-    published: bool = False  # the codes are the checkpoint's own
+    published: bool = False  # the codes come from the checkpoint, and not from our rounding
 
 
 def to_json(value: Any) -> Any:
+    """Turn specs into dicts that name their kind, and tuples into lists, at any depth."""
     if isinstance(value, Spec):
-        own = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
-        return {"kind": value.kind, **own}
-    return [*map(to_json, value)] if isinstance(value, tuple) else value
+        stored = {field.name: to_json(getattr(value, field.name)) for field in fields(value)}
+        return {"kind": value.kind, **stored}
+    if isinstance(value, tuple):
+        return [to_json(item) for item in value]
+    return value
 
 
 def from_json(value: Any) -> Any:
+    """The inverse of `to_json`."""
+    if isinstance(value, list):
+        return tuple(from_json(item) for item in value)
     if not isinstance(value, dict):
-        return tuple(map(from_json, value)) if isinstance(value, list) else value
-    own = {name: from_json(item) for name, item in value.items()}
-    if (kind := own.pop("kind")) not in _KINDS:
+        return value
+    arguments = {name: from_json(item) for name, item in value.items()}
+    kind = arguments.pop("kind")
+    if kind not in _KINDS:
         raise UnknownKind(kind)
-    return _KINDS[kind](**own)
+    return _KINDS[kind](**arguments)

@@ -1,9 +1,12 @@
 """What a recurrent layer stores for each request, and how an accepted path is folded into it."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+_ALIGNMENT = 64  # elements, so that every request's row starts at an address that TensorRT takes
 
 
 @dataclass(frozen=True)
@@ -17,56 +20,67 @@ class StateSpec:
     """
 
     heads: int  # of the keys
-    groups: int  # the value heads that share each
+    groups: int  # the value heads that share each key head
     key_size: int
     value_size: int
-    lags: int
+    lags: int  # the earlier tokens that the convolution covers
 
     @property
     def values(self) -> int:
+        """The width of the values that belong to one key head."""
         return self.groups * self.value_size
 
     @property
     def channels(self) -> int:
+        """The convolution's channels for one key head: its query, its key and its values."""
         return 2 * self.key_size + self.values
 
     @property
     def size(self) -> int:
-        """Rounded up, so that every request's row starts at an address that TensorRT takes."""
-        return -(-(self.key_size * self.values + self.lags * self.channels) // 64) * 64
+        """The elements in one head's state, padding included."""
+        used = self.key_size * self.values + self.lags * self.channels
+        return math.ceil(used / _ALIGNMENT) * _ALIGNMENT
 
     @property
     def record(self) -> list[int]:
+        """The widths of a record's four fields."""
         return [self.key_size, self.values, self.groups, self.channels]
 
     def empty(self, like: Tensor, rows: int, capacity: int) -> Tensor:
+        """States of zeros, on the device of `like`. Unlike a cache, they need no `capacity`."""
         return like.new_zeros(rows, self.heads, self.size, dtype=torch.float32)
 
     def parts(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the memory and of the last inputs."""
-        middle, lead = self.key_size * self.values, state.shape[:-1]
-        memory = state[..., :middle].view(*lead, self.key_size, self.values)
-        inputs = state[..., middle : middle + self.lags * self.channels]
-        return memory, inputs.view(*lead, self.lags, self.channels)
+        """Views of the memory and of the convolution's last inputs."""
+        leading_axes = state.shape[:-1]
+        memory_size = self.key_size * self.values
+        memory = state[..., :memory_size].view(*leading_axes, self.key_size, self.values)
+        inputs = state[..., memory_size : memory_size + self.lags * self.channels]
+        return memory, inputs.view(*leading_axes, self.lags, self.channels)
 
     def keep(self, states: Tensor, records: Tensor, paths: Tensor, lengths: Tensor) -> None:
-        """Update `states` in place. They and `records` have the layers as a first axis.
+        """Fold the accepted nodes into `states`, in place.
 
-        `paths` [B, P] has each row's `lengths` [B] nodes, and then its last node again.
+        `states` and `records` have the layers as a first axis. Each row of `paths` [B, P] has its
+        `lengths` [B] accepted nodes, and is padded by repeating the last.
         """
         memory, last_inputs = self.parts(states)
-        keys, written, decay, inputs = _along(records, paths).split(self.record, dim=-1)
-        whole = decay[..., -1:, :]
+        keys, written, log_decay, inputs = _at_nodes(records, paths).split(self.record, dim=-1)
+
+        # The old memory decays along the whole path, and each node's write along the rest of it.
+        final_decay = log_decay[..., -1:, :]
         on_path = torch.arange(paths.shape[1], device=paths.device) < lengths[:, None]
-        left = (whole - decay).exp() * on_path[:, None, :, None]
-        written = (written.unflatten(-1, (self.groups, -1)) * left[..., None]).flatten(-2)
-        memory.unflatten(-1, (self.groups, -1)).mul_(whole.exp()[..., None])
-        for own, key, value in zip(memory, keys, written, strict=True):
-            own.view(-1, *own.shape[2:]).baddbmm_(key.flatten(0, 1).mT, value.flatten(0, 1))
+        retained = (final_decay - log_decay).exp() * on_path[:, None, :, None]
+        written = (written.unflatten(-1, (self.groups, -1)) * retained[..., None]).flatten(-2)
+        memory.unflatten(-1, (self.groups, -1)).mul_(final_decay.exp()[..., None])
+        for layer_memory, layer_keys, layer_written in zip(memory, keys, written, strict=True):
+            matrices = layer_memory.view(-1, *layer_memory.shape[2:])
+            matrices.baddbmm_(layer_keys.flatten(0, 1).mT, layer_written.flatten(0, 1))
+
         latest = lengths[:, None] + torch.arange(self.lags, device=paths.device)
-        last_inputs.copy_(_along(torch.cat([last_inputs, inputs], dim=-2), latest))
+        last_inputs.copy_(_at_nodes(torch.cat([last_inputs, inputs], dim=-2), latest))
 
 
-def _along(x: Tensor, index: Tensor) -> Tensor:
-    """[layers, B, heads, N, C] at the nodes [B, P]."""
-    return x.gather(3, index[:, None, :, None].expand(*x.shape[:3], -1, x.shape[4]))
+def _at_nodes(x: Tensor, nodes: Tensor) -> Tensor:
+    """Gather each row's `nodes` [B, P] from x: [layers, B, heads, N, C] -> [..., P, C]."""
+    return x.gather(3, nodes[:, None, :, None].expand(*x.shape[:3], -1, x.shape[4]))

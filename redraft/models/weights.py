@@ -1,4 +1,4 @@
-"""Streams of named weights, and giving them to a module."""
+"""Streams of named weights, and loading them into a module."""
 
 from collections.abc import Iterable
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""All that decides the step's graph. The weights are apart."""
+"""The settings that decide the step's graph. They hold no weights."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,9 @@ from redraft.models.experts import MATRICES
 from redraft.models.spec import CacheSpec, QuantScheme, Spec
 from redraft.models.states import StateSpec
 
-# The names of the caches' inputs, which the index of the layer follows.
-LAYER_CACHE, LAYER_STATE = "past_key_value_", "past_state_"
+# A cache's input is named by one of these prefixes and the index of its layer.
+LAYER_CACHE = "past_key_value_"
+LAYER_STATE = "past_state_"
 DRAFTER_CACHE = "past_drafter_key_value_"
 
 
@@ -22,55 +23,72 @@ class StepConfig(Spec, kind="step"):
     beams: int  # W
     draft_len: int  # D; 0 with no drafter
     max_nodes: int  # M
-    chains: int  # how many the host may supply
+    chains: int  # how many chains of draft tokens the host may supply for a request
     capacity: int  # of the cache and the rotary tables
     block_size: int  # tokens in a block of a paged cache
     dtype: str
     quantize: str | None
     cache_blocks: int = 0  # in the pool of a paged cache; 0 for a linear one
     int4_block: int = 32  # the weights that share a scale; 32 where a manifest does not say
-    quantize_head: bool = True  # and the drafter, when the layers are quantized
-    int8_drafter: bool = False  # whatever the layers are
+    quantize_head: bool = True  # the LM head and the drafter are int8 if the layers are quantized
+    int8_drafter: bool = False  # the drafter is int8 even if the layers are not quantized
 
     @property
     def layer_caches(self) -> dict[str, CacheSpec | StateSpec]:
-        """By the names of their inputs."""
-        return {
-            f"{LAYER_STATE if isinstance(spec, StateSpec) else LAYER_CACHE}{index}": spec
-            for index, spec in enumerate(self.decoder.caches)
-        }
+        """Each layer's KV cache or recurrent state, by the name of its input."""
+        caches = {}
+        for index, spec in enumerate(self.decoder.caches):
+            prefix = LAYER_STATE if isinstance(spec, StateSpec) else LAYER_CACHE
+            caches[f"{prefix}{index}"] = spec
+        return caches
 
     @property
     def caches(self) -> dict[str, CacheSpec | StateSpec]:
-        """The layers' and then the drafter's."""
-        own = self.drafter.caches if self.drafter else ()
-        return self.layer_caches | {f"{DRAFTER_CACHE}{i}": spec for i, spec in enumerate(own)}
+        """The layers' caches and then the drafter's, by the names of their inputs."""
+        caches = self.layer_caches
+        if self.drafter is not None:
+            for index, spec in enumerate(self.drafter.caches):
+                caches[f"{DRAFTER_CACHE}{index}"] = spec
+        return caches
 
     @property
     def token_caches(self) -> list[CacheSpec]:
-        """Those that grow with the text."""
+        """The KV caches, which grow with the text as a recurrent state does not."""
         return [spec for spec in self.caches.values() if isinstance(spec, CacheSpec)]
 
     @property
     def token_bytes(self) -> int:
-        """That those take for each token."""
-        size = getattr(torch, self.dtype).itemsize
-        return sum(c.heads * c.slot_size * (1 if c.int8 else size) for c in self.token_caches)
+        """The bytes that one token takes in all the KV caches together."""
+        total = 0
+        for cache in self.token_caches:
+            element_bytes = 1 if cache.int8 else getattr(torch, self.dtype).itemsize
+            total += cache.heads * cache.slot_size * element_bytes
+        return total
 
     @property
     def form(self) -> QuantScheme | None:
-        """Of each matrix that its layer does not name."""
-        is_blocked = self.quantize == "int4"
-        return QuantScheme(self.quantize, self.int4_block * is_blocked) if self.quantize else None
+        """How a matrix is quantized if its layer names no scheme for it."""
+        if not self.quantize:
+            return None
+        block = self.int4_block if self.quantize == "int4" else 0
+        return QuantScheme(self.quantize, block)
 
     @property
     def precisions(self) -> set[str]:
-        """Of the layers' quantized matrices."""
-        named = {form.precision for layer in self.decoder.layers for _, form in layer.forms}
-        return named | ({self.quantize} if self.quantize else set())
+        """Every precision that the layers' quantized matrices have."""
+        layers = self.decoder.layers
+        precisions = {scheme.precision for layer in layers for _, scheme in layer.forms}
+        if self.quantize:
+            precisions.add(self.quantize)
+        return precisions
 
     @property
     def has_fp8_kernels(self) -> bool:
-        """Experts have none: their codes are looked up in a table."""
-        named = (f for layer in self.decoder.layers for n, f in layer.forms if n not in MATRICES)
-        return self.quantize == "fp8" or any(form.precision == "fp8" for form in named)
+        """Whether a product needs an fp8 kernel. Experts' codes are looked up in a table."""
+        if self.quantize == "fp8":
+            return True
+        return any(
+            scheme.precision == "fp8" and name not in MATRICES
+            for layer in self.decoder.layers
+            for name, scheme in layer.forms
+        )

@@ -1,6 +1,7 @@
 """The step's inputs and outputs, each declared once: dtype, axes and role.
 
-A lower-case axis is dynamic. An upper-case one is fixed when the engine is built.
+A lower-case axis is dynamic. An upper-case one is fixed when the engine is built. docs/engine.md
+gives the meaning of each tensor and axis.
 """
 
 from typing import Annotated, NamedTuple
@@ -12,9 +13,9 @@ from redraft.format.tensors import Role
 
 class Declared(NamedTuple):
     dtype: str  # "model" stands for the engine's dtype
-    axes: str
-    role: Role
-    feeds: str | None = None
+    axes: str  # their names, with spaces between
+    role: Role  # who reads and writes it
+    feeds: str | None = None  # for an output, the input that it becomes in the next step
 
 
 class StepInputs(NamedTuple):
@@ -27,15 +28,16 @@ class StepInputs(NamedTuple):
     cache_lengths: Annotated[Tensor, Declared("int64", "batch", "upload")]
     tree_sizes: Annotated[Tensor, Declared("int64", "batch", "upload")]
     logit_rows: Annotated[Tensor, Declared("int64", "batch scored", "upload")]
+    # Each request's seq_slot, which is its row in the settings below. It is no place in a cache.
     slots: Annotated[Tensor, Declared("int64", "batch", "upload")]
     # Only with a paged cache.
     block_table: Annotated[Tensor, Declared("int64", "batch blocks", "upload")]
     # Only for a drafter that reads it: the prompt's token after this chunk, or -1 to take the pick.
     next_tokens: Annotated[Tensor, Declared("int64", "batch", "upload")]
-    # These two count through the B * N nodes. The first is only for self-speculation.
+    # These two index the B * N nodes. The first is only for self-speculation.
     skippable_rows: Annotated[Tensor, Declared("int64", "unskipped", "range")]
     watched_rows: Annotated[Tensor, Declared("int64", "watched", "range")]
-    # How many of a prompt's nodes take their embeddings from the table, and not from their tokens.
+    # How many of a prompt's nodes take their embeddings from prompt_embeds, and not from tokens.
     embedded_nodes: Annotated[Tensor, Declared("int64", "batch", "upload")]
     prompt_embeds: Annotated[Tensor, Declared("model", "CHUNK H", "table")]
 
@@ -46,7 +48,7 @@ class StepInputs(NamedTuple):
     top_p_rows: Annotated[Tensor, Declared("int64", "top_p_cut", "upload")]
     logprob_rows: Annotated[Tensor, Declared("int64", "reported", "upload")]
     mask_rows: Annotated[Tensor, Declared("int64", "masked", "upload")]
-    # For each of their nodes, its row of token_masks, whose bits ban tokens.
+    # For each node of mask_rows, its row of token_masks, whose bits ban tokens.
     mask_entries: Annotated[Tensor, Declared("int64", "masked scored", "upload")]
     token_masks: Annotated[Tensor, Declared("int32", "MASKS V/32", "table")]
     # Only with a drafter inside the graph.
@@ -58,21 +60,21 @@ class StepInputs(NamedTuple):
     chain_scores: Annotated[Tensor, Declared("float32", "chained CHAINS D", "upload")]
     node_scores: Annotated[Tensor, Declared("float32", "chained nodes", "upload")]
 
-    temperature: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
-    top_k: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
-    top_p: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
-    min_p: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
-    noise: Annotated[Tensor, Declared("float32", "SLOTS RING V", "setting")]
-    repetition_penalty: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
-    frequency_penalty: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
-    presence_penalty: Annotated[Tensor, Declared("float32", "SLOTS", "setting")]
-    logit_bias: Annotated[Tensor, Declared("float32", "SLOTS V", "setting")]
-    token_counts: Annotated[Tensor, Declared("float32", "SLOTS V", "setting")]
-    in_prompt: Annotated[Tensor, Declared("bool", "SLOTS V", "setting")]
-    ends_text: Annotated[Tensor, Declared("bool", "SLOTS V", "setting")]
-    first_end_position: Annotated[Tensor, Declared("int64", "SLOTS", "setting")]
-    forced_position: Annotated[Tensor, Declared("int64", "SLOTS", "setting")]
-    forced_token: Annotated[Tensor, Declared("int64", "SLOTS", "setting")]
+    temperature: Annotated[Tensor, Declared("float32", "SEQ_SLOTS", "setting")]
+    top_k: Annotated[Tensor, Declared("float32", "SEQ_SLOTS", "setting")]
+    top_p: Annotated[Tensor, Declared("float32", "SEQ_SLOTS", "setting")]
+    min_p: Annotated[Tensor, Declared("float32", "SEQ_SLOTS", "setting")]
+    noise: Annotated[Tensor, Declared("float32", "SEQ_SLOTS RING V", "setting")]
+    repetition_penalty: Annotated[Tensor, Declared("float32", "SEQ_SLOTS", "setting")]
+    frequency_penalty: Annotated[Tensor, Declared("float32", "SEQ_SLOTS", "setting")]
+    presence_penalty: Annotated[Tensor, Declared("float32", "SEQ_SLOTS", "setting")]
+    logit_bias: Annotated[Tensor, Declared("float32", "SEQ_SLOTS V", "setting")]
+    token_counts: Annotated[Tensor, Declared("float32", "SEQ_SLOTS V", "setting")]
+    in_prompt: Annotated[Tensor, Declared("bool", "SEQ_SLOTS V", "setting")]
+    ends_text: Annotated[Tensor, Declared("bool", "SEQ_SLOTS V", "setting")]
+    first_end_position: Annotated[Tensor, Declared("int64", "SEQ_SLOTS", "setting")]
+    forced_position: Annotated[Tensor, Declared("int64", "SEQ_SLOTS", "setting")]
+    forced_token: Annotated[Tensor, Declared("int64", "SEQ_SLOTS", "setting")]
 
 
 class StepOutputs(NamedTuple):

@@ -42,9 +42,10 @@ def draft_noise(positions: Tensor, vocabulary: Tensor, inputs: StepInputs) -> Te
     """The noise of the coming draws, [B, D, U], in units of logits. Zero in greedy rows."""
     if not has_rows(inputs.sample_rows):
         return inputs.noise.new_zeros(*positions.shape, vocabulary.shape[0])
-    slots = rows_of(inputs.slots, inputs.sample_rows)
-    noise = _noise_at(rows_of(positions, inputs.sample_rows), slots, inputs)
-    noise = noise.index_select(2, vocabulary) * rows_of(inputs.temperature, slots)[:, None, None]
+    seq_slots = rows_of(inputs.slots, inputs.sample_rows)
+    noise = _noise_at(rows_of(positions, inputs.sample_rows), seq_slots, inputs)
+    noise = noise.index_select(2, vocabulary)
+    noise = noise * rows_of(inputs.temperature, seq_slots)[:, None, None]
     return with_rows(noise.new_zeros(*positions.shape, noise.shape[2]), inputs.sample_rows, noise)
 
 
@@ -60,8 +61,9 @@ def report_logprobs(logits: Tensor, path: Tensor, tokens: Tensor, rows: Tensor) 
 
 
 def _adjusted(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInputs) -> Tensor:
-    """After masks and controls. Both start from the raw logits, so one copy of those is enough."""
-    adjusted, entries = logits, None
+    """The logits after masks and controls. Both start from the raw ones, so one copy is enough."""
+    adjusted = logits
+    entries = None
     # A graph of format 1 has no masks, and the host may run this with its inputs.
     if inputs.token_masks is not None and has_rows(inputs.mask_rows):
         masked = _masked(rows_of(logits, inputs.mask_rows), inputs.mask_entries, inputs.token_masks)
@@ -78,9 +80,13 @@ def _adjusted(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInputs)
 
 
 def _masked(logits: Tensor, entries: Tensor, token_masks: Tensor) -> Tensor:
-    """Less the tokens that a grammar bans. TensorRT has no bitwise ops, so a word is cut into its
-    bytes by division, and a table gives each byte's eight bits."""
-    words, device = F.embedding(entries, token_masks), logits.device
+    """Set to -inf the logits of the tokens that a grammar bans.
+
+    TensorRT has no bitwise ops, so a word of the mask is cut into its bytes by division, and a
+    table gives each byte's eight bits.
+    """
+    device = logits.device
+    words = F.embedding(entries, token_masks)
     byte = quotient(words.long()[..., None] + 2**32, 256 ** torch.arange(4, device=device)) % 256
     every = torch.arange(256, device=device)[:, None]
     bits = quotient(every, 2 ** torch.arange(8, device=device)) % 2
@@ -90,12 +96,12 @@ def _masked(logits: Tensor, entries: Tensor, token_masks: Tensor) -> Tensor:
 
 def _controlled(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInputs) -> Tensor:
     """Bias, min_tokens and the penalties, with each node's own path as its history."""
-    logits, positions, tokens, depths, mask, slots = (
+    logits, positions, tokens, depths, mask, seq_slots = (
         rows_of(part, inputs.control_rows) for part in (logits, positions, *tree, inputs.slots)
     )
 
     def setting(table: Tensor) -> Tensor:
-        return rows_of(table if table.dim() == 2 else table[:, None], slots)[:, None]
+        return rows_of(table if table.dim() == 2 else table[:, None], seq_slots)[:, None]
 
     too_early = positions[:, :, None] < setting(inputs.first_end_position)
     logits = logits + setting(inputs.logit_bias)
@@ -105,7 +111,8 @@ def _controlled(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInput
     drafted = mask & (depths[:, None] > 0)
     one_hot = tokens[:, :, None] == torch.arange(logits.shape[2], device=logits.device)
     counts = setting(inputs.token_counts) + drafted.float() @ one_hot.float()
-    written, factor = counts > 0, setting(inputs.repetition_penalty)
+    written = counts > 0
+    factor = setting(inputs.repetition_penalty)
     penalised = torch.where(logits > 0, logits / factor, logits * factor)
     logits = torch.where(written | setting(inputs.in_prompt), penalised, logits)
     logits = logits - counts * setting(inputs.frequency_penalty)
@@ -115,32 +122,36 @@ def _controlled(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInput
 def _drawn(logits: Tensor, greedy: Tensor, positions: Tensor, inputs: StepInputs) -> Tensor:
     """For `sample_rows`: Gumbel-max over the tokens that top_k, then top_p, then min_p leave."""
     rows = inputs.sample_rows
-    slots = rows_of(inputs.slots, rows)
+    seq_slots = rows_of(inputs.slots, rows)
     largest = logits.gather(2, greedy[:, :, None])
 
     def setting(table: Tensor, rows: Tensor) -> Tensor:
         return rows_of(table, rows_of(inputs.slots, rows))[:, None, None]
 
     def distance(rows: Tensor) -> Tensor:
-        """Below the likeliest token, in nats. Every truncation is a limit on this."""
+        """How far each token lies below the likeliest, in nats. Every truncation limits this."""
         return (rows_of(largest, rows) - rows_of(logits, rows)) / setting(inputs.temperature, rows)
 
     limit = torch.full_like(rows_of(largest, rows), DEEPEST_LEVEL)
     if has_rows(inputs.top_k_rows):
         cut = rows_of(rows, inputs.top_k_rows)
-        top_k, temperature = setting(inputs.top_k, cut), setting(inputs.temperature, cut)
-        found = top_k_cutoff(levels_of(distance(cut)), top_k, temperature)
-        limit = with_rows(limit, inputs.top_k_rows, found)
+        top_k = setting(inputs.top_k, cut)
+        temperature = setting(inputs.temperature, cut)
+        cutoff = top_k_cutoff(levels_of(distance(cut)), top_k, temperature)
+        limit = with_rows(limit, inputs.top_k_rows, cutoff)
     if has_rows(inputs.top_p_rows):
-        cut, before = rows_of(rows, inputs.top_p_rows), rows_of(limit, inputs.top_p_rows)
-        top_p, temperature = setting(inputs.top_p, cut), setting(inputs.temperature, cut)
-        found = top_p_cutoff(levels_of(distance(cut)), top_p, temperature, before)
-        limit = with_rows(limit, inputs.top_p_rows, torch.minimum(before, found))
+        cut = rows_of(rows, inputs.top_p_rows)
+        before = rows_of(limit, inputs.top_p_rows)
+        top_p = setting(inputs.top_p, cut)
+        temperature = setting(inputs.temperature, cut)
+        cutoff = top_p_cutoff(levels_of(distance(cut)), top_p, temperature, before)
+        limit = with_rows(limit, inputs.top_p_rows, torch.minimum(before, cutoff))
     limit = torch.minimum(limit, -setting(inputs.min_p, rows).log())
     levels = distance(rows)
-    scores = _noise_at(rows_of(positions, rows), slots, inputs) - levels
+    scores = _noise_at(rows_of(positions, rows), seq_slots, inputs) - levels
     return best_draw(torch.where(levels <= limit, scores, -torch.inf))
 
 
-def _noise_at(positions: Tensor, slots: Tensor, inputs: StepInputs) -> Tensor:
-    return take(inputs.noise, positions % inputs.noise.shape[1], slots)
+def _noise_at(positions: Tensor, seq_slots: Tensor, inputs: StepInputs) -> Tensor:
+    """Each request's Gumbel noise for `positions`, from its ring buffer."""
+    return take(inputs.noise, positions % inputs.noise.shape[1], seq_slots)

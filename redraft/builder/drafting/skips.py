@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,120 +13,179 @@ from redraft import backends
 from redraft.builder.drafting.sample_text import sample_text
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.errors import OptionError
-from redraft.models.decoder import SUBLAYERS, Decoder, DecoderInputs
+from redraft.models.decoder import SUBLAYERS
+from redraft.models.forward_context import DecoderInputs, ForwardContext
 from redraft.plugins.context import Context
 from redraft.progress import Reporter, human_size
 
-_ITEM = re.compile(r"(?:(attention|mlp)\.)?([0-9]{1,6})(?:-([0-9]{1,6}))?")
-_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5)  # of the weights, that are tried without
-_NODE_COST = {False: 0.08, True: 0.005}  # as a share of a plain step, on a CPU and on a GPU
+_ITEM = re.compile(
+    r"(?:(?P<sublayer>attention|mlp)\.)?(?P<first>[0-9]{1,6})(?:-(?P<last>[0-9]{1,6}))?"
+)
+_SKIPPED_SHARES = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5)  # of the weights, that the calibration tries
+# What one more node adds to a step, as a share of a plain step.
+_CPU_NODE_COST = 0.08
+_GPU_NODE_COST = 0.005
 
 
 def parse_skips(text: str, layers: int) -> tuple[str, ...]:
-    """Each item is a layer or a range of them, for both sublayers or for one: 7, mlp.3-5."""
+    """The sublayers that --skip names, in the model's order.
+
+    Each item is a layer or a range of layers, for both sublayers or for one: "7,mlp.3-5".
+    """
     chosen = set()
     for item in text.split(","):
-        match = _ITEM.fullmatch(item.strip())
-        if not match or not int(match[2]) <= int(match[3] or match[2]) < layers:
-            raise OptionError(
-                f"--skip has {item.strip()[:40]!r}. Give layers from 0 to {layers - 1}, with "
-                "commas between, such as 7,attention.8,mlp.3-5."
-            )
-        indices = range(int(match[2]), int(match[3] or match[2]) + 1)
-        chosen |= {f"{kind}.{i}" for kind in SUBLAYERS for i in indices if match[1] in (None, kind)}
-    return tuple(name for name in _names(layers) if name in chosen)
+        chosen |= _parse_item(item.strip(), layers)
+    return tuple(name for name in _sublayer_names(layers) if name in chosen)
+
+
+def _parse_item(item: str, layers: int) -> set[str]:
+    match = _ITEM.fullmatch(item)
+    if match:
+        first = int(match["first"])
+        last = int(match["last"] or first)
+        sublayers = [match["sublayer"]] if match["sublayer"] else SUBLAYERS
+        if first <= last < layers:
+            return {f"{name}.{index}" for name in sublayers for index in range(first, last + 1)}
+    raise OptionError(
+        f"--skip has {item[:40]!r}. Give layers from 0 to {layers - 1}, with "
+        "commas between, such as 7,attention.8,mlp.3-5."
+    )
+
+
+def _sublayer_names(layers: int) -> list[str]:
+    return [f"{name}.{index}" for index in range(layers) for name in SUBLAYERS]
+
+
+class _Outcome(NamedTuple):
+    speed: float  # expected, relative to plain decoding
+    agreement: float  # the share of tokens at which the draft's pick is the whole model's
+    skipped: list[str]
 
 
 @torch.no_grad()
 def calibrate(
     checkpoint: Checkpoint, draft_len: int, for_gpu: bool, reporter: Reporter
 ) -> tuple[str, ...]:
-    """Rank the sublayers by how little they turn the hidden state for their size. Then skip more
-    and more of them, and keep the set that promises the most speed."""
-    needed = 4 * sum(map(math.prod, checkpoint.shapes.values()))
-    if needed > backends.host_memory():
+    """Choose the sublayers to skip, by running the model on a short text.
+
+    The sublayers are ranked by how little they turn the hidden state for their size. More and more
+    of them are skipped, and the set that promises the most speed is kept.
+    """
+    fp32_bytes = 4 * sum(math.prod(shape) for shape in checkpoint.shapes.values())
+    if fp32_bytes > backends.host_memory():
         raise OptionError(
-            f"Finding the sublayers to skip needs {human_size(needed)} of memory, which this "
+            f"Finding the sublayers to skip needs {human_size(fp32_bytes)} of memory, which this "
             "machine lacks. Name them with --skip."
         )
-    with reporter.task("Choosing the sublayers to skip", len(_SHARES) + 1) as advance:
-        trial = _Trial(checkpoint)
-        wanted, turns = trial.run(skipped=None)
-        sizes = {name: sum(w.numel() for w in m.parameters()) for name, m in trial.parts.items()}
-        total = sum(sizes.values()) + trial.decoder.embedding.weight.numel()
-        ranked = sorted(sizes, key=lambda name: turns[name] / sizes[name])
+    node_cost = _GPU_NODE_COST if for_gpu else _CPU_NODE_COST
+    with reporter.task("Choosing the sublayers to skip", len(_SKIPPED_SHARES) + 1) as advance:
+        trial = _SkipTrial(checkpoint)
+        whole = trial.run()
+        sizes = {
+            name: sum(weight.numel() for weight in sublayer.parameters())
+            for name, sublayer in trial.sublayers.items()
+        }
+        total_size = sum(sizes.values()) + trial.decoder.embedding.weight.numel()
+        ranked = sorted(sizes, key=lambda name: whole.turns[name] / sizes[name])
         advance(1)
-        results = []
-        for share in _SHARES:
-            count = max(
-                n for n in range(len(ranked) + 1) if _size(ranked[:n], sizes) <= share * total
-            )
-            skipped = ranked[: max(count, 1)]
-            agreement = float((trial.run(skipped)[0] == wanted).float().mean())
-            cost = 1 - _size(skipped, sizes) / total + _NODE_COST[for_gpu]
-            results.append((expected_speed(agreement, cost, draft_len), agreement, skipped))
+        outcomes = []
+        for share in _SKIPPED_SHARES:
+            skipped = _first_that_fit(ranked, sizes, budget=share * total_size)
+            agreement = float((trial.run(skipped).picks == whole.picks).float().mean())
+            cost = 1 - sum(sizes[name] for name in skipped) / total_size + node_cost
+            speed = expected_speed(agreement, cost, draft_len)
+            outcomes.append(_Outcome(speed, agreement, skipped))
             advance(1)
-    speed, agreement, skipped = max(results)
-    reporter.say(
-        f"Without {len(skipped)} of its {len(sizes)} sublayers the model agrees with itself on "
-        f"{agreement:.0%} of tokens, which promises {speed:.2f} times the speed."
-        + (" So the runtime will seldom draft; `redraft train` gains more." if speed < 1.05 else "")
+
+    best = max(outcomes)
+    message = (
+        f"Without {len(best.skipped)} of its {len(sizes)} sublayers the model agrees with itself "
+        f"on {best.agreement:.0%} of tokens, which promises {best.speed:.2f} times the speed."
     )
-    return tuple(name for name in sizes if name in skipped)
+    if best.speed < 1.05:
+        message += " So the runtime will seldom draft; `redraft train` gains more."
+    reporter.say(message)
+    return tuple(name for name in sizes if name in best.skipped)
+
+
+def _first_that_fit(ranked: Sequence[str], sizes: Mapping[str, int], budget: float) -> list[str]:
+    """As many of the first sublayers as fit within `budget` weights, but at least one."""
+    chosen = [ranked[0]]
+    size = sizes[ranked[0]]
+    for name in ranked[1:]:
+        size += sizes[name]
+        if size > budget:
+            break
+        chosen.append(name)
+    return chosen
 
 
 def expected_speed(agreement: float, cost: float, draft_len: int) -> float:
-    """At the best draft length, where a guess costs `cost` of a plain step."""
+    """The speed-up at the best length of draft, up to `draft_len`.
+
+    Each guess is right with the probability `agreement`, and costs `cost` of a plain step.
+    """
     return max(
         sum(agreement**depth for depth in range(length + 1)) / (1 + length * cost)
         for length in range(1, draft_len + 1)
     )
 
 
-def _names(layers: int) -> list[str]:
-    return [f"{kind}.{index}" for index in range(layers) for kind in SUBLAYERS]
+class _Pass(NamedTuple):
+    picks: Tensor  # the likeliest token after each of the text's
+    turns: dict[str, float]  # for each sublayer, the median cosine distance from input to output
 
 
-def _size(names: list[str], sizes: dict[str, int]) -> int:
-    return sum(sizes[name] for name in names)
+class _SkipTrial:
+    """One text, run on the CPU: first by the whole model, and then with sublayers skipped.
 
-
-class _Trial:
-    """One text, run whole and then with sublayers off, on the CPU."""
+    A cache has two slots for each token. The whole model fills the first half, and each draft
+    writes the second.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, self._tokens = checkpoint.config.decoder, sample_text(checkpoint)
-        count = len(self._tokens)
-        self.decoder: Decoder = checkpoint.load_decoder(count, torch.float32, torch.device("cpu"))
-        parts = [getattr(layer, kind) for layer in self.decoder.layers for kind in SUBLAYERS]
-        self.parts = dict(zip(_names(len(config.layers)), parts, strict=True))
-        self._caches = [c.empty(torch.zeros(()), 1, 2 * count) for c in config.caches]
+        config = checkpoint.config.decoder
+        self._tokens = sample_text(checkpoint)
+        length = len(self._tokens)
+        self.decoder = checkpoint.load_decoder(length, torch.float32, torch.device("cpu"))
+        modules = [getattr(layer, name) for layer in self.decoder.layers for name in SUBLAYERS]
+        self.sublayers = dict(zip(_sublayer_names(len(config.layers)), modules, strict=True))
+        like = self.decoder.embedding.weight
+        self._caches = [spec.empty(like, 1, 2 * length) for spec in config.caches]
 
-    def run(self, skipped: list[str] | None) -> tuple[Tensor, dict[str, float]]:
-        """The pick after each token, and how far each sublayer turned the hidden state."""
-        decoder, turns = self.decoder, {}
-        positions = (text := DecoderInputs.of_text(self._tokens)).depths
-        x, rotary = decoder.embed(text, positions), decoder.rotary(positions)
-        for name, part in self.parts.items():
-            if name in (skipped or ()):
+    def run(self, skipped: Collection[str] = ()) -> _Pass:
+        """Run the whole model if nothing is `skipped`, and otherwise a draft at every token."""
+        decoder = self.decoder
+        inputs = DecoderInputs.of_text(self._tokens)
+        positions = inputs.depths
+        x = decoder.embed(inputs, positions)
+        cos, sin = decoder.rotary(positions)
+        turns = {}
+        for name, sublayer in self.sublayers.items():
+            if name in skipped:
                 continue
-            kind, index = name.split(".")
+            kind, number = name.split(".")
             if kind == "attention":
-                context = self._context(decoder.windows[int(index)], skipped is not None)
-                y, _ = part(x, *rotary, context, self._caches[int(index)])
+                index = int(number)
+                attention = self._attention_context(decoder.windows[index], bool(skipped))
+                output, _ = sublayer(x, ForwardContext(attention, cos, sin), self._caches[index])
             else:
-                y = x + part(x)
-            x, turns[name] = y, float(1 - F.cosine_similarity(x, y).median())
-        return decoder.logits(decoder.norm(x)).argmax(-1), turns
+                output = x + sublayer(x)
+            turns[name] = float(1 - F.cosine_similarity(x, output).median())
+            x = output
+        return _Pass(decoder.logits(decoder.norm(x)).argmax(-1), turns)
 
-    def _context(self, window: int | None, drafting: bool) -> Context:
-        """A draft sees the whole model's keys of the earlier tokens, and its own of its own."""
-        count = len(self._tokens)
-        distance = torch.arange(count)[:, None] - torch.arange(count)
-        mask = (distance >= 0) & (distance < (window or count))
-        if drafting:
+    def _attention_context(self, window: int | None, is_draft: bool) -> Context:
+        """In a draft, a token sees the whole model's keys of the earlier tokens, and its own."""
+        length = len(self._tokens)
+        distance = torch.arange(length)[:, None] - torch.arange(length)
+        mask = (distance >= 0) & (distance < (window or length))
+        cached = 0
+        if is_draft:
             mask = torch.cat([mask & (distance > 0), distance == 0], dim=1)
             distance = distance.repeat(1, 2)
-        context = Context(torch.tensor([count * drafting]), mask[None, None])
-        has_alibi = self.decoder.alibi_heads > 0
-        return self.decoder.with_alibi(context, distance[None]) if has_alibi else context
+            cached = length
+        context = Context(torch.tensor([cached]), mask[None, None])
+        if self.decoder.alibi_heads:
+            return self.decoder.with_alibi(context, distance[None])
+        return context

@@ -1,5 +1,6 @@
 """Lowering a traced step for one back end, and streaming its weights to disk beside it."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from redraft.builder.onnx.export import STAGE_KEY
-from redraft.builder.onnx.pack_weights import Narrower
+from redraft.builder.onnx.pack_weights import WeightPacker
 from redraft.builder.onnx.separate_caches import separate_caches
 from redraft.builder.onnx.simplify import simplify
 from redraft.format.manifest import GRAPH, GRAPH_DATA
@@ -22,12 +23,13 @@ from redraft.plugins.lowering.lower_tensorrt_attention import query_axes
 
 _ALIGNMENT = 4096  # so that a weight can be mapped rather than read
 
+# By a weight's name, the function that rearranges it as its lowering needs.
 Layouts = dict[str, Callable[[Tensor], Tensor]]
 
 
-class Written(NamedTuple):
+class WrittenGraph(NamedTuple):
     signature: Signature  # with any outputs that the lowerings added
-    narrowed_bytes: int = 0  # that 16-bit matrices spare each step
+    narrowed_bytes: int = 0  # the bytes of reading that 16-bit matrices spare each step
 
 
 def write_onnx(
@@ -38,35 +40,44 @@ def write_onnx(
     folder: Path,
     *,
     narrow: bool = False,
-) -> Written:
-    """Write the graph and its external data. At most two weights are in memory at a time."""
+) -> WrittenGraph:
+    """Write the graph and its external data. At most two weights are in memory at a time.
+
+    With `narrow`, a matrix is stored in 16 bits wherever that changes none of its values.
+    """
     separate_caches(model.graph, signature)
     _declare(model.graph.inputs, signature.inputs)  # a lowering may ask for a cache's size
-    layouts, narrower = _lower(model, lowerings), Narrower(model)
+    layouts = _lower(model, lowerings)
     signature = _with_query_outputs(signature, model.graph)
     _tidy(model, signature)
-    with (folder / GRAPH_DATA).open("wb") as data:
+    packer = WeightPacker(model)
+    with (folder / GRAPH_DATA).open("wb") as file:
         for name, weight in weights:
-            own = (
-                model.graph.initializers[name],
-                layouts[name](weight) if name in layouts else weight,
-            )
-            for value, tensor in narrower.stored(*own) if narrow else [own]:
-                _append(data, value, tensor)
+            value = model.graph.initializers[name]
+            if name in layouts:
+                weight = layouts[name](weight)
+            if narrow:
+                for initializer in packer.pack(value, weight):
+                    _append(file, initializer.value, initializer.data)
+            else:
+                _append(file, value, weight)
     (folder / GRAPH).write_bytes(ir.to_proto(model).SerializeToString())
-    return Written(signature, narrower.saved_bytes)
+    return WrittenGraph(signature, packer.saved_bytes)
 
 
-def _append(data: BinaryIO, value: ir.Value, tensor: Tensor) -> None:
+def _append(file: BinaryIO, value: ir.Value, tensor: Tensor) -> None:
+    """Write `tensor` at the file's next aligned offset, and point the initializer `value` at it."""
     assert value.dtype is not None and value.shape is not None
-    offset = data.seek(-data.tell() % _ALIGNMENT, 1)
-    length = data.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    padding = -file.tell() % _ALIGNMENT
+    offset = file.seek(padding, os.SEEK_CUR)
+    length = file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     value.const_value = ir.ExternalTensor(
         GRAPH_DATA, offset, length, value.dtype, shape=value.shape, name=str(value.name)
     )
 
 
 def _lower(model: ir.Model, lowerings: Mapping[str, Lowering]) -> Layouts:
+    """Replace each plugin op with the back end's ops, and begin each node's name with its stage."""
     layouts: Layouts = {}
     for node in list(model.graph):
         node.name = f"{node.metadata_props.pop(STAGE_KEY)}/{node.name}"
@@ -82,6 +93,7 @@ def _lower(model: ir.Model, lowerings: Mapping[str, Lowering]) -> Layouts:
 
 
 def _with_query_outputs(signature: Signature, graph: ir.Graph) -> Signature:
+    """Declare the outputs that TensorRT's attention lowering added to the graph, if any."""
     dtype = signature.tensors["hidden_states"].dtype
     added = []
     for index, value in enumerate(graph.outputs[len(signature.outputs) :]):
@@ -111,5 +123,7 @@ def _tidy(model: ir.Model, signature: Signature) -> None:
 
 
 def _declare(values: Sequence[ir.Value], specs: Sequence[TensorSpec]) -> None:
+    """Give a graph's inputs or outputs the names and the shapes of their specs."""
     for value, spec in zip(values, specs, strict=True):
-        value.name, value.shape = spec.name, ir.Shape(spec.axes)
+        value.name = spec.name
+        value.shape = ir.Shape(spec.axes)

@@ -1,4 +1,9 @@
-"""Storing an fp32 graph's matrices in 16 bits, wherever that changes none of their values."""
+"""Storing an fp32 graph's matrices in 16 bits, wherever that changes none of their values.
+
+It is for ONNX Runtime on a CPU, where most of a step's time goes to reading the weights.
+"""
+
+from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -8,81 +13,121 @@ from redraft.plugins.cpu import experts
 from redraft.plugins.cpu.matmul import INPUT_MULTIPLE, packed, packed_product, packed_shape
 from redraft.plugins.emitter import Emitter, attributes_of, put_in_place
 
-_TYPES = {torch.bfloat16: ir.DataType.BFLOAT16, torch.float16: ir.DataType.FLOAT16}
+_16_BIT_TYPES = {torch.bfloat16: ir.DataType.BFLOAT16, torch.float16: ir.DataType.FLOAT16}
+_LINEAR_GEMM = {"transA": 0, "transB": 1, "alpha": 1, "beta": 1}
 
 
-class Narrower:
-    """For ONNX Runtime on a CPU, where a step's time goes to reading them."""
+class Initializer(NamedTuple):
+    value: ir.Value
+    data: Tensor
+
+
+class WeightPacker:
+    """Rewrites a graph to read packed weights, as the weights go by one at a time."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
-        self._waiting: dict[ir.Value, Tensor] = {}  # experts' matrices, until their pairs come
+        # One of a layer's two stacks of experts, until the other comes.
+        self._waiting: dict[ir.Value, Tensor] = {}
         self.saved_bytes = 0  # that a step no longer reads
 
-    def stored(self, value: ir.Value, weight: Tensor) -> list[tuple[ir.Value, Tensor]]:
-        """The initializers that stand for this one, with their data. It rewrites the graph."""
+    def pack(self, value: ir.Value, weight: Tensor) -> list[Initializer]:
+        """Return the initializers to store in the place of `value`, whose data is `weight`."""
         uses = list(value.uses())
         if len(uses) == 1 and experts.has_kernel(uses[0].node):
-            return self._mix(uses[0].node, value, weight)
-        products = [node for node, place in uses if place == 1 and _is_linear(node)]
-        lookups = [node for node, place in uses if place == 0 and node.op_type == "Gather"]
-        if value.dtype != ir.DataType.FLOAT or weight.dim() != 2:
-            return [(value, weight)]
-        if len(products + lookups) < len(uses) or (narrow := _narrowed(weight)) is weight:
-            return [(value, weight)]
-        dtype = _TYPES[narrow.dtype]
-        found = self._multiply(products, str(value.name), narrow, dtype) if products else []
-        if not lookups:
+            return self._pack_experts(uses[0].node, value, weight)
+
+        unchanged = [Initializer(value, weight)]
+        products = [node for node, index in uses if index == 1 and _is_linear(node)]
+        lookups = [node for node, index in uses if index == 0 and node.op_type == "Gather"]
+        has_other_uses = len(products) + len(lookups) < len(uses)
+        if value.dtype != ir.DataType.FLOAT or weight.dim() != 2 or has_other_uses:
+            return unchanged
+        narrow = _in_16_bits(weight)
+        if narrow is weight:
+            return unchanged
+
+        initializers = []
+        if products:
+            initializers += self._pack_products(products, str(value.name), narrow)
+        if lookups:
+            initializers.append(self._pack_table(lookups, value, narrow))
+        else:
             del self._model.graph.initializers[str(value.name)]
-            return found
-        value.type = ir.TensorType(dtype)
+        return initializers
+
+    def _pack_products(
+        self, products: list[ir.Node], name: str, weight: Tensor
+    ) -> list[Initializer]:
+        """Replace each Gemm in `products` with the CPU kernel, which reads a packed copy."""
+        dtype = _16_BIT_TYPES[weight.dtype]
+        rows, columns = weight.shape
+        panels = ir.val(f"{name}.packed", dtype, packed_shape(rows, columns, dtype))
+        # The kernel takes a scale for each row, as int8 weights have. Here they are all 1.
+        scales = ir.val(f"{name}.scales", ir.DataType.FLOAT, [rows])
+        self._model.graph.initializers.add(panels)
+        self._model.graph.initializers.add(scales)
+        for node in products:
+            x, _, *bias = node.inputs
+            assert x is not None
+            op = Emitter()
+            product = packed_product(op, x, panels, scales)
+            if bias:
+                product = op("Add", product, *bias)
+            put_in_place(self._model, node, op, [product])
+        self.saved_bytes += weight.nbytes
+        return [Initializer(panels, packed(weight, dtype)), Initializer(scales, torch.ones(rows))]
+
+    def _pack_table(self, lookups: list[ir.Node], value: ir.Value, table: Tensor) -> Initializer:
+        """Store an embedding table in 16 bits, and cast the rows that `lookups` gather to fp32."""
+        value.type = ir.TensorType(_16_BIT_TYPES[table.dtype])
         for node in lookups:
             op = Emitter()
             rows = op("Gather", *node.inputs, axis=node.attributes.get_int("axis", 0))
             put_in_place(self._model, node, op, [op("Cast", rows, to=ir.DataType.FLOAT)])
-        return [*found, (value, narrow)]
+        return Initializer(value, table)
 
-    def _mix(self, node: ir.Node, value: ir.Value, weight: Tensor) -> list[tuple[ir.Value, Tensor]]:
+    def _pack_experts(self, node: ir.Node, value: ir.Value, weight: Tensor) -> list[Initializer]:
+        """Pack both of the stacked matrices that `node` reads. The first waits for the second.
+
+        The kernel takes one dtype for the two, so either both are packed or neither is.
+        """
         assert value.shape is not None
-        self._waiting[value] = _narrowed(weight.reshape(value.shape.numpy()))
-        pair = [own for place in experts.MATRICES if (own := node.inputs[place]) in self._waiting]
-        if len(pair) < 2:
+        self._waiting[value] = _in_16_bits(weight.reshape(value.shape.numpy()))
+        operands = [node.inputs[index] for index in experts.MATRICES]
+        arrived = [operand for operand in operands if operand in self._waiting]
+        if len(arrived) < 2:
             return []
-        found = [(own, self._waiting.pop(own)) for own in pair]
-        dtype, other = (_TYPES.get(x.dtype) for _, x in found)
-        if dtype is None or dtype != other:
-            return [(own, x.float()) for own, x in found]
+        first, second = (Initializer(operand, self._waiting.pop(operand)) for operand in arrived)
+        dtype = _16_BIT_TYPES.get(first.data.dtype)
+        if dtype is None or first.data.dtype != second.data.dtype:
+            return [Initializer(stack.value, stack.data.float()) for stack in (first, second)]
+
         active = node.attributes.get_int("k", 0)
-        self.saved_bytes += sum(x[:active].nbytes for _, x in found)
-        found = [(own, experts.packed_experts(x, dtype)) for own, x in found]
-        for own, x in found:
-            own.type, own.shape = ir.TensorType(dtype), ir.Shape(x.shape)
+        initializers = []
+        for stack in (first, second):
+            self.saved_bytes += stack.data[:active].nbytes
+            data = experts.packed_experts(stack.data, dtype)
+            stack.value.type = ir.TensorType(dtype)
+            stack.value.shape = ir.Shape(data.shape)
+            initializers.append(Initializer(stack.value, data))
         op = Emitter()
-        put_in_place(self._model, node, op, [experts.packed_mixture(op, node, *pair)])
-        return found
-
-    def _multiply(
-        self, products: list[ir.Node], name: str, weight: Tensor, dtype: ir.DataType
-    ) -> list[tuple[ir.Value, Tensor]]:
-        panels = ir.val(f"{name}.packed", dtype, packed_shape(len(weight), weight.shape[1], dtype))
-        ones = ir.val(f"{name}.scales", ir.DataType.FLOAT, [len(weight)])
-        for value in (panels, ones):
-            self._model.graph.initializers.add(value)
-        for node in products:
-            op, (x, _, *bias) = Emitter(), node.inputs
-            assert x is not None
-            product = packed_product(op, x, panels, ones)
-            put_in_place(self._model, node, op, [op("Add", product, *bias) if bias else product])
-        self.saved_bytes += weight.nbytes
-        return [(panels, packed(weight, dtype)), (ones, torch.ones(len(weight)))]
+        mixture = experts.packed_mixture(op, node, first.value, second.value)
+        put_in_place(self._model, node, op, [mixture])
+        return initializers
 
 
-def _narrowed(weight: Tensor) -> Tensor:
-    """In 16 bits if that loses nothing and a kernel can read it, and otherwise as it is."""
-    kinds = () if weight.shape[-1] % INPUT_MULTIPLE else _TYPES
-    return next((x for kind in kinds if (x := weight.to(kind)).float().equal(weight)), weight)
+def _in_16_bits(weight: Tensor) -> Tensor:
+    """The weight in 16 bits if that loses nothing and a kernel can read it, or else as it is."""
+    if weight.shape[-1] % INPUT_MULTIPLE:
+        return weight
+    for dtype in _16_BIT_TYPES:
+        narrow = weight.to(dtype)
+        if narrow.float().equal(weight):
+            return narrow
+    return weight
 
 
 def _is_linear(node: ir.Node) -> bool:
-    found = attributes_of(node)
-    return node.op_type == "Gemm" and found == {"transA": 0, "transB": 1, "alpha": 1, "beta": 1}
+    """Whether the node is the Gemm that an nn.Linear exports."""
+    return node.op_type == "Gemm" and attributes_of(node) == _LINEAR_GEMM

@@ -16,9 +16,9 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 aten = torch.ops.aten
-# Its own translation of `reshape` would take a size of 0 to mean "as it was".
+# The exporter's own translation of `reshape` would take a size of 0 to mean "as it was".
 TRANSLATIONS: dict[Any, Any] = {aten.reshape.default: aten_view}
-_SAME_AS = {
+_EQUIVALENT_OPS = {
     aten.__and__.Tensor: aten.bitwise_and.Tensor,
     aten.__or__.Tensor: aten.bitwise_or.Tensor,
 }
@@ -26,16 +26,22 @@ _ASSERTIONS = (aten._assert_scalar.default, aten._assert_tensor_metadata.default
 
 
 class PlainOps(TorchFunctionMode):
-    """For tracing. An exported `flatten` leaves a size open, which fails on an empty tensor."""
+    """While tracing, replaces `flatten` with a `reshape` that names every size.
+
+    An exported `flatten` leaves one size to be inferred, which fails on an empty tensor.
+    """
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return {Tensor.flatten: _flatten}.get(func, func)(*args, **kwargs or {})
+        if func is Tensor.flatten:
+            func = _flatten
+        return func(*args, **(kwargs or {}))
 
 
 def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    start, end = start_dim % x.dim(), end_dim % x.dim() + 1
+    start = start_dim % x.dim()
+    end = end_dim % x.dim() + 1
     return x.reshape(*x.shape[:start], math.prod(x.shape[start:end]), *x.shape[end:])
 
 
@@ -47,11 +53,14 @@ def as_decomposed(exported: ExportedProgram) -> ExportedProgram:
             graph.erase_node(node)
         elif node.target is aten.to.dtype:
             source, dtype = node.args[:2]
-            node.target, node.args, node.kwargs = aten._to_copy.default, (source,), {"dtype": dtype}
+            node.target = aten._to_copy.default
+            node.args = (source,)
+            node.kwargs = {"dtype": dtype}
         else:
-            node.target = _SAME_AS.get(node.target, node.target)
+            node.target = _EQUIVALENT_OPS.get(node.target, node.target)
     graph.eliminate_dead_code()
     exported.graph_module.recompile()
+    # The exporter has no option to skip its second trace, so the method for it does nothing here.
     marked: Any = copy.copy(exported)
     marked.run_decompositions = lambda *table, **options: exported
     return marked

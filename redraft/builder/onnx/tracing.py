@@ -1,14 +1,13 @@
-"""The step as an ONNX graph with no weights in it, and with its plugin ops still standing.
+"""The step as an ONNX graph with no weights in it, and with its plugin ops not yet lowered.
 
 Tracing is the slow part of an export, so the step is traced in parts: the frame around the decoder,
-the decoder around its layers, and one layer of each kind. A part is at first one node of the part
-around it, and is then spliced in.
+the decoder around its layers, and one layer of each kind. A part is at first a placeholder node in
+the part around it, and its graph is then spliced in.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -17,53 +16,75 @@ from torch import Tensor, nn
 from redraft.builder.onnx.export import FLAT_ROWS
 from redraft.builder.onnx.trace_cache import trace
 from redraft.format.tensors import Signature, TensorSpec
-from redraft.models.decoder import SUBLAYERS, Decoded, Decoder, DecoderInputs, LayerSpec
+from redraft.models.decoder import SUBLAYERS, Decoded, Decoder, DecoderConfig, LayerSpec
+from redraft.models.forward_context import CONTEXT_TENSORS, DecoderInputs, ForwardContext
 from redraft.models.layers import AttentionSpec
-from redraft.plugins.context import Context
 from redraft.step.config import LAYER_CACHE, LAYER_STATE, StepConfig
 from redraft.step.signature import cache_tensors
-from redraft.step.step import PASSED_ON, Step, caches_of, inputs_of, run_by_name
+from redraft.step.step import Step, caches_of, inputs_of, run_by_name
 
-_DECODER_ONLY = {*PASSED_ON} - {"cache_lengths"}
+# The tree that the frame computes and hands to the decoder.
 _TREE = (
     TensorSpec("tokens", "int64", ("batch", "nodes"), "result"),
     TensorSpec("depths", "int64", ("batch", "nodes"), "result"),
     TensorSpec("mask", "bool", ("batch", "nodes", "nodes"), "result"),
 )
+# The step's inputs that go straight to the decoder, and not through its placeholder.
+_DECODER_ONLY = set(DecoderInputs._fields) - {spec.name for spec in _TREE} - {"cache_lengths"}
 
 
 def trace_step(config: StepConfig, signature: Signature) -> ir.Model:
-    """The graph's initializers carry the names of the step's state dict, and no data."""
+    """Trace the whole step. Its initializers are named as in its state dict, and hold no data."""
     decoder = _trace_decoder(config, signature).graph
-    traced_layer = cache(lambda *kind: _trace_layer(config, *kind).graph)
-    for index, (node, layer) in enumerate(zip(_parts(decoder), config.decoder.layers, strict=True)):
-        if isinstance(layer.attention, AttentionSpec):  # a window is in the mask, not in the layer
-            layer = replace(layer, attention=replace(layer.attention, window=None))
-        skippable = tuple(f"{k}.0" for k in SUBLAYERS if f"{k}.{index}" in config.decoder.skippable)
-        _splice(decoder, node, traced_layer(layer, skippable).clone(), f"layers.{index}.")
+    _splice_layers(decoder, config)
 
     model = _trace_frame(config, signature)
-    graph, (node,) = model.graph, _parts(model.graph)
-    names = [value.name for value in decoder.outputs[len(node.outputs) :]]
-    own_inputs, own_outputs = _splice(graph, node, decoder, "decoder.")
-    named = {value.name: value for value in (*own_inputs, *graph.inputs, *graph.outputs)}
-    named |= dict(zip(names, own_outputs, strict=True))
-    for value in own_inputs:
-        if named[value.name] is not value:  # the frame has this input too
-            value.replace_all_uses_with(named[value.name])
-    for values, specs in ((graph.inputs, signature.inputs), (graph.outputs, signature.outputs)):
-        values.clear()
-        for spec in specs:
-            named[spec.name].name = spec.name
-            values.append(named[spec.name])
+    graph = model.graph
+    (placeholder,) = _placeholders(graph)
+    unbound = _splice(graph, placeholder, decoder, prefix="decoder.")
+
+    frame_values = {str(value.name): value for value in (*graph.inputs, *graph.outputs)}
+    for name, value in unbound.inputs.items():
+        if name in frame_values:  # the frame has this input too, so the two become one
+            value.replace_all_uses_with(frame_values[name])
+    values = unbound.inputs | frame_values | unbound.outputs
+    graph.inputs.clear()
+    graph.inputs.extend(_as_declared(values, signature.inputs))
+    graph.outputs.clear()
+    graph.outputs.extend(_as_declared(values, signature.outputs))
     return model
 
 
+def _as_declared(values: Mapping[str, ir.Value], specs: Sequence[TensorSpec]) -> list[ir.Value]:
+    """The values of `specs`, in order. Those that a splice has renamed get their names back."""
+    for spec in specs:
+        values[spec.name].name = spec.name
+    return [values[spec.name] for spec in specs]
+
+
+def _splice_layers(decoder: ir.Graph, config: StepConfig) -> None:
+    """Replace each layer's placeholder with its graph. Equal layers are traced once."""
+    traced: dict[tuple[LayerSpec, tuple[str, ...]], ir.Graph] = {}
+    layers = zip(_placeholders(decoder), config.decoder.layers, strict=True)
+    for index, (placeholder, spec) in enumerate(layers):
+        if isinstance(spec.attention, AttentionSpec):  # a window is in the mask, not in the layer
+            spec = replace(spec, attention=replace(spec.attention, window=None))
+        skippable = tuple(
+            sublayer for sublayer in SUBLAYERS if f"{sublayer}.{index}" in config.decoder.skippable
+        )
+        kind = (spec, skippable)
+        if kind not in traced:
+            traced[kind] = _trace_layer(config, spec, skippable).graph
+        _splice(decoder, placeholder, traced[kind].clone(), prefix=f"layers.{index}.")
+
+
 def _trace_frame(config: StepConfig, signature: Signature) -> ir.Model:
-    step, caches = Step(config), config.layer_caches
-    step.add_module("decoder", _DecoderNode(step.decoder))
-    left_out = {*caches, *_cache_results(config, signature), *_DECODER_ONLY, "layer_states"}
-    if config.drafter and config.drafter.caches:
+    """Trace the step with a placeholder for its decoder."""
+    step = Step(config)
+    step.add_module("decoder", _DecoderPlaceholder(step.decoder))
+    cache_outputs = _layer_cache_outputs(config, signature)
+    left_out = {*_DECODER_ONLY, *config.layer_caches, *cache_outputs, "layer_states"}
+    if config.drafter and config.drafter.caches:  # then the frame has attention of its own
         left_out -= {"context_slots", "block_table"}
     inputs = [spec for spec in signature.inputs if spec.name not in left_out]
     outputs = [spec.name for spec in signature.outputs if spec.name not in left_out]
@@ -76,91 +97,104 @@ def _run_frame(step: Any, tensors: Mapping[str, Tensor]) -> list[Tensor]:
 
 
 def _trace_decoder(config: StepConfig, signature: Signature) -> ir.Model:
-    decoder, caches = Step(config).decoder, config.layer_caches
-    decoder.layers = nn.ModuleList(_LayerNode() for _ in decoder.layers)
+    """Trace the decoder with a placeholder for each of its layers."""
+    decoder = Step(config).decoder
+    decoder.layers = nn.ModuleList(_LayerPlaceholder() for _ in decoder.layers)
+    # The placeholder's inputs and outputs come first, in its order.
     inputs = [*_TREE, signature.tensors["cache_lengths"]]
     inputs += [spec for spec in signature.inputs if spec.name in _DECODER_ONLY]
-    inputs += [replace(signature.tensors[name], axes=("cached",)) for name in caches]
+    # The decoder only passes the caches on, so their real shapes do not matter here.
+    inputs += [replace(signature.tensors[name], axes=("cached",)) for name in config.layer_caches]
     taps = [f"tap_{index}" for index in range(len(decoder.taps))]
-    outputs = ["hidden", *taps, "layer_states", *_cache_results(config, signature)]
+    outputs = ["hidden", *taps, "layer_states", *_layer_cache_outputs(config, signature)]
     return trace(decoder, _run_decoder, inputs, outputs)
 
 
 def _run_decoder(decoder: Any, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    inputs = inputs_of(DecoderInputs, tensors)
-    hidden, taps, states, caches = decoder(inputs, caches_of(tensors, LAYER_CACHE, LAYER_STATE))
-    return [hidden, *taps, states, *caches]
+    caches = caches_of(tensors, LAYER_CACHE, LAYER_STATE)
+    decoded = decoder(inputs_of(DecoderInputs, tensors), caches)
+    return [decoded.hidden, *decoded.taps, decoded.layer_states, *decoded.caches]
 
 
 def _trace_layer(config: StepConfig, spec: LayerSpec, skippable: tuple[str, ...]) -> ir.Model:
-    shape, dtype = replace(config.decoder, layers=(spec,), skippable=skippable), config.dtype
-    rotary, is_recurrent = ("batch", "nodes", shape.rotary_size // 2), shape.is_hybrid
-    mask = (dtype, shape.attentions[0].heads // shape.ranks) if shape.alibi else ("bool", 1)
-    seen = "nodes" if is_recurrent else "context"
-    inputs = [
-        TensorSpec("x", dtype, (FLAT_ROWS, shape.hidden_size), "result"),
-        *(TensorSpec(name, dtype, rotary, "result") for name in ("cos", "sin") if rotary[2]),
-        TensorSpec("lengths", "int64", ("batch",), "upload"),
-        TensorSpec("mask", mask[0], ("batch", mask[1], "nodes", seen), "result"),
-        cache_tensors("cache", shape.caches[0], dtype, "cache_rows", "cached")[0],
-    ]
+    """Trace one layer. `skippable` names those of its sublayers that a draft can skip."""
+    one_layer = replace(
+        config.decoder, layers=(spec,), skippable=tuple(f"{name}.0" for name in skippable)
+    )
+    (layer,) = Step(replace(config, decoder=one_layer)).decoder.layers
+    x = TensorSpec("x", config.dtype, (FLAT_ROWS, one_layer.hidden_size), "result")
+    context = _context_specs(config, one_layer)
+    cache, _ = cache_tensors("cache", one_layer.caches[0], config.dtype, "cache_rows", "cached")
+    return trace(layer, _run_layer, [x, *context, cache], ["y", "updated"])
+
+
+def _context_specs(config: StepConfig, one_layer: DecoderConfig) -> list[TensorSpec]:
+    """The tensors in the ForwardContext of the only layer of `one_layer`, in their order."""
+    is_recurrent = one_layer.is_hybrid
+    attended = "nodes" if is_recurrent else "context"
+    specs = [TensorSpec("lengths", "int64", ("batch",), "upload")]
+    if one_layer.alibi:  # the mask is a bias, which differs between the heads
+        heads = one_layer.attentions[0].heads // one_layer.ranks
+        bias_axes = ("batch", heads, "nodes", attended)
+        specs.append(TensorSpec("mask", config.dtype, bias_axes, "result"))
+    else:
+        specs.append(TensorSpec("mask", "bool", ("batch", 1, "nodes", attended), "result"))
+    if one_layer.rotary_size:
+        axes = ("batch", "nodes", one_layer.rotary_size // 2)
+        specs.append(TensorSpec("cos", config.dtype, axes, "result"))
+        specs.append(TensorSpec("sin", config.dtype, axes, "result"))
     if config.cache_blocks and not is_recurrent:
-        inputs.append(TensorSpec("slots", "int64", ("batch", "context"), "result"))
+        specs.append(TensorSpec("slots", "int64", ("batch", "context"), "result"))
     if config.decoder.skippable:
-        inputs.append(TensorSpec("rows", "int64", ("unskipped",), "range"))
-    (layer,) = Step(replace(config, decoder=shape)).decoder.layers
-    return trace(layer, _run_layer, inputs, ["y", "updated"])
+        specs.append(TensorSpec("skippable_rows", "int64", ("unskipped",), "range"))
+    return sorted(specs, key=lambda spec: CONTEXT_TENSORS.index(spec.name))
 
 
-def _run_layer(layer: Any, t: Mapping[str, Tensor]) -> list[Tensor]:
-    rotary = t.get("cos"), t.get("sin")
-    return [*layer(t["x"], *rotary, inputs_of(Context, t), t["cache"], t.get("rows"))]
+def _run_layer(layer: Any, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    y, updated = layer(tensors["x"], ForwardContext.from_named_tensors(tensors), tensors["cache"])
+    return [y, updated]
 
 
-def _cache_results(config: StepConfig, signature: Signature) -> list[str]:
+def _layer_cache_outputs(config: StepConfig, signature: Signature) -> list[str]:
+    """The names of the outputs that update the layers' caches."""
     caches = config.layer_caches
     return [spec.name for spec in signature.outputs if spec.feeds in caches]
 
 
-def _parts(graph: ir.Graph) -> list[ir.Node]:
-    return [node for node in graph if (node.domain, node.op_type) == ("redraft", "Part")]
+class _DecoderPlaceholder(nn.Module):
+    """Exports one node in the place of the decoder. It keeps the embedding and the LM head, which
+    the frame calls itself."""
 
-
-class _DecoderNode(nn.Module):
     logits = Decoder.logits
 
     def __init__(self, decoder: Decoder) -> None:
         super().__init__()
-        self.embedding, self.head = decoder.embedding, decoder.head
-        self.soft_cap, self.gather = decoder.soft_cap, decoder.gather
-        self.outputs = 1 + len(decoder.taps)
+        self.embedding = decoder.embedding
+        self.head = decoder.head
+        self.soft_cap = decoder.soft_cap
+        self.gather = decoder.gather
+        self.output_count = 1 + len(decoder.taps)
 
     def forward(self, inputs: DecoderInputs, caches: object) -> Decoded:
-        table, (batch, nodes) = self.embedding.weight, inputs.tokens.shape
+        table = self.embedding.weight
+        batch, nodes = inputs.tokens.shape
         hidden, *taps = torch.onnx.ops.symbolic_multi_out(
-            "redraft::Part",
+            "redraft::Placeholder",
             (inputs.tokens, inputs.depths, inputs.mask, inputs.cache_lengths),
-            dtypes=[table.dtype] * self.outputs,
-            shapes=[(batch * nodes, table.shape[1])] * self.outputs,
+            dtypes=[table.dtype] * self.output_count,
+            shapes=[(batch * nodes, table.shape[1])] * self.output_count,
             version=1,
         )
-        return Decoded(hidden, taps, None, [])
+        return Decoded(hidden, taps, layer_states=None, caches=[])
 
 
-class _LayerNode(nn.Module):
-    def forward(
-        self,
-        x: Tensor,
-        cos: Tensor | None,
-        sin: Tensor | None,
-        context: Context,
-        cache: Tensor,
-        skippable_rows: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        given = (x, cos, sin, context.lengths, context.mask, cache, context.slots, skippable_rows)
+class _LayerPlaceholder(nn.Module):
+    """Exports one node in the place of a layer."""
+
+    def forward(self, x: Tensor, context: ForwardContext, cache: Tensor) -> tuple[Tensor, Tensor]:
         y, updated = torch.onnx.ops.symbolic_multi_out(
-            "redraft::Part",
-            [tensor for tensor in given if tensor is not None],
+            "redraft::Placeholder",
+            [x, *context.named_tensors().values(), cache],
             dtypes=[x.dtype, cache.dtype],
             shapes=[x.shape, ()],  # nothing reads the cache again, and the signature shapes it
             version=1,
@@ -168,29 +202,58 @@ class _LayerNode(nn.Module):
         return y, updated
 
 
-def _splice(
-    graph: ir.Graph, node: ir.Node, part: ir.Graph, prefix: str
-) -> tuple[list[ir.Value], list[ir.Value]]:
-    """Put `part` in the place of `node`. Return the inputs and outputs that it has besides."""
-    inputs, outputs, nodes = list(part.inputs), list(part.outputs), list(part)
+def _placeholders(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph if (node.domain, node.op_type) == ("redraft", "Placeholder")]
+
+
+class _Unbound(NamedTuple):
+    """A part's inputs and outputs beyond those of its placeholder, by their names in the part."""
+
+    inputs: dict[str, ir.Value]
+    outputs: dict[str, ir.Value]
+
+
+def _splice(graph: ir.Graph, placeholder: ir.Node, part: ir.Graph, prefix: str) -> _Unbound:
+    """Move the nodes and weights of `part` into `graph`, with `prefix` before their names.
+
+    The part's first inputs and outputs take the places of the placeholder's, in order.
+    """
+    inputs = list(part.inputs)
+    outputs = list(part.outputs)
+    nodes = list(part)
     weights = list(part.initializers.values())
-    for members in (part.inputs, part.outputs, part.initializers):
-        members.clear()
+    bound_outputs = outputs[: len(placeholder.outputs)]
+    unbound = _Unbound(
+        inputs={str(value.name): value for value in inputs[len(placeholder.inputs) :]},
+        outputs={str(value.name): value for value in outputs[len(placeholder.outputs) :]},
+    )
+
+    # A node or a value can belong to only one graph.
+    part.inputs.clear()
+    part.outputs.clear()
+    part.initializers.clear()
     part.remove(nodes)
-    results = [value for inner in nodes for value in inner.outputs]
-    renamed: list[ir.Value | ir.Node] = [*weights, *nodes, *results]
-    for each in renamed:
-        each.name = f"{prefix}{each.name}"
+
+    for node in nodes:
+        node.name = f"{prefix}{node.name}"
+        for value in node.outputs:
+            value.name = f"{prefix}{value.name}"
     for weight in weights:
-        if weight.name in graph.initializers:
-            weight.replace_all_uses_with(graph.initializers[str(weight.name)])
+        name = f"{prefix}{weight.name}"
+        weight.name = name
+        if name in graph.initializers:  # such as the embedding, which a drafter reads too
+            weight.replace_all_uses_with(graph.initializers[name])
         else:
             graph.initializers.add(weight)
-    for inner_input, outer_input in zip(inputs, node.inputs, strict=False):
+    for inner_input, outer_input in zip(inputs, placeholder.inputs, strict=False):
         assert outer_input is not None
         inner_input.replace_all_uses_with(outer_input)
-    taken, given = len(node.inputs), len(node.outputs)
     ir.convenience.replace_nodes_and_values(
-        graph, node, [node], nodes, node.outputs, outputs[:given]
+        graph,
+        insertion_point=placeholder,
+        old_nodes=[placeholder],
+        new_nodes=nodes,
+        old_values=placeholder.outputs,
+        new_values=bound_outputs,
     )
-    return inputs[taken:], outputs[given:]
+    return unbound

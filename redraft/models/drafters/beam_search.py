@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.models.drafters.candidates import NO_TOKEN, Candidates
+from redraft.models.drafters.candidates import Candidates, pad_paths
 from redraft.models.indexing import take
 
-# From each beam's state [R, W, H] and last token [R, W], its next state and logits [R, W, U].
+# Takes each beam's state [R, W, H] and last token [R, W]. Returns its next state, and its logits
+# [R, W, U]. At the first depth there is only one beam.
 Advance = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -19,19 +20,23 @@ def beam_search(
     root: Tensor,  # [R]
     vocabulary: Tensor,  # [U], the token that each logit stands for
     noise: Tensor,  # [R, D, U], added to the logits of each depth
-    beams: int,
+    beams: int,  # W
 ) -> Candidates:
-    """The root, then the W survivors of each depth. The last W are the final beams."""
-    draft_len, size = noise.shape[1:]
-    paths, scores = root[:, None, None], torch.zeros_like(root[:, None], dtype=torch.float32)
-    survivors = [Candidates(paths, scores)]
+    """Return the root, and then the W survivors of each depth. The last W are the final beams."""
+    draft_len, vocab_size = noise.shape[1:]
+    paths = root[:, None, None]
+    scores = torch.zeros_like(root[:, None], dtype=torch.float32)
+    paths_by_depth = [paths]
+    scores_by_depth = [scores]
     for depth in range(draft_len):
         state, logits = advance(state, paths[:, :, -1])
         logprobs = F.log_softmax(logits.float() + noise[:, depth : depth + 1], dim=-1)
         scores, best = (scores[:, :, None] + logprobs).flatten(1).topk(beams)
-        parent = best.div(size, rounding_mode="trunc")  # one op, where // exports seven
-        tokens = F.embedding(best % size, vocabulary[:, None])
-        paths, state = torch.cat([take(paths, parent), tokens], dim=2), take(state, parent)
-        survivors.append(Candidates(paths, scores))
-    padded = [F.pad(p, (0, draft_len + 1 - p.shape[2]), value=NO_TOKEN) for p, _ in survivors]
-    return Candidates(torch.cat(padded, dim=1), torch.cat([s for _, s in survivors], dim=1))
+        parents = best.div(vocab_size, rounding_mode="trunc")  # one op, where // exports seven
+        tokens = F.embedding(best % vocab_size, vocabulary[:, None])
+        paths = torch.cat([take(paths, parents), tokens], dim=2)
+        state = take(state, parents)
+        paths_by_depth.append(paths)
+        scores_by_depth.append(scores)
+    padded = [pad_paths(survivors, draft_len) for survivors in paths_by_depth]
+    return Candidates(torch.cat(padded, dim=1), torch.cat(scores_by_depth, dim=1))

@@ -23,16 +23,16 @@ Rotary = tuple[Tensor, Tensor]  # cos and sin, each [R, T, head size / 2]
 
 @dataclass(frozen=True)
 class DraftHeadConfig(GraphDrafterConfig):
-    tapped: tuple[int, ...]
+    tapped: tuple[int, ...]  # the model's layers whose inputs it reads
     tap_size: int  # the model's hidden size
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     norm: ModuleSpec
-    positions: int  # in its rotary tables
+    positions: int  # the rows of its rotary tables
     vocab_size: int
     draft_vocab_size: int
-    own_embedding: bool  # or else it uses the model's
-    own_head: bool
+    own_embedding: bool  # or else it uses the model's embedding
+    own_head: bool  # or else it uses the model's LM head
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -43,7 +43,7 @@ class DraftHeadConfig(GraphDrafterConfig):
         return tuple(layer.full.cache for layer in self.layers)
 
 
-class Attended(NamedTuple):
+class MaskedKeysValues(NamedTuple):
     """Some keys and values, and which of them each of T queries sees."""
 
     keys_values: Tensor  # [R, 2 * key-value heads, S, head size]
@@ -51,57 +51,78 @@ class Attended(NamedTuple):
 
 
 def bias_of(visible: Tensor) -> Tensor:
+    """Turn a boolean mask into one that is added to attention's scores."""
     return torch.where(visible, 0.0, -torch.inf)
 
 
 class DraftHeadLayer(nn.Module):
-    """Its rows are flat, [R * T, width]. The rotary tables give R and T."""
+    """A transformer layer in parts, which each kind of draft head puts together in its own way.
+
+    Its activations are flat, [R * T, width], for R requests of T tokens. The shape of `rotary`
+    gives R and T.
+    """
 
     def __init__(self, spec: LayerSpec, width: int, attention_width: int) -> None:
+        """`attention_width` is that of the input to the queries, the keys and the values."""
         super().__init__()
-        self.spec = own = spec.full
-        self.norm = own.norm.build(width)
-        self.query = nn.Linear(attention_width, own.heads * own.head_size, own.qkv_bias)
-        sizes = [own.kv_heads * own.head_size] * 2
-        self.key_value = JoinedLinear(attention_width, sizes, own.qkv_bias)
-        self.output = nn.Linear(own.heads * own.head_size, width, own.output_bias)
-        self.query_norm = own.head_norm.build(own.head_size) if own.head_norm else nn.Identity()
-        self.key_norm = own.head_norm.build(own.head_size) if own.head_norm else nn.Identity()
+        attention = spec.full
+        query_size = attention.heads * attention.head_size
+        kv_size = attention.kv_heads * attention.head_size
+        head_norm = attention.head_norm
+
+        self.spec = attention
+        self.norm = attention.norm.build(width)
+        self.query = nn.Linear(attention_width, query_size, attention.qkv_bias)
+        self.key_value = JoinedLinear(attention_width, [kv_size, kv_size], attention.qkv_bias)
+        self.output = nn.Linear(query_size, width, attention.output_bias)
+        self.query_norm = head_norm.build(attention.head_size) if head_norm else nn.Identity()
+        self.key_norm = head_norm.build(attention.head_size) if head_norm else nn.Identity()
         self.mlp = spec.mlp.build(width)
 
-    def queries(self, u: Tensor, rotary: Rotary) -> Tensor:
-        heads = self._by_head(self.query(u), rotary, self.spec.heads)
-        return rotate_plainly(self.query_norm(heads), *rotary)
+    def queries(self, x: Tensor, rotary: Rotary) -> Tensor:
+        """The rotated queries, [R, heads, T, head size]."""
+        queries = self._by_head(self.query(x), rotary, self.spec.heads)
+        return rotate_plainly(self.query_norm(queries), *rotary)
 
-    def keys_values(self, u: Tensor, rotary: Rotary) -> Tensor:
-        count = self.spec.kv_heads
-        keys, values = self._by_head(self.key_value(u), rotary, 2 * count).split([count] * 2, 1)
+    def keys_values(self, x: Tensor, rotary: Rotary) -> Tensor:
+        """The rotated keys and then the values, [R, 2 * key-value heads, T, head size]."""
+        kv_heads = self.spec.kv_heads
+        projected = self._by_head(self.key_value(x), rotary, 2 * kv_heads)
+        keys, values = projected.split([kv_heads, kv_heads], dim=1)
         return torch.cat([rotate_plainly(self.key_norm(keys), *rotary), values], dim=1)
 
-    def attend(self, queries: Tensor, parts: Sequence[Attended]) -> Tensor:
-        """One softmax over all the parts. The result is shaped as `queries`."""
-        (rows, heads, count, size), groups = queries.shape, self.spec.kv_heads
+    def attend(self, queries: Tensor, parts: Sequence[MaskedKeysValues]) -> Tensor:
+        """Attention with one softmax over all the parts. The result is shaped as `queries`."""
+        rows, heads, tokens, head_size = queries.shape
+        kv_heads = self.spec.kv_heads
         # The heads of a group become extra query rows, so that their keys are read once.
-        grouped = (queries * size**-0.5).reshape(rows, groups, heads // groups * count, size)
-        scores, values = [], []
+        grouped_rows = heads // kv_heads * tokens
+        grouped = (queries * head_size**-0.5).reshape(rows, kv_heads, grouped_rows, head_size)
+
+        part_scores = []
+        part_values = []
         for keys_values, bias in parts:
-            keys, own_values = keys_values.split([groups] * 2, 1)
-            products = (grouped @ keys.transpose(2, 3)).float()
-            scores.append(products.view(rows, heads, count, keys.shape[2]) + bias[:, None])
-            values.append(own_values)
-        weights = torch.cat(scores, dim=3).softmax(3).to(queries.dtype)
+            keys, values = keys_values.split([kv_heads, kv_heads], dim=1)
+            scores = (grouped @ keys.transpose(2, 3)).float()
+            part_scores.append(scores.view(rows, heads, tokens, keys.shape[2]) + bias[:, None])
+            part_values.append(values)
+
+        weights = torch.cat(part_scores, dim=3).softmax(3).to(queries.dtype)
         weights = weights.view(*grouped.shape[:3], weights.shape[3])
-        shares = weights.split([part.shape[2] for part in values], dim=3)
-        first, *others = (share @ part for share, part in zip(shares, values, strict=True))
-        return sum(others, first).view(queries.shape)
+        part_weights = weights.split([values.shape[2] for values in part_values], dim=3)
+        products = [w @ values for w, values in zip(part_weights, part_values, strict=True)]
+        return sum(products[1:], start=products[0]).view(queries.shape)
 
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
+        """The rest of the layer after attention: the output projection, and then the MLP."""
         flat = attended.transpose(1, 2).flatten(2).flatten(0, 1)
         x = residual + self.output(flat)
         return x + self.mlp(x)
 
     def _by_head(self, flat: Tensor, rotary: Rotary, heads: int) -> Tensor:
-        return flat.view(*rotary[0].shape[:2], heads, self.spec.head_size).transpose(1, 2)
+        """[R * T, heads * head size] -> [R, heads, T, head size]."""
+        rows, tokens = rotary[0].shape[:2]
+        return flat.view(rows, tokens, heads, self.spec.head_size).transpose(1, 2)
 
 
 class DraftHead(GraphDrafter):
@@ -110,21 +131,27 @@ class DraftHead(GraphDrafter):
 
     def __init__(self, config: DraftHeadConfig) -> None:
         super().__init__()
-        size, half = config.hidden_size, config.layers[0].full.head_size // 2
-        self.fc = nn.Linear(len(config.taps) * config.tap_size, size, bias=False)
-        self.norm = config.norm.build(size)
-        self.embedding = nn.Embedding(config.vocab_size, size) if config.own_embedding else None
-        self.head = nn.Linear(size, config.draft_vocab_size, False) if config.own_head else None
+        width = config.hidden_size
+        self.fc = nn.Linear(len(config.taps) * config.tap_size, width, bias=False)  # joins the taps
+        self.norm = config.norm.build(width)
+        self.embedding = nn.Embedding(config.vocab_size, width) if config.own_embedding else None
+        self.head: nn.Linear | None = None  # its LM head
+        if config.own_head:
+            self.head = nn.Linear(width, config.draft_vocab_size, bias=False)
+        frequencies = config.layers[0].full.head_size // 2
         self.register_buffer("vocabulary", torch.arange(config.draft_vocab_size))
-        self.register_buffer("rotary_cos", torch.empty(config.positions, half))
-        self.register_buffer("rotary_sin", torch.empty(config.positions, half))
+        self.register_buffer("rotary_cos", torch.empty(config.positions, frequencies))
+        self.register_buffer("rotary_sin", torch.empty(config.positions, frequencies))
 
     def rotary(self, positions: Tensor) -> Rotary:
         return F.embedding(positions, self.rotary_cos), F.embedding(positions, self.rotary_sin)
 
-    def embed(self, tokens: Tensor, models: Callable[[Tensor], Tensor]) -> Tensor:
-        """[R, T] -> [R * T, H]."""
-        return (models if self.embedding is None else self.embedding)(tokens.flatten())
+    def embed(self, tokens: Tensor, model_embedding: Callable[[Tensor], Tensor]) -> Tensor:
+        """[R, T] -> [R * T, H], by the draft head's embedding, or the model's if it has none."""
+        embedding = model_embedding if self.embedding is None else self.embedding
+        return embedding(tokens.flatten())
 
-    def logits(self, normed: Tensor, models: Callable[[Tensor], Tensor]) -> Tensor:
-        return (models if self.head is None else self.head)(normed).float()
+    def logits(self, normed: Tensor, model_lm_head: Callable[[Tensor], Tensor]) -> Tensor:
+        """Logits in fp32, by the draft head's LM head, or the model's if it has none."""
+        lm_head = model_lm_head if self.head is None else self.head
+        return lm_head(normed).float()

@@ -12,24 +12,24 @@ from torch import Tensor, nn
 
 from redraft.models.drafters.candidates import Candidates
 from redraft.models.drafters.draft_head import (
-    Attended,
     DraftHead,
     DraftHeadConfig,
     DraftHeadLayer,
+    MaskedKeysValues,
     bias_of,
 )
 from redraft.models.drafters.graph_drafter import Observed, Past
-from redraft.models.drafters.pooled_search import best_tokens, pooled_search
+from redraft.models.drafters.pooled_search import Children, best_children, pooled_search
 from redraft.models.indexing import take
 from redraft.plugins.attention import cached_attention, store_nodes
 
 
 @dataclass(frozen=True)
 class Eagle3Config(DraftHeadConfig, kind="eagle3"):
-    norm_before_residual: bool = False
-    norm_before_fc: bool = False
-    fc_norm: bool = False
-    norm_output: bool = False
+    norm_before_residual: bool = False  # the first layer's residual is the normed state
+    norm_before_fc: bool = False  # the taps are normed together, once they are side by side
+    fc_norm: bool = False  # each tap is normed on its own
+    norm_output: bool = False  # the next depth's state is taken after the final norm
 
     @property
     def reads_next_token(self) -> bool:
@@ -44,50 +44,55 @@ class Eagle3(DraftHead):
 
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__(config)
-        self.config, size, taps = config, config.hidden_size, len(config.taps)
+        self.config = config
+        width = config.hidden_size
         self.tap_norms = nn.ModuleList(
             config.norm.build(config.tap_size) if config.fc_norm else nn.Identity()
-            for _ in range(taps)
+            for _ in config.taps
         )
-        whole = taps * config.tap_size
-        self.input_norm = config.norm.build(whole) if config.norm_before_fc else nn.Identity()
-        self.hidden_norm = config.norm.build(size)
+        taps_width = len(config.taps) * config.tap_size
+        self.input_norm = config.norm.build(taps_width) if config.norm_before_fc else nn.Identity()
+        self.hidden_norm = config.norm.build(width)
         # The first layer's attention reads the token's embedding and the state, side by side.
         self.layers: Sequence[DraftHeadLayer] = nn.ModuleList(  # type: ignore[assignment]
-            DraftHeadLayer(spec, size, size if index else 2 * size)
+            DraftHeadLayer(spec, width, attention_width=2 * width if index == 0 else width)
             for index, spec in enumerate(config.layers)
         )
 
     def state_of(self, taps: Sequence[Tensor]) -> Tensor:
+        """Join the model's taps, each [rows, tap size], into one state, [rows, H]."""
         normed = [norm(tap) for norm, tap in zip(self.tap_norms, taps, strict=True)]
         return self.fc(self.input_norm(torch.cat(normed, dim=1)))
 
     def enter(self, index: int, x: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
-        """A layer's residual, and what its attention reads."""
+        """Return the residual of layer `index` for the input x, and the input to its attention."""
         layer = self.layers[index]
-        if index:
+        if index > 0:
             return x, layer.norm(x)
         normed = self.hidden_norm(x)
         residual = normed if self.config.norm_before_residual else x
         return residual, torch.cat([layer.norm(embedded), normed], dim=1)
 
-    def observe(self, seen: Observed, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        assert seen.context is not None and seen.next_tokens is not None
-        rotary = self.rotary(seen.nodes.cache_lengths[:, None] + seen.nodes.depths)
-        x = state = self.state_of(seen.taps)
-        embedded, updated = self.embed(seen.next_tokens, seen.embed), []
+    def observe(self, observed: Observed, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Join each node's taps into a state, and run the layers far enough to fill the caches."""
+        context = observed.context
+        assert context is not None and observed.next_tokens is not None
+        rotary = self.rotary(observed.positions)
+        state = self.state_of(observed.taps)
+        embedded = self.embed(observed.next_tokens, observed.embed)
+        x = state
+        updated_caches = []
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            residual, u = self.enter(index, x, embedded)
-            new = layer.keys_values(u, rotary)
-            if index == len(caches) - 1:  # nothing reads its output until a row drafts
-                cache = store_nodes(new, cache, seen.context)
+            residual, normed = self.enter(index, x, embedded)
+            keys_values = layer.keys_values(normed, rotary)
+            if index == len(caches) - 1:  # nothing reads the last layer's output until a row drafts
+                cache = store_nodes(keys_values, cache, context)
             else:
-                attended, cache = cached_attention(
-                    layer.queries(u, rotary), new, cache, seen.context
-                )
+                queries = layer.queries(normed, rotary)
+                attended, cache = cached_attention(queries, keys_values, cache, context)
                 x = layer.finish(residual, attended)
-            updated.append(cache)
-        return state, updated
+            updated_caches.append(cache)
+        return state, updated_caches
 
     def propose(
         self,
@@ -99,29 +104,70 @@ class Eagle3(DraftHead):
         past: Past | None = None,
     ) -> Candidates:
         assert past is not None
-        seen = bias_of(past.visible)[:, None]
-        drafted: list[list[Tensor]] = [[] for _ in self.layers]  # keys and values, by depth
-        ancestors: Tensor | None = None  # [R, W, the drafted nodes], as a bias
+        draft = _GrowingDraft(self, state, embed, noise, beams, past)
+        return pooled_search(draft.expand, root, beams, draft_len=noise.shape[1])
 
-        def expand(depth: int, tokens: Tensor, parents: Tensor | None) -> tuple[Tensor, Tensor]:
-            nonlocal state, ancestors
-            if parents is not None:  # the root's own slot is in the cache already
-                state, beam = take(state, parents), torch.arange(beams, device=root.device)
-                itself = bias_of(beam[:, None] == beam).expand(root.shape[0], -1, -1)
-                earlier = [] if ancestors is None else [take(ancestors, parents)]
-                ancestors = torch.cat([*earlier, itself], dim=2)
-            rotary = self.rotary((past.root_position + (depth - 1)).expand_as(tokens))
-            x, embedded = state.flatten(0, 1), self.embed(tokens, embed)
-            for index, layer in enumerate(self.layers):
-                residual, u = self.enter(index, x, embedded)
-                parts = [Attended(past.keys_values[index], seen)]
-                if ancestors is not None:
-                    drafted[index].append(layer.keys_values(u, rotary))
-                    parts.append(Attended(torch.cat(drafted[index], dim=2), ancestors))
-                x = layer.finish(residual, layer.attend(layer.queries(u, rotary), parts))
-            normed = self.norm(x)
-            state = (normed if self.config.norm_output else x).view(state.shape)
-            logits = self.logits(normed, past.head).view(*tokens.shape, noise.shape[2])
-            return best_tokens(logits + noise[:, depth : depth + 1], self.vocabulary, beams)
 
-        return pooled_search(expand, root, beams, noise.shape[1])
+class _GrowingDraft:
+    """The trees of R requests while they are drafted, one depth at a time."""
+
+    def __init__(
+        self,
+        drafter: Eagle3,
+        state: Tensor,
+        embed: Callable[[Tensor], Tensor],
+        noise: Tensor,
+        beams: int,
+        past: Past,
+    ) -> None:
+        self._drafter = drafter
+        self._embed = embed
+        self._noise = noise
+        self._beams = beams
+        self._past = past
+        self._cache_bias = bias_of(past.visible)[:, None]
+        self._state = state  # [R, live nodes, H]
+        # For each layer, the keys and values of the nodes that were drafted at each depth.
+        self._drafted: list[list[Tensor]] = [[] for _ in drafter.layers]
+        # Which of those nodes each live node attends to, [R, W, drafted nodes].
+        self._ancestor_bias: Tensor | None = None
+
+    def expand(self, depth: int, tokens: Tensor, parents: Tensor | None) -> Children:
+        """Run the live nodes, whose `tokens` are [R, T], and return their likeliest children."""
+        drafter = self._drafter
+        if parents is not None:
+            self._descend(parents)
+        x = self._run_layers(depth, tokens)
+        normed = drafter.norm(x)
+        next_state = normed if drafter.config.norm_output else x
+        self._state = next_state.view(self._state.shape)
+        logits = drafter.logits(normed, self._past.lm_head)
+        logits = logits.view(*tokens.shape, self._noise.shape[2])
+        noisy = logits + self._noise[:, depth : depth + 1]
+        return best_children(noisy, drafter.vocabulary, self._beams)
+
+    def _descend(self, parents: Tensor) -> None:
+        """Give each new live node its parent's state, and let it see its ancestors and itself."""
+        self._state = take(self._state, parents)
+        beam = torch.arange(self._beams, device=parents.device)
+        self_bias = bias_of(beam[:, None] == beam).expand(parents.shape[0], -1, -1)
+        inherited = [] if self._ancestor_bias is None else [take(self._ancestor_bias, parents)]
+        self._ancestor_bias = torch.cat([*inherited, self_bias], dim=2)
+
+    def _run_layers(self, depth: int, tokens: Tensor) -> Tensor:
+        """The last layer's output for the live nodes, [R * T, H]."""
+        drafter = self._drafter
+        # A token is paired with the state at the position before its own.
+        positions = self._past.root_position + (depth - 1)
+        rotary = drafter.rotary(positions.expand_as(tokens))
+        x = self._state.flatten(0, 1)
+        embedded = drafter.embed(tokens, self._embed)
+        for index, layer in enumerate(drafter.layers):
+            residual, normed = drafter.enter(index, x, embedded)
+            parts = [MaskedKeysValues(self._past.keys_values[index], self._cache_bias)]
+            if self._ancestor_bias is not None:  # the root's keys are in the cache already
+                self._drafted[index].append(layer.keys_values(normed, rotary))
+                drafted = torch.cat(self._drafted[index], dim=2)
+                parts.append(MaskedKeysValues(drafted, self._ancestor_bias))
+            x = layer.finish(residual, layer.attend(layer.queries(normed, rotary), parts))
+        return x

@@ -16,9 +16,9 @@ from redraft.models.drafters.graph_drafter import GraphDrafter, GraphDrafterConf
 class ReDrafterConfig(GraphDrafterConfig, kind="redrafter"):
     vocab_size: int
     hidden_size: int
-    exit_dim: int
+    exit_dim: int  # the width of the residual blocks
     blocks: int
-    rnn: bool
+    rnn: bool  # or else the state is the sum of the path's embeddings
     draft_vocab_size: int  # U, the tokens that it can guess
 
     def build(self) -> "ReDrafter":
@@ -31,7 +31,8 @@ class ReDrafter(GraphDrafter):
     def __init__(self, config: ReDrafterConfig) -> None:
         super().__init__()
         self.config = config
-        size, exit_dim = config.hidden_size, config.exit_dim
+        size = config.hidden_size
+        exit_dim = config.exit_dim
         if config.rnn:
             self.rnn_u = nn.Linear(size, size)
             self.rnn_w = nn.Linear(size, size, bias=False)
@@ -41,15 +42,18 @@ class ReDrafter(GraphDrafter):
         self.register_buffer("vocabulary", torch.arange(config.draft_vocab_size))
 
     def forward(self, hidden: Tensor, state: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
-        """One depth, over rows [rows, H]: the next state, and logits [rows, U]."""
+        """Draft one depth. From three tensors [rows, H], return the next state and the logits.
+
+        `hidden` is the model's state at the root, and `embedded` is each path's last token.
+        """
         if self.config.rnn:
             state = F.silu(self.rnn_w(embedded) + self.rnn_u(state))
         else:
             state = state + embedded
-        z = self.input_proj(torch.cat([hidden, state], dim=-1))
+        x = self.input_proj(torch.cat([hidden, state], dim=-1))
         for block in self.blocks:
-            z = z + F.silu(block(z))
-        return state, self.head(z)
+            x = x + F.silu(block(x))
+        return state, self.head(x)
 
     def propose(
         self,
@@ -62,9 +66,13 @@ class ReDrafter(GraphDrafter):
     ) -> Candidates:
         hidden = state
 
-        def advance(state: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-            rows = (part.flatten(0, 1) for part in (hidden.expand_as(state), state, embed(tokens)))
-            new_state, logits = self(*rows)
-            return new_state.view(state.shape), logits.view(*tokens.shape, logits.shape[1])
+        def advance(beam_state: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+            beam_hidden = hidden.expand_as(beam_state)
+            embedded = embed(tokens)
+            next_state, logits = self(
+                beam_hidden.flatten(0, 1), beam_state.flatten(0, 1), embedded.flatten(0, 1)
+            )
+            return next_state.view(beam_state.shape), logits.view(*tokens.shape, logits.shape[1])
 
-        return beam_search(advance, torch.zeros_like(hidden), root, self.vocabulary, noise, beams)
+        first_state = torch.zeros_like(hidden)
+        return beam_search(advance, first_state, root, self.vocabulary, noise, beams)
