@@ -84,10 +84,10 @@ class ToyDrafter(GraphDrafter):
         self.head = nn.Linear(tiny.HIDDEN + SIZE, tiny.VOCAB_SIZE, bias=False)
         self.register_buffer("vocabulary", torch.arange(tiny.VOCAB_SIZE))
 
-    def observe(self, seen, caches):
-        heads = seen.taps[0][:, : 3 * SIZE].reshape(*seen.nodes.tokens.shape, 3, SIZE)
+    def observe(self, observed, caches):
+        heads = observed.taps[0][:, : 3 * SIZE].reshape(*observed.nodes.tokens.shape, 3, SIZE)
         query, new = heads.transpose(1, 2).split([1, 2], dim=1)
-        attended, cache = cached_attention(query, new, caches[0], seen.context)
+        attended, cache = cached_attention(query, new, caches[0], observed.context)
         return attended.reshape(-1, SIZE), [cache]
 
     def propose(self, state, root, embed, noise, beams, past):
@@ -123,6 +123,15 @@ def best_first_score(model, head, text):
     return float((head @ torch.cat([embedded, state])).log_softmax(0).max())
 
 
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "torch",
+        pytest.param("onnxruntime", marks=pytest.mark.slow),  # a new drafter's trace is a long one
+        pytest.param(engines.DOUBLE, marks=pytest.mark.slow),
+        pytest.param("tensorrt", marks=engines.needs_gpu),
+    ],
+)
 def test_they_run_with_no_edit_to_the_package(model, head, backend, tmp_path, monkeypatch):
     def configure(build):
         weights = {"head.weight": head, "vocabulary": torch.arange(tiny.VOCAB_SIZE)}

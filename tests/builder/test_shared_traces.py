@@ -34,7 +34,7 @@ def test_every_setting_that_shapes_a_graph_changes_its_key(checkpoint, drafter, 
     def keys(config):
         signature = declare(config, engines.BATCH, 128, config.draft_len)
         with mock.patch.object(tracing, "trace", trace_cache.path_of):
-            layer = tracing._trace_layer(config, config.decoder.layers[0], ())
+            layer = tracing._trace_layer(config, config.decoder.layers[0], skippable=())
             return layer, *(
                 f(config, signature) for f in (tracing._trace_frame, tracing._trace_decoder)
             )
@@ -58,6 +58,6 @@ def test_a_trace_is_made_again_only_if_it_is_damaged_or_the_code_is_new(tmp_path
     assert first == second and traced.call_count == 1
     (path := trace_cache.path_of(*given)).write_bytes(path.read_bytes()[:-9])
     assert str(trace_cache.trace(*given)) == first and traced.call_count == 2
-    monkeypatch.setattr(trace_cache, "_code", lambda: "another version")
+    monkeypatch.setattr(trace_cache, "_code_digest", lambda: "another version")
     monkeypatch.setattr(trace_cache, "cache_folder", lambda: path)  # which cannot be written in
     assert str(trace_cache.trace(*given)) == first and traced.call_count == 3

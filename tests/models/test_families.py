@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from redraft import SamplingParams
-from tests.support import engines, reference, tiny
+from tests.support import engines, families, reference, tiny
 
 
 def rope(kind, **fields):
@@ -45,20 +45,38 @@ VARIANTS = {
 
 
 PAGED = ["qwen2-some-windows", "qwen3-head-dim"]
+# These differ from another variant only in their rotary tables, which are weights of the graph.
+SAME_GRAPH = {"llama-linear", "llama3", "qwen2-yarn", "phi3-partial-long-longrope"}
+# A trace takes seconds, so this one stands for the other graphs in `make test`.
+QUICK_GRAPH = ("qwen3-head-dim", "paged")
 
 
-@pytest.mark.parametrize(
-    ("variant", "cache"), [*((v, "linear") for v in VARIANTS), *((v, "paged") for v in PAGED)]
-)
+def cases():
+    linear = [(variant, "linear") for variant in VARIANTS]
+    paged = [(variant, "paged") for variant in PAGED]
+    for variant, cache in linear + paged:
+        yield variant, cache, "torch"
+        if variant in SAME_GRAPH:
+            continue
+        marks = [] if (variant, cache) == QUICK_GRAPH else [pytest.mark.slow]
+        yield pytest.param(variant, cache, "onnxruntime", marks=marks)
+        yield pytest.param(variant, cache, engines.DOUBLE, marks=marks)
+        yield pytest.param(variant, cache, "tensorrt", marks=engines.needs_gpu)
+
+
+@pytest.mark.parametrize(("variant", "cache", "backend"), list(cases()))
 def test_logits_and_text_match_transformers(variant, cache, backend, tmp_path):
     family, changes = VARIANTS[variant]
     model = tiny.random_model(family, **changes)
     prompts = tiny.random_prompts([9, 21, 35])
-    with engines.engine_for(model, tmp_path, backend, tokenizer=False, kv_cache=cache) as engine:
+    # With one size of chunk, the back ends share their traces.
+    options = {"tokenizer": False, "kv_cache": cache, "chunk": 128}
+    with engines.engine_for(model, tmp_path, backend, **options) as engine:
         params = SamplingParams(max_tokens=24, ignore_eos=True, tree_size=engines.MAX_NODES)
         results = engine.generate(prompts, params)
         text = prompts[2] + results[2].token_ids
         logits = engines.score(engine, text).logits
-    assert [r.token_ids for r in results] == [reference.greedy(model, p, 24) for p in prompts]
+    for prompt, result in zip(prompts, results, strict=True):
+        families.assert_same_answer(model, prompt, result.token_ids, params)
     assert sum(r.stats.accepted_tokens for r in results) > 10
     torch.testing.assert_close(logits, reference.raw_logits(model, text), atol=1e-4, rtol=0)

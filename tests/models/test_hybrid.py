@@ -10,7 +10,7 @@ from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.checkpoint import open_model
 from redraft.models import delta_net
 from redraft.training import data
-from tests.support import engines, families, reference, tiny
+from tests.support import engines, families, heads, reference, tiny
 from tests.support.cli import redraft_command
 
 
@@ -33,8 +33,10 @@ def test_the_system_is_solved_when_every_key_is_the_same():
 
 
 @pytest.mark.parametrize("backend", ["torch", engines.DOUBLE])
-def test_states_follow_their_requests(model, checkpoint, backend, tmp_path):
+def test_states_follow_their_requests(backend, tmp_path):
     """Through chunks, moves between rows, padded rows, preemption and a processor's own path."""
+    model = families.random_model("qwen3_5_moe_text")  # whose layers other tests trace too
+    checkpoint = tiny.save(model, tmp_path / "model")
     drafter = families.save_drafter(model, tmp_path / "drafter")
     options = {"kv_cache": "paged", "cache_memory": 10 * 4096e-9 * 1.001, "chunk": 16}
     folder = engines.build(checkpoint, tmp_path / "engine", backend, drafter, **options)
@@ -84,10 +86,11 @@ def test_its_training_data_is_what_transformers_computes(model, checkpoint, monk
 
 
 def test_a_head_is_trained_for_it_and_the_tools_run(checkpoint, tmp_path):
-    flags = ("--kind", "eagle3", "--tokens", 300, "--epochs", 1, "--out", tmp_path / "head")
+    flags = ("--kind", "eagle3", "--tokens", 2000, "--epochs", 8, "--out", tmp_path / "head")
     assert redraft_command("train", checkpoint, *flags).status == 0
     options = {"max_seq_len": 256, "quantize": "int4"}
     folder = engines.build(checkpoint, tmp_path / "engine", "torch", tmp_path / "head", **options)
+    assert heads.accepted_tokens(folder) > 10  # 2 after 300 tokens of training
     for command in (["verify", "--max-tokens", 6], ["verify", "--layers"], ["inspect", "--json"]):
         ran = redraft_command(command[0], folder, *command[1:])
         assert ran.status == 0, ran

@@ -1,6 +1,7 @@
 """The families whose layers are not Llama's: their maths, their files, and the tools on them."""
 
 import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,25 +14,35 @@ from redraft import RedraftError, SamplingParams
 from redraft.builder import resolve
 from redraft.checkpoints.checkpoint import open_model
 from redraft.checkpoints.config import ModelConfig
-from tests.support import engines, families, reference, tiny
+from tests.support import engines, families, heads, reference, tiny
 from tests.support.cli import redraft_command
 
-# A trace takes many seconds, so these stand for the rest in `make test`.
-TRACED = {("bloom", "linear"), ("gemma2", "paged"), ("gpt_oss", "linear")}
-TRACED |= {("qwen3_5_moe_text", "paged")}
-QUICK = [
-    (family, ("linear", "paged")[i % 2], "torch") for i, family in enumerate(families.CHANGES)
-] + [(*case, backend) for case in sorted(TRACED) for backend in ("onnxruntime", engines.DOUBLE)]
-CASES = [
-    pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow])
-    for family in families.CHANGES
-    for cache in ("linear", "paged")
-    for case in ((family, cache, backend) for backend in ("torch", "onnxruntime", engines.DOUBLE))
-]
-CASES += [
-    pytest.param(family, "linear", "tensorrt", marks=engines.needs_gpu)
-    for family in families.CHANGES
-]
+GRAPH_BACKENDS = ("onnxruntime", engines.DOUBLE)
+# The families that need lowerings of their own, and the cache that `make test` runs their graphs
+# with. Tracing the frame around the decoder takes ten seconds, so these changes give them Llama's.
+OWN_LOWERINGS = {
+    "bloom": ("linear", {"hidden_size": tiny.HIDDEN, "num_attention_heads": 4}),
+    "gemma2": ("paged", {"final_logit_softcapping": None}),
+    "gpt_oss": ("linear", {}),
+    "qwen3_5_moe_text": ("paged", {}),
+}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def cases():
+    """`make test` runs each family with one cache on torch, and the slow tests do the rest."""
+    for index, family in enumerate(families.CHANGES):
+        cache, other_cache = ("paged", "linear") if index % 2 else ("linear", "paged")
+        yield family, cache, "torch"
+        yield slow(family, other_cache, "torch")
+        for backend in GRAPH_BACKENDS:
+            yield slow(family, other_cache, backend)
+            if family in OWN_LOWERINGS:
+                yield slow(family, cache, backend)
+        yield pytest.param(family, "linear", "tensorrt", marks=engines.needs_gpu)
 
 
 def logits_of(checkpoint, folder, text, **options):
@@ -45,25 +56,41 @@ def assert_same_model(checkpoint, model, folder):
     torch.testing.assert_close(logits_of(checkpoint, folder, text), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "cache", "backend"), CASES)
-def test_logits_and_text_match_transformers(family, cache, backend, tmp_path):
-    model, prompts = families.random_model(family), tiny.random_prompts([9, 21, 35])
-    checkpoint = tiny.save(model, tmp_path / "model", tokenizer=False)
-    drafter = families.save_drafter(model, tmp_path / "drafter")
-    folder = engines.build(checkpoint, tmp_path / "engine", backend, drafter, kv_cache=cache)
-    greedy = [reference.greedy(model, prompt, 20) for prompt in prompts]
-    seeded = {"max_tokens": 12, "ignore_eos": True, "temperature": 0.8, "seed": 3}
-    sampled = reference.generate(model, prompts[1], SamplingParams(**seeded))
-    with engines.open_engine(folder, backend) as engine:
+def check_logits_and_text(model, cache, backend, folder):
+    checkpoint = tiny.save(model, folder / "model", tokenizer=False)
+    drafter = families.save_drafter(model, folder / "drafter")
+    # With one size of chunk, the back ends share their traces.
+    built = engines.build(checkpoint, folder / "e", backend, drafter, kv_cache=cache, chunk=128)
+    prompts = tiny.random_prompts([9, 21, 35])
+    prompts.append(prompts[1])
+    greedy = SamplingParams(max_tokens=20, ignore_eos=True)
+    sampled = SamplingParams(max_tokens=12, ignore_eos=True, temperature=0.8, seed=3)
+    params = [greedy, greedy, greedy, sampled]
+    answers_by_size = []
+    with engines.open_engine(built, backend) as engine:
         for size in (1, 3, engines.MAX_NODES):
-            params = [SamplingParams(max_tokens=20, ignore_eos=True, tree_size=size)] * 3
-            params.append(SamplingParams(**seeded, tree_size=size))
-            results = engine.generate([*prompts, prompts[1]], params)
-            assert [result.token_ids for result in results] == [*greedy, sampled]
-        text = prompts[2] + greedy[2]
+            results = engine.generate(prompts, [replace(p, tree_size=size) for p in params])
+            answers_by_size.append([result.token_ids for result in results])
+        text = prompts[2] + results[2].token_ids
         logits = engines.score(engine, text).logits
+    plain, small_tree, full_tree = answers_by_size
+    assert plain == small_tree == full_tree
+    for prompt, answer, settings in zip(prompts, plain, params, strict=True):
+        families.assert_same_answer(model, prompt, answer, settings)
     assert sum(result.stats.accepted_tokens for result in results) > 10
     torch.testing.assert_close(logits, reference.raw_logits(model, text), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "cache", "backend"), list(cases()))
+def test_logits_and_text_match_transformers(family, cache, backend, tmp_path):
+    check_logits_and_text(families.random_model(family), cache, backend, tmp_path)
+
+
+@pytest.mark.parametrize("backend", GRAPH_BACKENDS)
+@pytest.mark.parametrize("family", OWN_LOWERINGS)
+def test_a_familys_own_lowerings_match_transformers(family, backend, tmp_path):
+    cache, changes = OWN_LOWERINGS[family]
+    check_logits_and_text(families.random_model(family, **changes), cache, backend, tmp_path)
 
 
 def test_a_text_runs_to_the_last_learned_position(tmp_path):
@@ -120,7 +147,9 @@ def test_the_text_model_is_taken_out_of_a_multimodal_checkpoint(outer, inner, tm
     assert redraft_command("verify", tmp_path / "int8", "--layers").status == 0
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt", "bloom", "gemma2", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "bloom", "gemma2", "gpt_oss", slow("opt"), slow("mixtral")]
+)
 def test_self_speculation_quantization_and_verify_work(family, tmp_path):
     checkpoint = tiny.save(families.random_model(family), tmp_path / "model")
     options = {"quantize": "int4", "max_seq_len": 256}
@@ -142,13 +171,14 @@ def test_gemma_3_is_never_built_in_fp16(tmp_path):
 
 def test_a_model_without_rotary_positions_trains_a_head(tmp_path):
     checkpoint = tiny.save(families.random_model("gpt2"), tmp_path / "model")
-    flags = ("--kind", "eagle3", "--tokens", 300, "--epochs", 1, "--out", tmp_path / "head")
+    flags = ("--kind", "eagle3", "--tokens", 2000, "--epochs", 8, "--out", tmp_path / "head")
     assert redraft_command("train", checkpoint, *flags).status == 0
     folder = engines.build(checkpoint, tmp_path / "engine", "torch", tmp_path / "head")
     with redraft.Engine(folder) as engine:
         params = [SamplingParams(max_tokens=9, tree_size=size) for size in (8, 1)]
         tree, plain = engine.generate(["hello"] * 2, params)
     assert tree.token_ids == plain.token_ids
+    assert heads.accepted_tokens(folder) > 70  # 57 after 300 tokens, as this model repeats itself
 
 
 @pytest.mark.parametrize(

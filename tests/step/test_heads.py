@@ -3,6 +3,7 @@
 import json
 from itertools import accumulate, cycle
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
@@ -13,7 +14,7 @@ from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from redraft.runtime.worker.batch import Chain
-from tests.support import engines, reference
+from tests.support import engines, families
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "heads"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -29,9 +30,21 @@ def engine_with(kind, folder, backend, **options):
     return engines.open_engine(folder / "e", backend)
 
 
-@pytest.fixture(scope="module", params=["eagle3", "dflash"])
-def kind(request):
-    return request.param
+def on_every_backend(quick_graph):
+    """Run a test for both kinds of head. A trace takes twenty seconds, so `make test` runs the
+    graph of only one: DFlash with the paged cache, and EAGLE-3 with the linear one."""
+    cases = []
+    for kind in ("eagle3", "dflash"):
+        marks = [] if kind == quick_graph else [pytest.mark.slow]
+        cases.append((kind, "torch"))
+        cases.append(pytest.param(kind, "onnxruntime", marks=marks))
+        cases.append(pytest.param(kind, engines.DOUBLE, marks=marks))
+        cases.append(pytest.param(kind, "tensorrt", marks=engines.needs_gpu))
+    return pytest.mark.parametrize(("kind", "backend"), cases, scope="module")
+
+
+chain_cases = on_every_backend(quick_graph="dflash")
+tree_cases = on_every_backend(quick_graph="eagle3")
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +100,7 @@ def params_for(case, **changes):
     return SamplingParams(**{"max_tokens": tokens, "ignore_eos": True, "tree_size": 5} | changes)
 
 
+@chain_cases
 @pytest.mark.parametrize("case", EXPECTED)
 def test_every_step_matches_the_authors(chain_engine, kind, case, monkeypatch):
     offer(monkeypatch, lambda tokens: [])
@@ -96,6 +110,7 @@ def test_every_step_matches_the_authors(chain_engine, kind, case, monkeypatch):
     assert check_chains(kind, drafts) == [step["root_position"] for step in expected[kind]["steps"]]
 
 
+@chain_cases
 def test_partial_acceptance_along_a_later_branch(chain_engine, kind, monkeypatch):
     whole, lengths = EXPECTED["unseen"]["prompt"] + EXPECTED["unseen"]["text"], cycle([1, 2, 3])
 
@@ -112,17 +127,15 @@ def test_partial_acceptance_along_a_later_branch(chain_engine, kind, monkeypatch
     assert len(check_chains(kind, drafts)) > 10
 
 
+@chain_cases
 def test_long_prompts_shared_prefixes_and_preemption(chain_engine, kind, monkeypatch):
     whole = EXPECTED["unseen"]["prompt"] + EXPECTED["unseen"]["text"]
     other = EXPECTED["learnt"]["prompt"]
-    core, drafts, preempted = (
-        engines.core_of(chain_engine),
-        drafts_of(chain_engine, monkeypatch),
-        [],
-    )
+    core = engines.core_of(chain_engine)
+    drafts = drafts_of(chain_engine, monkeypatch)
     core.reset_prefix_cache()
-    preempt = core._preempt
-    monkeypatch.setattr(core, "_preempt", lambda r: preempted.append(r) or preempt(r))
+    preempt = mock.Mock(wraps=core._scheduler.preempt)
+    monkeypatch.setattr(core._scheduler, "preempt", preempt)
     # The first leaves two blocks whose tokens are right, but after which another token follows.
     chain_engine.generate(
         [[*whole[:32], (whole[32] + 1) % 300]], params_for("unseen", max_tokens=1)
@@ -130,9 +143,10 @@ def test_long_prompts_shared_prefixes_and_preemption(chain_engine, kind, monkeyp
     prompts = [whole[:40], other, whole[:35], whole[:22]]
     results = chain_engine.generate(prompts, params_for("unseen", max_tokens=20))
     assert results[0].stats.cached_tokens == {"eagle3": 16, "dflash": 32}[kind]
-    assert preempted and len(check_chains(kind, drafts)) > 50
+    assert preempt.called and len(check_chains(kind, drafts)) > 50
 
 
+@chain_cases
 def test_the_cache_keeps_up_through_steps_that_draft_nothing(chain_engine, kind, monkeypatch):
     core, case = engines.core_of(chain_engine), EXPECTED["unseen"]
     stream = core.add(Request(case["prompt"], params_for("unseen", tree_size=1)))
@@ -152,6 +166,7 @@ def tree_engine(kind, backend, tmp_path_factory):
     return engine_with(kind, tmp_path_factory.mktemp(kind), backend)
 
 
+@tree_cases
 @pytest.mark.parametrize("case", EXPECTED)
 def test_the_first_tree(tree_engine, kind, case, monkeypatch):
     drafts, expected = drafts_of(tree_engine, monkeypatch), EXPECTED[case][kind]
@@ -166,23 +181,28 @@ def test_the_first_tree(tree_engine, kind, case, monkeypatch):
         )
 
 
-def test_a_seed_gives_the_text_of_plain_decoding(tree_engine):
-    model = transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "model", dtype="float32")
+@pytest.fixture(scope="module")
+def fixture_model():
+    return transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "model", dtype="float32")
+
+
+@tree_cases
+def test_a_seed_gives_the_text_of_plain_decoding(tree_engine, fixture_model):
     controls = [{}, {"temperature": 0.7}, {"temperature": 1, "top_p": 0.9, "presence_penalty": 1}]
     params = [
-        SamplingParams(max_tokens=25, ignore_eos=True, seed=3, tree_size=size, **own)
-        for own, size in zip(controls * 2, [16, 16, 16, None, 1, 5], strict=True)
+        SamplingParams(max_tokens=25, ignore_eos=True, seed=3, tree_size=size, **settings)
+        for settings, size in zip(controls * 2, [16, 16, 16, None, 1, 5], strict=True)
     ]
     prompts = [EXPECTED[case]["prompt"][:length] for case in EXPECTED for length in (21, 9, 17)]
-    expected = [reference.generate(model, *each) for each in zip(prompts, params, strict=True)]
-    together, (alone,) = (
-        tree_engine.generate(prompts, params),
-        tree_engine.generate(prompts[1:2], params[1]),
-    )
-    assert [done.token_ids for done in (*together, alone)] == [*expected, expected[1]]
+    together = tree_engine.generate(prompts, params)
+    for prompt, done, settings in zip(prompts, together, params, strict=True):
+        families.assert_same_answer(fixture_model, prompt, done.token_ids, settings)
+    (alone,) = tree_engine.generate(prompts[1:2], params[1])
+    assert alone.token_ids == together[1].token_ids
     assert together[0].stats.accepted_tokens > 15  # the heads have learnt that one text
 
 
+@tree_cases
 def test_processors_give_plain_decodings_text(tree_engine):
     def shift_now_and_then(ids, logits):
         return logits.roll(1) if len(ids) % 5 == 4 else logits

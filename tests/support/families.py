@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from redraft.models.families import FAMILIES
-from tests.support import tiny
+from tests.support import reference, tiny
 
 _GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 7, "sliding_window": 5}
 _ONE_WINDOW = {"layer_types": ["sliding_attention", "full_attention"]}
@@ -95,6 +95,17 @@ def random_model(family, **changes):
             value = noise * gain / config.hidden_size**0.5
         weight.copy_(value)
     return model
+
+
+def assert_same_answer(model, prompt, answer, params):
+    """Check that transformers writes `answer` too. One pass gives its pick after every prefix."""
+    assert len(answer) == params.max_tokens
+    logits = reference.raw_logits(model, prompt + answer)[len(prompt) - 1 :]
+    picks = [
+        reference.next_token(logits[index], prompt, answer[:index], params)
+        for index in range(len(answer))
+    ]
+    assert answer == picks
 
 
 def save_drafter(model, folder):

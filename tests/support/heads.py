@@ -2,12 +2,16 @@
 
 import json
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from tests.support.tiny import HIDDEN, VOCAB_SIZE
+import redraft
+from redraft.runtime.speculation.host_drafter import Proposal
+from redraft.runtime.speculation.ngrams import NgramDrafter
+from tests.support.tiny import HIDDEN, TURN, VOCAB_SIZE, random_prompts
 
 LAYERS, HEADS, KV_HEADS, HEAD_SIZE, INNER, KEPT, BLOCK, MASK = 8, 4, 2, 8, 48, 100, 5, 270
 
@@ -130,6 +134,18 @@ class Head:
 
     def norm(self, name, x):
         return x * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt() * self.w[f"{name}.weight"]
+
+
+def accepted_tokens(engine_folder):
+    """How many of 160 tokens the engine's draft head guesses, with n-gram drafts off."""
+    prompts = [[TURN, *text, TURN] for text in random_prompts([20] * 8)]
+    params = redraft.SamplingParams(max_tokens=20, ignore_eos=True, tree_size=8)
+    with (
+        mock.patch.object(NgramDrafter, "propose", return_value=Proposal({})),
+        redraft.Engine(engine_folder) as engine,
+    ):
+        results = engine.generate(prompts, params)
+    return sum(result.stats.accepted_tokens for result in results)
 
 
 # Each layout has the keys of real files, at tiny sizes.
