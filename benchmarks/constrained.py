@@ -12,7 +12,7 @@ from benchmarks.extractions import TASKS
 from redraft.cli.bench import print_results
 from redraft.progress import Reporter
 from redraft.runtime.inputs.prompts import make_request
-from redraft.tools.prompts import Case
+from redraft.tools.prompts import PromptCase
 from redraft.tools.race import Timing, race
 
 NEIGHBOURS = 3  # that share a batch with the timed request
@@ -74,7 +74,7 @@ def main():
     arguments = parser_for(__doc__).parse_args()
     core = opened(arguments, "fp32")
     params = redraft.SamplingParams(max_tokens=arguments.max_tokens)
-    cases = [Case("all", [task]) for task in range(0, len(TASKS), arguments.every)]
+    cases = [PromptCase("all", [task]) for task in range(0, len(TASKS), arguments.every)]
     alone = {
         "constrained, plain": contender(core, constrained=True, tree_size=1),
         "constrained": contender(core, constrained=True),

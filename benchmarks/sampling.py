@@ -11,7 +11,7 @@ from benchmarks.common import cases_for, opened, parser_for
 from redraft.cli.bench import print_results
 from redraft.format.tensors import MAX_LOGPROBS
 from redraft.progress import Reporter
-from redraft.step.sampling import Logprobs, draft_noise
+from redraft.step.sampling import PathLogprobs, draft_noise
 from redraft.tools.bench import timed
 from redraft.tools.race import race
 
@@ -20,7 +20,9 @@ NODES = 8
 
 def no_logprobs(logits, path, tokens, rows):
     shape = (*path.shape, MAX_LOGPROBS)
-    return Logprobs(logits.new_zeros(path.shape), logits.new_zeros(shape), path.new_zeros(shape))
+    return PathLogprobs(
+        logits.new_zeros(path.shape), logits.new_zeros(shape), path.new_zeros(shape)
+    )
 
 
 CUTS = {

@@ -19,7 +19,7 @@ from benchmarks.gpu_check.shapes import subject
 from redraft import backends
 from redraft.format.kernel_list import read_kernels
 from redraft.format.manifest import KERNELS
-from redraft.plugins import experts
+from redraft.plugins.ops import experts
 from redraft.plugins.triton import attention as triton_attention
 from redraft.plugins.triton import experts as triton_experts
 from redraft.runtime.worker.device import Cpu
@@ -209,7 +209,7 @@ def experts_traffic_ratio(mixture, tokens):
     count, active, hidden_size, expert_size, precision = mixture
     shapes = ((2 * expert_size, hidden_size), (hidden_size, expert_size))
     matrices = [
-        experts.Matrices(
+        experts.ExpertMatrices(
             torch.empty(count, rows, columns // 2, dtype=torch.uint8, device="meta"),
             torch.empty(count, rows, columns // 32, dtype=torch.bfloat16, device="meta"),
             precision=precision,
@@ -230,7 +230,7 @@ def experts_traffic_ratio(mixture, tokens):
         mock.patch.object(triton_experts, "multiply_a_tile", mock.MagicMock()),
         Traffic() as traffic,  # of the torch ops around the kernel
     ):
-        experts.fused(x, chosen.to("meta"), routing_weights, *matrices, experts.Gate())
+        experts.fused(x, chosen.to("meta"), routing_weights, *matrices, experts.GatedActivation())
     activation_bytes = 2 * chosen.numel() * sum(rows + columns for rows, columns in shapes)
     moved = tiles * expert_bytes + activation_bytes + traffic.bytes
     return moved / (int(tokens_by_expert.count_nonzero()) * expert_bytes)

@@ -16,7 +16,7 @@ from redraft.models.spec import from_json
 from redraft.progress import Reporter
 from redraft.runtime.request import Request
 from redraft.tools.bench import timed
-from redraft.tools.prompts import Case
+from redraft.tools.prompts import PromptCase
 from redraft.tools.race import Timing, race
 
 
@@ -57,7 +57,7 @@ def main():
     short, long = (opened(arguments, str(n), max_seq_len=n) for n in (512, 8192))
     size = core.manifest.max_batch_size
     batches = [
-        Case("all", [(first + n) % len(cases) for n in range(size)])
+        PromptCase("all", [(first + n) % len(cases) for n in range(size)])
         for first in range(0, len(cases), size // 2)
     ]
     for contenders, prompts, tokens in (

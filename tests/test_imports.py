@@ -20,7 +20,7 @@ LINT = (
         ("models/layers.py", "redraft.step.tree"),
         ("runtime/core.py", "redraft.builder.tensorrt.limits"),
         ("runtime/scheduler.py", "redraft.step.tree"),
-        ("plugins/triton/attention.py", "redraft.plugins.attention"),
+        ("plugins/triton/attention.py", "redraft.plugins.ops.attention"),
         ("runtime/core.py", None),
     ],
 )

@@ -49,7 +49,7 @@ def test_the_rebuild_command_carries_every_option(monkeypatch):
     assert {*inspect.signature(redraft.build).parameters} == {*options, "model", "out", "quiet"}
     calls = []
     monkeypatch.setattr(redraft, "build", lambda *paths, **given: calls.append((paths, given)))
-    monkeypatch.setattr("redraft.cli.first_command.first_command", lambda folder: "")
+    monkeypatch.setattr("redraft.cli.build.first_command", lambda folder: "")
     _, *arguments = shlex.split(Recipe("m", **options).command(Path("e")))
     assert redraft_command(*arguments).status == 0
     assert calls == [(("m", "e"), options | {"quiet": False})]

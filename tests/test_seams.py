@@ -21,7 +21,7 @@ from redraft.models.families import FAMILIES, llama
 from redraft.models.family import Family
 from redraft.models.layers import AttentionSpec
 from redraft.models.spec import CacheSpec, ModuleSpec
-from redraft.plugins.attention import cached_attention
+from redraft.plugins.ops.attention import cached_attention
 from redraft.runtime.request_state import RequestState
 from tests.support import engines, reference, tiny
 

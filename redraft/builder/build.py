@@ -288,7 +288,7 @@ def _with_progress(
 
 def _compile_cpu_kernels(reporter: Reporter) -> None:
     """Compile them now, so that the first run need not wait. If this fails, that run warns."""
-    with suppress(kernels.Unavailable), reporter.task("Preparing the CPU kernels"):
+    with suppress(kernels.KernelsUnavailable), reporter.task("Preparing the CPU kernels"):
         kernels.library()
 
 

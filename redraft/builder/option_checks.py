@@ -9,7 +9,7 @@ from redraft.errors import OptionError
 from redraft.format.recipe import PLAN_OPTIONS, Recipe
 from redraft.models.quantization import matrices_of
 from redraft.plugins.lowering.lower_quantized import TENSORRT_BLOCKS
-from redraft.plugins.quantized import BLOCK
+from redraft.plugins.ops.quantized import BLOCK
 from redraft.progress import Reporter
 from redraft.step.config import StepConfig
 

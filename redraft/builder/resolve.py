@@ -18,8 +18,8 @@ from redraft.format.recipe import DTYPES, Recipe
 from redraft.format.tensors import Signature, lookahead
 from redraft.models.decoder import DecoderConfig
 from redraft.models.delta_net import LONGEST_CHUNK
-from redraft.plugins.int8_cache import SCALES
 from redraft.plugins.lowering.lower_tensorrt_attention import TILE, attention_fuses
+from redraft.plugins.ops.int8_cache import SCALES
 from redraft.progress import Reporter
 from redraft.step.config import StepConfig
 from redraft.step.signature import declare

@@ -12,7 +12,7 @@ from redraft.models.decoder import SUMMED, Decoder
 from redraft.models.quantization import matrices_of
 from redraft.models.spec import Indivisible
 from redraft.models.weights import Weights
-from redraft.plugins.quantized import BLOCK
+from redraft.plugins.ops.quantized import BLOCK
 from redraft.step.config import StepConfig
 from redraft.step.step import Step
 
@@ -47,7 +47,7 @@ def _indivisible_part(step: StepConfig, ranks: int) -> str | None:
         return str(cause)
     for layer, spec in zip(decoder.layers, distinct_layers, strict=True):
         for name, matrix in matrices_of(layer).items():
-            scheme = dict(spec.forms).get(name, step.form)
+            scheme = dict(spec.forms).get(name, step.scheme)
             # The matrices whose outputs the ranks sum are cut by column, as blocks are.
             if scheme and name in SUMMED:
                 block = scheme.block or BLOCK

@@ -247,7 +247,7 @@ class Checkpoint:
     def embedding_weight(self) -> Tensor:
         return self.read(self._embedding_name)
 
-    def head_weight(self) -> Tensor:
+    def lm_head_weight(self) -> Tensor:
         """Return the LM head's matrix."""
         if self.config.decoder.tied_head:
             return self.read(self._embedding_name)
@@ -287,7 +287,7 @@ class Checkpoint:
         """Yield the codes, the scales and so on that take the place of our matrix `name`."""
         module = name.removesuffix(".weight")
         matrices = [self.quantized[part] for part in self.layout[name]]
-        parts = [matrix.codes().in_form(scheme) for matrix in matrices]
+        parts = [matrix.codes().in_scheme(scheme) for matrix in matrices]
         if scheme.ordered:
             yield f"{module}.order", matrices[0].codes().order
         for kind in list(parts[0]):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from redraft.models.spec import QuantScheme
-from redraft.plugins.quantized import BLOCK, pack_nibbles, unpack
+from redraft.plugins.ops.quantized import BLOCK, pack_nibbles, unpack
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Codes:
         return self.groups.argsort(stable=True)
 
     @cached_property
-    def form(self) -> QuantScheme | None:
+    def scheme(self) -> QuantScheme | None:
         """The scheme in which our kernels can use these codes.
 
         It is None if the groups differ in size, or are of a size that no kernel has.
@@ -58,7 +58,7 @@ class Codes:
         """Return the matrix in fp32."""
         return self._levels() * self.scales[:, self.groups]
 
-    def in_form(self, scheme: QuantScheme) -> dict[str, Tensor]:
+    def in_scheme(self, scheme: QuantScheme) -> dict[str, Tensor]:
         """Return the tensors of a QuantizedLinear in `scheme` that has exactly these weights.
 
         The scheme may have shorter blocks than these codes, or be int8 where they have four bits.

@@ -10,7 +10,7 @@ from redraft.checkpoints.codes import Codes
 from redraft.checkpoints.quantized_config import Quantization
 from redraft.checkpoints.tensor_files import TensorFiles
 from redraft.errors import CheckpointError
-from redraft.plugins.quantized import pack_nibbles
+from redraft.plugins.ops.quantized import pack_nibbles
 
 # The tensors that may stand for a module's matrix, by the last part of their names.
 _PACKED_PARTS = ("qweight", "weight_packed", "weight_blocks")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from redraft.errors import OptionError, PromptError
 from redraft.format.prompt_files import COLUMNS, messages_of, system_of
-from redraft.format.records import Record, read_records
+from redraft.format.records import PromptRecord, read_records
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
 from redraft.runtime.engine import explained
@@ -85,7 +85,7 @@ def answer_file(folder: Path, path: Path, params: SamplingParams, *, raw: bool) 
         )
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _records(path: Path) -> Iterator[PromptRecord]:
     return read_records(path, COLUMNS, lambda share: None)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import redraft
+from redraft.backends import TRAITS
 from redraft.cli.common import Model, flags_of
 from redraft.errors import PromptError
 from redraft.format.manifest import TOKENIZER, Manifest
@@ -27,7 +28,8 @@ def build(
 ) -> None:
     """Build an engine from a checkpoint."""
     folder = redraft.build(model, out, quiet=quiet, **options)
-    where = ", on a GPU" if options["backend"] == "tensorrt" else ""
+    backend = TRAITS.get(options["backend"])  # None for `auto`, whose engine runs here
+    where = ", on a GPU" if backend and not backend.runs_on_cpu else ""
     Reporter(quiet).say(f"Next{where}: {first_command(folder)}")
 
 

@@ -117,9 +117,10 @@ class TerminalChat:
         tokenizer = Tokenizer(self._folder)
         rows = [("token", "logprob", "likeliest")]
         for entry in entries:
-            text = tokenizer.spell(entry.token_id)
+            text = tokenizer.decode_token(entry.token_id)
             likeliest = ", ".join(
-                f"{tokenizer.spell(token)!r} {logprob:.3f}" for token, logprob in entry.top.items()
+                f"{tokenizer.decode_token(token)!r} {logprob:.3f}"
+                for token, logprob in entry.top.items()
             )
             rows.append((repr(text), f"{entry.logprob:.3f}", likeliest))
         print_table(title, rows)

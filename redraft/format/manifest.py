@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from redraft.backends import TRAITS, BackendTraits
 from redraft.errors import EngineError
 from redraft.format.checksums import size_and_crc32
 from redraft.format.recipe import Recipe
@@ -150,6 +151,10 @@ class Manifest:
     def reads_next_token(self) -> bool:
         """Whether the drafter's cache, at each token, depends on the token after it too."""
         return any(spec.name == "next_tokens" for spec in self.signature.inputs)
+
+    @property
+    def backend(self) -> BackendTraits:
+        return TRAITS[self.recipe.backend]
 
     @property
     def is_hybrid(self) -> bool:

@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
+from redraft.backends import TRAITS
 from redraft.checks import Flag, integers, numbers, one_of, strings, validate_fields
 
-BACKENDS = ("auto", "tensorrt", "onnxruntime", "torch")
+BACKENDS = ("auto", *TRAITS)
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 PRECISIONS = ("int8", "int4", "fp8")
 PLAN_OPTIONS = ("gpu_targets", "opt_level", "workspace")  # only TensorRT reads these

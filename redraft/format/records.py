@@ -37,7 +37,7 @@ _LONGEST_ESCAPE = len(r"\ud83d\ude00")
 _JsonEvent = tuple[str, Any]
 
 
-class Record(NamedTuple):
+class PromptRecord(NamedTuple):
     """One line of text, one row of a table, or one JSON value.
 
     The content of a line of text is {"text": line}, and that of a row is keyed by the header. If a
@@ -57,7 +57,7 @@ class _Line(NamedTuple):
 
 def read_records(
     path: Path, columns: Collection[str], show: Callable[[float], None]
-) -> Iterator[Record]:
+) -> Iterator[PromptRecord]:
     """Yield the file's records. Its form is told by its name, or else by its first line.
 
     A table's header must name one of `columns`. `show` is called with the share that has been read.
@@ -129,17 +129,17 @@ def _read_lines(path: Path, show: Callable[[float], None]) -> Iterator[_Line]:
         ) from cause
 
 
-def _line_records(path: Path, lines: Iterator[_Line], *, is_jsonl: bool) -> Iterator[Record]:
+def _line_records(path: Path, lines: Iterator[_Line], *, is_jsonl: bool) -> Iterator[PromptRecord]:
     """Yield a record for each line that is not blank."""
     for number, parts in groupby(lines, lambda line: line.number):
         place = f"{path}, line {number}"
         text = next(parts).text
         if len(text) > LONGEST_RECORD:
-            yield Record(_line_too_long(place), place)
+            yield PromptRecord(_line_too_long(place), place)
         elif text.strip() and is_jsonl:
-            yield Record(_parse_json_line(text.strip(), place), place)
+            yield PromptRecord(_parse_json_line(text.strip(), place), place)
         elif text.strip():
-            yield Record({"text": text.strip()}, place)
+            yield PromptRecord({"text": text.strip()}, place)
 
 
 def _parse_json_line(text: str, place: str) -> Any:
@@ -164,7 +164,7 @@ class _JsonReader:
         self._record_length = 0  # the characters read since the last record ended
         self._events = self._parse(lines)
 
-    def records(self, *, is_array: bool) -> Iterator[Record]:
+    def records(self, *, is_array: bool) -> Iterator[PromptRecord]:
         if is_array:
             next(self._events)  # the opening bracket
         for kind, value in self._events:
@@ -175,9 +175,9 @@ class _JsonReader:
                 return
             place = self._place()
             if kind == "string":
-                yield Record({"text": value}, place)
+                yield PromptRecord({"text": value}, place)
             else:
-                yield Record(self._build_value((kind, value)), place)
+                yield PromptRecord(self._build_value((kind, value)), place)
             self._record_number += 1
             self._record_length = 0
 
@@ -277,7 +277,7 @@ def _header_separator(text: str, columns: Collection[str], named_as_table: bool)
 
 def _table_records(
     path: Path, lines: Iterator[_Line], separator: str, columns: Collection[str]
-) -> Iterator[Record]:
+) -> Iterator[PromptRecord]:
     """Yield a record for each row that is not blank. The first of `lines` is the header."""
     header = next(lines)
     texts = chain([header.text], _texts_within_limit(path, lines))
@@ -297,9 +297,11 @@ def _table_records(
             is_header = _column_names(cells) == names  # files joined end to end repeat it
             if any(cells[len(names) :]):
                 reason = f"more cells than the header has. A {separator!r} needs quotes"
-                yield Record(mistake(place, reason), place)
+                yield PromptRecord(mistake(place, reason), place)
             elif any(cells) and not is_header:
-                yield Record(dict(zip_longest(names, cells[: len(names)], fillvalue="")), place)
+                yield PromptRecord(
+                    dict(zip_longest(names, cells[: len(names)], fillvalue="")), place
+                )
             place = place_of_next_row()
     except csv.Error as cause:
         reason = str(cause).replace(f"'{_NO_SEPARATOR}'", "the line's end")

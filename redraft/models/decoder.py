@@ -22,9 +22,9 @@ from redraft.models.layers import AttentionSpec
 from redraft.models.norms import NO_NORM
 from redraft.models.spec import CacheSpec, ModuleSpec, QuantScheme, Spec
 from redraft.models.states import StateSpec
-from redraft.plugins.attention import soft_capped
-from redraft.plugins.collectives import AllGather, AllReduce
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
+from redraft.plugins.ops.attention import soft_capped
+from redraft.plugins.ops.collectives import AllGather, AllReduce
 from redraft.plugins.stages import stage
 
 SUBLAYERS = ("attention", "mlp")
@@ -244,7 +244,7 @@ class Decoder(nn.Module):
             return None, None
         return F.embedding(positions, self.rotary_cos), F.embedding(positions, self.rotary_sin)
 
-    def with_alibi(self, attention: Context, distances: Tensor) -> Context:
+    def with_alibi(self, attention: AttentionContext, distances: Tensor) -> AttentionContext:
         """Turn the mask into ALiBi's bias, which falls in step with `distances` [B, N, S]."""
         ranks = self.gather.ranks
         head_index = torch.arange(self.alibi_heads // ranks, device=distances.device)

@@ -19,7 +19,7 @@ from redraft.models.norms import RMSNormSpec
 from redraft.models.spec import ModuleSpec, Spec, per_rank
 from redraft.models.states import StateSpec
 from redraft.plugins import exporting
-from redraft.plugins.collectives import AllReduce
+from redraft.plugins.ops.collectives import AllReduce
 
 LONGEST_CHUNK = 128  # of a prompt. Solving the system costs the cube of this
 _KEY_EPS = 1e-6

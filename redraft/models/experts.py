@@ -9,8 +9,8 @@ from redraft.models.layers import GateLinear, JoinedLinear
 from redraft.models.mlps import GatedMLPSpec
 from redraft.models.norms import NO_NORM
 from redraft.models.spec import ModuleSpec, per_rank
-from redraft.plugins.collectives import AllReduce
-from redraft.plugins.experts import Gate, Matrices, mix_experts
+from redraft.plugins.ops.collectives import AllReduce
+from redraft.plugins.ops.experts import ExpertMatrices, GatedActivation, mix_experts
 
 MATRICES = ("mlp.experts_in", "mlp.experts_out")  # the stacked experts' names in a layer
 
@@ -23,7 +23,7 @@ class ExpertsSpec(ModuleSpec, kind="experts"):
     size: int  # one expert's intermediate size
     normalised: bool = True  # the router's softmax is over the active experts, and not over all
     bias: bool = False
-    gate: tuple[float, ...] = ()  # the fields of a Gate, if it is not SiLU's
+    gate: tuple[float, ...] = ()  # the fields of a GatedActivation, if it is not SiLU's
     shared_size: int = 0  # of one more expert, which every token passes through
 
     def build(self, width: int) -> nn.Module:
@@ -58,7 +58,7 @@ class Experts(nn.Module):
         logits = self.router(x)
         gate_up = _matrices(self.experts_in)
         down = _matrices(self.experts_out)
-        mixed = mix_experts(x, logits, gate_up, down, spec.active, Gate(*spec.gate))
+        mixed = mix_experts(x, logits, gate_up, down, spec.active, GatedActivation(*spec.gate))
         if not spec.normalised:  # mix_experts made the active experts' shares add up to 1
             share = logits.float().softmax(-1).topk(spec.active).values.sum(-1, keepdim=True)
             mixed = mixed * share.to(x.dtype)
@@ -67,8 +67,8 @@ class Experts(nn.Module):
         return self.all_reduce(mixed)
 
 
-def _matrices(linear: Any) -> Matrices:
+def _matrices(linear: Any) -> ExpertMatrices:
     """The tensors of an nn.Linear or a QuantizedLinear, as `mix_experts` takes them."""
     if isinstance(linear, nn.Linear):
-        return Matrices(linear.weight, None, linear.bias)
-    return Matrices(linear.codes, linear.scales, linear.bias, linear.form.precision)
+        return ExpertMatrices(linear.weight, None, linear.bias)
+    return ExpertMatrices(linear.codes, linear.scales, linear.bias, linear.scheme.precision)

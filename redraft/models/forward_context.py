@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
 
 # The window of a recurrent layer, which attends to no cache. Its mask is the tree's, [B, 1, N, N].
 NODES_ALONE = 0
@@ -47,7 +47,7 @@ class DecoderInputs(NamedTuple):
 class ForwardContext(NamedTuple):
     """All that a layer needs to know about a call, besides its hidden states and its cache."""
 
-    attention: Context  # the cache's lengths, the mask, and the slots of a paged cache
+    attention: AttentionContext  # the cache's lengths, the mask, and the slots of a paged cache
     cos: Tensor | None = None  # [B, N, rotary size / 2], if the model has rotary positions
     sin: Tensor | None = None
     skippable_rows: Tensor | None = None  # those of the B * N that are computed; None for all
@@ -61,7 +61,7 @@ class ForwardContext(NamedTuple):
     def from_named_tensors(cls, tensors: Mapping[str, Tensor]) -> "ForwardContext":
         """The inverse of `named_tensors`."""
         return cls(
-            attention=Context(tensors["lengths"], tensors["mask"], tensors.get("slots")),
+            attention=AttentionContext(tensors["lengths"], tensors["mask"], tensors.get("slots")),
             cos=tensors.get("cos"),
             sin=tensors.get("sin"),
             skippable_rows=tensors.get("skippable_rows"),
@@ -70,13 +70,13 @@ class ForwardContext(NamedTuple):
 
 def attention_contexts(
     inputs: DecoderInputs, block_size: int, windows: Iterable[int | None]
-) -> dict[int | None, Context]:
+) -> dict[int | None, AttentionContext]:
     """What the nodes attend to, for each size of sliding window. None stands for no window."""
     slots = None if inputs.block_table is None else _paged_slots(inputs, block_size)
     return {window: _attention_context(inputs, slots, window) for window in dict.fromkeys(windows)}
 
 
-def full_attention_context(inputs: DecoderInputs, block_size: int = 0) -> Context:
+def full_attention_context(inputs: DecoderInputs, block_size: int = 0) -> AttentionContext:
     """What the nodes attend to where there is no sliding window."""
     return attention_contexts(inputs, block_size, windows=[None])[None]
 
@@ -114,10 +114,12 @@ def _paged_slots(inputs: DecoderInputs, block_size: int) -> Tensor:
     return torch.where(offset == node, node_slots, inputs.context_slots + shift)
 
 
-def _attention_context(inputs: DecoderInputs, slots: Tensor | None, window: int | None) -> Context:
+def _attention_context(
+    inputs: DecoderInputs, slots: Tensor | None, window: int | None
+) -> AttentionContext:
     """A context whose mask, [B, 1, N, S], shows each node the cache, its ancestors and itself."""
     if window == NODES_ALONE:
-        return Context(inputs.cache_lengths, inputs.mask[:, None])
+        return AttentionContext(inputs.cache_lengths, inputs.mask[:, None])
     layout = _locate_nodes(inputs)
     is_cached = layout.offset < 0
     is_node = layout.offset == layout.node
@@ -126,7 +128,7 @@ def _attention_context(inputs: DecoderInputs, slots: Tensor | None, window: int 
     visible = is_cached[:, None] | (is_node[:, None] & is_ancestor)
     if window is not None:
         visible = visible & (_distances(inputs, layout) < window)
-    return Context(inputs.cache_lengths, visible[:, None], slots, window)
+    return AttentionContext(inputs.cache_lengths, visible[:, None], slots, window)
 
 
 def _distances(inputs: DecoderInputs, layout: _Layout) -> Tensor:

@@ -10,10 +10,10 @@ from redraft.models.forward_context import ForwardContext
 from redraft.models.indexing import over_rows
 from redraft.models.norms import NO_NORM, scaled
 from redraft.models.spec import CacheSpec, Indivisible, ModuleSpec, Spec, per_rank
-from redraft.plugins.attention import cached_attention
-from redraft.plugins.collectives import AllReduce
-from redraft.plugins.int8_cache import int8_attention
-from redraft.plugins.rotary import rotate
+from redraft.plugins.ops.attention import cached_attention
+from redraft.plugins.ops.collectives import AllReduce
+from redraft.plugins.ops.int8_cache import int8_attention
+from redraft.plugins.ops.rotary import rotate
 
 
 class JoinedLinear(nn.Linear):

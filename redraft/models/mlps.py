@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from redraft.models.layers import JoinedLinear
 from redraft.models.norms import NO_NORM
 from redraft.models.spec import ModuleSpec, per_rank
-from redraft.plugins.collectives import AllReduce
+from redraft.plugins.ops.collectives import AllReduce
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

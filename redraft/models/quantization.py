@@ -11,7 +11,7 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.layers import GateLinear
 from redraft.models.spec import QuantScheme
 from redraft.models.weights import Weights
-from redraft.plugins.quantized import BITS, BLOCK, quantize, quantized_matmul
+from redraft.plugins.ops.quantized import BITS, BLOCK, quantize, quantized_matmul
 
 # The LM head and the drafter suffer most from rounding, so they are never below int8. An fp8 LM
 # head nearly tripled SmolLM2-135M's KL divergence.
@@ -26,25 +26,25 @@ class QuantizedLinear(nn.Module):
     offsets: Tensor  # [rows, blocks], what each block adds to all its weights
     order: Tensor  # [columns], the input that each column is for
 
-    def __init__(self, linear: nn.Linear, form: QuantScheme) -> None:
+    def __init__(self, linear: nn.Linear, scheme: QuantScheme) -> None:
         super().__init__()
-        self.form = form
+        self.scheme = scheme
         self.bias = linear.bias
         rows, columns = linear.weight.shape
-        row_bytes = columns * BITS[form.precision] // 8
-        blocks = columns // form.block if form.block else 1
+        row_bytes = columns * BITS[scheme.precision] // 8
+        blocks = columns // scheme.block if scheme.block else 1
         self.register_buffer("codes", torch.empty(rows, row_bytes, dtype=torch.uint8))
         self.register_buffer("scales", torch.empty(rows, blocks))
-        if form.offsets:
+        if scheme.offsets:
             self.register_buffer("offsets", torch.empty(rows, blocks))
-        if form.ordered:
+        if scheme.ordered:
             self.register_buffer("order", torch.empty(columns, dtype=torch.long))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.form.ordered:
+        if self.scheme.ordered:
             x = x.index_select(1, self.order)
-        product = quantized_matmul(x, self.codes, self.scales, self.form.precision)
-        if self.form.offsets:
+        product = quantized_matmul(x, self.codes, self.scales, self.scheme.precision)
+        if self.scheme.offsets:
             # Offsets get a product of their own, so every back end's symmetric kernel can be used.
             blocks = self.offsets.shape[1]
             sums = x.reshape(x.shape[0], blocks, x.shape[1] // blocks).sum(2)
@@ -111,7 +111,7 @@ def convert_weights(step: nn.Module, weights: Weights, tied: bool) -> Iterator[t
             module_name = "decoder.head"
         module = modules.get(module_name)
         if parameter == "weight" and isinstance(module, QuantizedLinear):
-            scheme = module.form
+            scheme = module.scheme
             codes, scales = quantize(weight, scheme.precision, module.scales.dtype, scheme.block)
             yield f"{module_name}.codes", codes
             yield f"{module_name}.scales", scales

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from redraft.plugins.int8_cache import SCALES
+from redraft.plugins.ops.int8_cache import SCALES
 
 _KINDS: dict[str, type["Spec"]] = {}
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Context(NamedTuple):
+class AttentionContext(NamedTuple):
     """There are B requests with N nodes each, and the mask covers their first S positions."""
 
     # [B], the number of cached tokens. The nodes' positions follow them.

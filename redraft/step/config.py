@@ -66,7 +66,7 @@ class StepConfig(Spec, kind="step"):
         return total
 
     @property
-    def form(self) -> QuantScheme | None:
+    def scheme(self) -> QuantScheme | None:
         """How a matrix is quantized if its layer names no scheme for it."""
         if not self.quantize:
             return None

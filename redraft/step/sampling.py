@@ -12,12 +12,18 @@ from torch import Tensor
 from redraft.format.tensors import MAX_LOGPROBS
 from redraft.models.indexing import has_rows, quotient, rows_of, take, with_rows
 from redraft.plugins import exporting, triton
-from redraft.plugins.cutoff import DEEPEST_LEVEL, best_draw, levels_of, top_k_cutoff, top_p_cutoff
+from redraft.plugins.ops.cutoff import (
+    DEEPEST_LEVEL,
+    best_draw,
+    levels_of,
+    top_k_cutoff,
+    top_p_cutoff,
+)
 from redraft.step.io import StepInputs
 from redraft.step.tree import Tree
 
 
-class Logprobs(NamedTuple):
+class PathLogprobs(NamedTuple):
     chosen: Tensor  # [B, D+1]
     top: Tensor  # [B, D+1, TOP]
     top_tokens: Tensor
@@ -49,15 +55,19 @@ def draft_noise(positions: Tensor, vocabulary: Tensor, inputs: StepInputs) -> Te
     return with_rows(noise.new_zeros(*positions.shape, noise.shape[2]), inputs.sample_rows, noise)
 
 
-def report_logprobs(logits: Tensor, path: Tensor, tokens: Tensor, rows: Tensor) -> Logprobs:
+def report_logprobs(logits: Tensor, path: Tensor, tokens: Tensor, rows: Tensor) -> PathLogprobs:
     """The raw log-probabilities of `tokens`, picked along `path`. Zero outside `rows`."""
     if not has_rows(rows):
         top = (*path.shape, min(MAX_LOGPROBS, logits.shape[2]))
-        return Logprobs(logits.new_zeros(path.shape), logits.new_zeros(top), path.new_zeros(top))
+        return PathLogprobs(
+            logits.new_zeros(path.shape), logits.new_zeros(top), path.new_zeros(top)
+        )
     logprobs = F.log_softmax(take(logits, rows_of(path, rows), rows), dim=-1)
     chosen = logprobs.gather(2, rows_of(tokens, rows)[:, :, None])[:, :, 0]
     parts = (chosen, *logprobs.topk(min(MAX_LOGPROBS, logits.shape[2])))
-    return Logprobs(*(with_rows(p.new_zeros(path.shape[0], *p.shape[1:]), rows, p) for p in parts))
+    return PathLogprobs(
+        *(with_rows(p.new_zeros(path.shape[0], *p.shape[1:]), rows, p) for p in parts)
+    )
 
 
 def _adjusted(logits: Tensor, tree: Tree, positions: Tensor, inputs: StepInputs) -> Tensor:

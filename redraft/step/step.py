@@ -12,7 +12,7 @@ from redraft.models.drafters.graph_drafter import Observed, Past
 from redraft.models.forward_context import DecoderInputs, full_attention_context
 from redraft.models.indexing import count, has_rows, rows_of, take, with_rows
 from redraft.models.quantization import quantize_drafter, quantize_layers, quantize_lm_head
-from redraft.plugins.attention import read_context
+from redraft.plugins.ops.attention import read_context
 from redraft.plugins.stages import stage
 from redraft.step.config import DRAFTER_CACHE, LAYER_CACHE, LAYER_STATE, StepConfig
 from redraft.step.io import StepInputs, StepOutputs
@@ -58,7 +58,7 @@ class Step(nn.Module):
         with torch.device("meta"):
             self.decoder = Decoder(config.decoder, config.capacity, config.block_size, taps)
             self.drafter = config.drafter.build() if config.drafter else None
-            quantize_layers(self.decoder, config.decoder, config.form)
+            quantize_layers(self.decoder, config.decoder, config.scheme)
             if has_int8_lm_head:
                 quantize_lm_head(self.decoder)
             if self.drafter and (has_int8_lm_head or config.int8_drafter):

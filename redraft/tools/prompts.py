@@ -18,14 +18,16 @@ _BUILT_IN_PROMPTS = {
 }
 
 
-class Case(NamedTuple):
+class PromptCase(NamedTuple):
     """A tokenized prompt, with the category under which its figures are reported."""
 
     category: str
     tokens: list[int]
 
 
-def load_cases(path: Path | None, manifest: Manifest, tokenizer: Tokenizer | None) -> list[Case]:
+def load_cases(
+    path: Path | None, manifest: Manifest, tokenizer: Tokenizer | None
+) -> list[PromptCase]:
     """The prompts in `path`, or else the built-in ones, or random ids if there is no tokenizer."""
     if path is not None:
         return [_encode(prompt, manifest, tokenizer) for prompt in read_prompts(path)]
@@ -35,18 +37,18 @@ def load_cases(path: Path | None, manifest: Manifest, tokenizer: Tokenizer | Non
     for category, text in _BUILT_IN_PROMPTS.items():
         if tokenizer is None:
             tokens = rng.choices(range(manifest.vocab_size), k=min(16, longest))
-            cases.append(Case("random ids", tokens))
+            cases.append(PromptCase("random ids", tokens))
         else:
             tokens = tokenizer.encode_turns([{"role": "user", "content": text}])
-            cases.append(Case(category, tokens[-longest:]))
+            cases.append(PromptCase(category, tokens[-longest:]))
     return cases
 
 
-def _encode(prompt: FilePrompt, manifest: Manifest, tokenizer: Tokenizer | None) -> Case:
+def _encode(prompt: FilePrompt, manifest: Manifest, tokenizer: Tokenizer | None) -> PromptCase:
     """Tokenize a file's prompt. An error names the prompt's place in the file."""
     try:
         # encode_prompt checks that the tokens fit, and refuses messages if there is no tokenizer.
         content = tokenizer.encode_turns(prompt.messages) if tokenizer else prompt.messages
-        return Case(prompt.category, encode_prompt(content, manifest, tokenizer))
+        return PromptCase(prompt.category, encode_prompt(content, manifest, tokenizer))
     except PromptError as cause:
         raise PromptError(f"{prompt.place}: {cause}") from None

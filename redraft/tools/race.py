@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from redraft.progress import Reporter
 from redraft.runtime.params import SamplingParams
-from redraft.tools.prompts import Case
+from redraft.tools.prompts import PromptCase
 
 _WARM_UP_TOKENS = 16
 
@@ -54,7 +54,7 @@ class RaceResults:
 
 def race(
     contenders: Mapping[str, Contender],
-    cases: Sequence[Case],
+    cases: Sequence[PromptCase],
     params: SamplingParams,
     reporter: Reporter,
     bandwidth: float = 0.0,
@@ -80,7 +80,7 @@ def race(
 
 
 def _summarize(
-    timings: list[Timing], baseline: list[Timing], cases: Sequence[Case], bandwidth: float
+    timings: list[Timing], baseline: list[Timing], cases: Sequence[PromptCase], bandwidth: float
 ) -> ContenderFigures:
     """Add up one contender's timings. `timings` and `baseline` have an entry for each case."""
 

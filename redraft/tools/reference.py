@@ -28,7 +28,7 @@ from redraft.jsonfile import clean_view
 from redraft.models.experts import MATRICES
 from redraft.models.quantization import HEAD_FORM, QuantizedLinear
 from redraft.models.spec import QuantScheme, from_json
-from redraft.plugins.quantized import dequantize, quantize
+from redraft.plugins.ops.quantized import dequantize, quantize
 from redraft.quiet import quiet_libraries
 from redraft.runtime.outputs.results import Scores
 from redraft.step.config import StepConfig
@@ -152,16 +152,16 @@ class TransformersReference:
         for index, layer in enumerate(Step(step).decoder.layers):
             for name, linear in layer.named_modules():
                 # A matrix that the checkpoint stores quantized is already rounded.
-                if not isinstance(linear, QuantizedLinear) or linear.form.published:
+                if not isinstance(linear, QuantizedLinear) or linear.scheme.published:
                     continue
                 if name in _EXPERT_STACKS:
                     experts = self._layers[index].mlp.experts
-                    self._round_matrix(experts, _EXPERT_STACKS[name], linear.form, dtype)
+                    self._round_matrix(experts, _EXPERT_STACKS[name], linear.scheme, dtype)
                     continue
                 # One of the engine's matrices may join several of the checkpoint's.
                 for name_pattern in self._config.family.names[f"layers.{{}}.{name}"]:
                     module = self._module(name_pattern.format(index))
-                    self._round_matrix(module, "weight", linear.form, dtype)
+                    self._round_matrix(module, "weight", linear.scheme, dtype)
 
     def _round_matrix(
         self, module: nn.Module, name: str, scheme: QuantScheme, dtype: torch.dtype

@@ -184,7 +184,7 @@ def _measure(
     """Work out the gap between a mismatch's two tokens, and the gap that rounding can close."""
     texts = ("", "")
     if tokenizer:
-        texts = (tokenizer.spell(mismatch.token), tokenizer.spell(mismatch.expected))
+        texts = (tokenizer.decode_token(mismatch.token), tokenizer.decode_token(mismatch.expected))
     scores = mismatch.scores
     return Difference(
         check=mismatch.check,
@@ -218,9 +218,9 @@ def rounding_limit(manifest: Manifest, *, of_layers: bool = False) -> float:
     """
     recipe = manifest.recipe
     step = from_json(manifest.step)
-    if step.has_fp8_kernels and recipe.backend == "tensorrt":
+    if step.has_fp8_kernels and manifest.backend.rounds_inputs_to_fp8:
         return _FP8_LAYERS if of_layers else _FP8_LOGITS
-    rounds_inputs = recipe.kv_dtype or (step.precisions and recipe.backend == "onnxruntime")
+    rounds_inputs = recipe.kv_dtype or (step.precisions and manifest.backend.rounds_inputs_to_int8)
     return max(_ROUNDING[str(recipe.dtype)], _INT8_ACTIVATIONS if rounds_inputs else 0)
 
 

@@ -13,7 +13,7 @@ from redraft.step.tree import best_nodes
 from redraft.training.corpus import answers_of
 from redraft.training.hardware import training_device
 from redraft.training.shards import Shard
-from redraft.training.taps import Conversation
+from redraft.training.taps import TappedConversation
 
 _BEAMS = 4
 TREE_SIZES = (4, 8, 16)
@@ -26,17 +26,19 @@ class HeldOutScore(NamedTuple):
     acceptance_by_depth: list[float]  # with the largest tree
 
 
-def as_conversations(data: Shard) -> list[Conversation]:
+def as_conversations(data: Shard) -> list[TappedConversation]:
     """Each answer as a conversation with no prompt, for a drafter that reads no prompts or taps."""
     answers = list(answers_of(data))
     hidden_by_answer = data.hidden.split([len(answer) for answer in answers])
     return [
-        Conversation(answer, hidden, len(answer))
+        TappedConversation(answer, hidden, len(answer))
         for answer, hidden in zip(answers, hidden_by_answer, strict=True)
     ]
 
 
-def greedy_answers(conversations: Sequence[Conversation], lm_head: Tensor) -> list[Conversation]:
+def greedy_answers(
+    conversations: Sequence[TappedConversation], lm_head: Tensor
+) -> list[TappedConversation]:
     """The conversations whose answers were decoded greedily, or all of them if there are none."""
     lm_head = lm_head.to(training_device()).float()
     hidden_size = lm_head.shape[1]
@@ -52,7 +54,10 @@ def greedy_answers(conversations: Sequence[Conversation], lm_head: Tensor) -> li
 
 @torch.no_grad()
 def evaluate(
-    drafter: GraphDrafter, embedding: Tensor, conversations: Sequence[Conversation], draft_len: int
+    drafter: GraphDrafter,
+    embedding: Tensor,
+    conversations: Sequence[TappedConversation],
+    draft_len: int,
 ) -> HeldOutScore:
     """Replay speculative decoding of each answer, once for each of TREE_SIZES."""
     device = training_device()
@@ -82,7 +87,7 @@ def evaluate(
 
 
 def _accepted_lengths(
-    drafter: GraphDrafter, embedding: Tensor, conversation: Conversation, draft_len: int
+    drafter: GraphDrafter, embedding: Tensor, conversation: TappedConversation, draft_len: int
 ) -> Tensor:
     """Draft a tree at each of the answer's A tokens, and count the draft tokens that are right.
 

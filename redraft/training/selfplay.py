@@ -17,10 +17,11 @@ from torch import Tensor
 
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import CheckpointError
-from redraft.models.decoder import Decoded, Decoder, DecoderInputs
+from redraft.models.decoder import Decoded, Decoder
+from redraft.models.forward_context import DecoderInputs
 from redraft.models.spec import CacheSpec
 from redraft.models.states import StateSpec
-from redraft.plugins.attention import soft_capped
+from redraft.plugins.ops.attention import soft_capped
 from redraft.training.openings import draw_opening
 from redraft.training.shards import Prompts, Shard, laid_end_to_end
 

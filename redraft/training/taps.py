@@ -42,7 +42,7 @@ _SHARE_OF_FREE_DISK = 0.5
 _GROUP_BYTES = 200_000_000  # of shards, whose conversations are shuffled together if they fit
 
 
-class Conversation(NamedTuple):
+class TappedConversation(NamedTuple):
     """A prompt and its answer. Row t holds the states at position t, and the token at t + 1."""
 
     tokens: Tensor  # [T]
@@ -77,7 +77,7 @@ def _taps_path(shard_path: Path) -> Path:
     return shard_path.with_name(shard_path.name.replace("shard", "taps"))
 
 
-def packed(conversations: Sequence[Conversation]) -> tuple[Shard, Tensor]:
+def packed(conversations: Sequence[TappedConversation]) -> tuple[Shard, Tensor]:
     """Lay the conversations end to end. Also return the rows whose token belongs to an answer."""
     texts = [conversation.tokens.tolist() for conversation in conversations]
     data = laid_end_to_end(texts, [conversation.states for conversation in conversations])
@@ -98,7 +98,7 @@ class ConversationPiece(NamedTuple):
 
 
 def pieces_of(
-    conversation: Conversation, depth: int, generator: torch.Generator
+    conversation: TappedConversation, depth: int, generator: torch.Generator
 ) -> Iterator[ConversationPiece]:
     """Cut an answer into pieces, each with some context before it and `depth` labels after it.
 
@@ -143,7 +143,7 @@ def batches_of(
             rows = 0
 
 
-def _in_pools(conversations: Iterable[Conversation]) -> Iterator[list[Conversation]]:
+def _in_pools(conversations: Iterable[TappedConversation]) -> Iterator[list[TappedConversation]]:
     """Group the conversations into lists, each about as large as may be held in memory."""
     pool = []
     pool_bytes = 0
@@ -187,7 +187,7 @@ class TappedCorpus:
                 pieces.extend(pieces_of(conversation, self._depth, generator))
             yield from batches_of(pieces, generator)
 
-    def pools(self, paths: Iterable[Path]) -> Iterator[list[Conversation]]:
+    def pools(self, paths: Iterable[Path]) -> Iterator[list[TappedConversation]]:
         """The conversations to train on, as many at a time as fit in memory."""
         return _in_pools(self._conversations(paths, self._corpus.trained))
 
@@ -198,20 +198,20 @@ class TappedCorpus:
         data, answer_rows = packed(next(self.pools(paths)))
         return Shard(*(field[answer_rows[:tokens]] for field in data))
 
-    def held_out(self) -> list[Conversation]:
+    def held_out(self) -> list[TappedConversation]:
         """As many of the held-out conversations as fit in memory."""
         held = self._corpus.held
         return next(_in_pools(self._conversations(list(held), held)))
 
     def _conversations(
         self, paths: Iterable[Path], is_chosen: Mapping[Path, Tensor]
-    ) -> Iterator[Conversation]:
+    ) -> Iterator[TappedConversation]:
         """The chosen conversations. `is_chosen` has a flag for each answer of each shard."""
         for path in paths:
             if is_chosen[path].any():
                 yield from self._read(path, is_chosen[path].nonzero()[:, 0].tolist())
 
-    def _read(self, path: Path, indices: list[int]) -> Iterator[Conversation]:
+    def _read(self, path: Path, indices: list[int]) -> Iterator[TappedConversation]:
         """The conversations of one shard that have these indices."""
         shard, stored_prompts = read_with_prompts(path, self._checkpoint.fingerprint)
         answers = list(answers_of(shard))
@@ -229,7 +229,7 @@ class TappedCorpus:
             text = texts[index]
             # A view would keep the whole shard's states in memory.
             states = all_states[index].clone() if all_states else self._compute(text[:-1])
-            yield Conversation(text[1:], states, len(answers[index]))
+            yield TappedConversation(text[1:], states, len(answers[index]))
 
     def _states_of_shard(self, path: Path, texts: list[Tensor]) -> Sequence[Tensor]:
         """Each text's states, from the shard's file of taps, or else computed and kept there."""

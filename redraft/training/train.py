@@ -29,7 +29,7 @@ from redraft.training.shards import Shard, shard_path
 from redraft.training.students.eagle3_student import Eagle3Design, Eagle3Student
 from redraft.training.students.redrafter_student import ReDrafterDesign, ReDrafterStudent
 from redraft.training.students.student import Student
-from redraft.training.taps import Conversation, TappedCorpus, discard_taps
+from redraft.training.taps import TappedConversation, TappedCorpus, discard_taps
 from redraft.training.user_prompts import UserPrompts
 
 _SAVE_EVERY_SECONDS = 60
@@ -42,7 +42,7 @@ class _TrainingSetup(NamedTuple):
 
     student: Student
     training_set: TrainingSet
-    load_held_out: Callable[[], list[Conversation]]
+    load_held_out: Callable[[], list[TappedConversation]]
     scored_depth: int  # the draft length that an engine for a CPU would use
 
 
@@ -83,7 +83,7 @@ def train_drafter(options: TrainingOptions, out: Path, reporter: Reporter) -> He
         score = None
         if len(corpus.held_out.tokens):
             with reporter.task("Scoring on held-out answers"):
-                held_out = greedy_answers(setup.load_held_out(), checkpoint.head_weight())
+                held_out = greedy_answers(setup.load_held_out(), checkpoint.lm_head_weight())
                 embedding = checkpoint.embedding_weight()
                 score = evaluate(drafter, embedding, held_out, setup.scored_depth)
         provenance = Provenance(
@@ -142,7 +142,7 @@ def _set_up_redrafter(checkpoint: Checkpoint, corpus: Corpus, *, compact: bool) 
     student = ReDrafterStudent(
         ReDrafterDesign(),
         embedding=checkpoint.embedding_weight(),
-        lm_head=checkpoint.head_weight(),
+        lm_head=checkpoint.lm_head_weight(),
         token_counts=corpus.token_counts,
         sample=Shard(*(tensor[:_WHITENING_TOKENS] for tensor in data)),
         compact=compact,

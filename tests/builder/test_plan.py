@@ -18,9 +18,9 @@ from redraft.format.kernel_list import read_kernels
 from redraft.format.manifest import KERNELS, Manifest
 from redraft.format.recipe import PRECISIONS, Recipe
 from redraft.format.tensors import Bounds, Signature, TensorSpec
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.lowering.emitter import Emitter
 from redraft.plugins.lowering.lower_quantized import for_tensorrt
-from redraft.plugins.quantized import quantize
+from redraft.plugins.ops.quantized import quantize
 from tests.builder.plans import compile_checkpoint, needs_a_compiler, needs_rtx_and_no_gpu
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command

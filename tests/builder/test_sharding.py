@@ -10,9 +10,9 @@ import torch
 from redraft import RedraftError
 from redraft.format.manifest import Manifest
 from redraft.format.sizes import cache_bytes
-from redraft.models.decoder import DecoderInputs
+from redraft.models.forward_context import DecoderInputs
 from redraft.models.spec import from_json
-from redraft.plugins.collectives import AllGather, Collective
+from redraft.plugins.ops.collectives import AllGather, Collective
 from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors.torch import TorchExecutor
 from tests.support import engines, families, published, tiny

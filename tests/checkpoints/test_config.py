@@ -9,7 +9,7 @@ import transformers
 
 import redraft
 from redraft.checkpoints import config
-from redraft.checkpoints.drafters.head_keys import checked_keys
+from redraft.checkpoints.drafters.draft_head_keys import checked_keys
 from tests.support import engines, families, reference, tiny
 
 TEXT = tiny.random_prompts([255])[0]  # as long as the model goes

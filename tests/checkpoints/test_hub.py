@@ -130,7 +130,7 @@ def test_weights_that_are_saved_again_are_never_mixed(model, folder):
     shutil.copyfile(other / "model.safetensors", folder / "model.safetensors")
     assert embedding.equal(model.model.embed_tokens.weight)
     with pytest.raises(RedraftError, match="model.safetensors changed while it was being read"):
-        checkpoint.head_weight()
+        checkpoint.lm_head_weight()
 
 
 @pytest.mark.parametrize("value", ['"7"', "[5, 7.5]"])

@@ -6,8 +6,8 @@ import torch
 import redraft
 from redraft import SamplingParams
 from redraft.format.manifest import Manifest
-from redraft.plugins import experts
-from redraft.plugins.quantized import quantize
+from redraft.plugins.ops import experts
+from redraft.plugins.ops.quantized import quantize
 from redraft.runtime.request import Request
 from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.step_cost import Sparsity, StepCost
@@ -26,7 +26,7 @@ def matrices(rows, columns, precision, rng):
     weight, bias = (torch.randn(COUNT * rows, *s, generator=rng) / 8 for s in ([columns], []))
     parts = quantize(weight, precision, torch.float32, 32) if precision else (weight, None)
     on_device = (x if x is None else x.to(DEVICE) for x in (*parts, bias))
-    return experts.Matrices(*on_device, precision).split(COUNT)
+    return experts.ExpertMatrices(*on_device, precision).split(COUNT)
 
 
 @pytest.mark.parametrize("tokens", [1, 19])
@@ -39,7 +39,7 @@ def test_a_gpus_methods_agree_with_a_cpus_and_no_idle_expert_counts(method, prec
     x, logits = (torch.randn(tokens, n, generator=rng).to(DEVICE) for n in (WIDTH, COUNT - 1))
     best, chosen = logits.topk(3)
     pair[0].bias[-1] = torch.nan
-    given = (x, chosen, best.softmax(-1), *pair, experts.Gate(1.7, 1.0, 0.9))
+    given = (x, chosen, best.softmax(-1), *pair, experts.GatedActivation(1.7, 1.0, 0.9))
     torch.testing.assert_close(getattr(experts, method)(*given), experts.one_by_one(*given))
 
 

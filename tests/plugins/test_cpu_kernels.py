@@ -13,9 +13,10 @@ from redraft import SamplingParams
 from redraft.format.manifest import Manifest
 from redraft.format.sizes import memory_needed
 from redraft.plugins import KERNEL_DOMAIN
-from redraft.plugins.attention import attend_to_cache
-from redraft.plugins.cpu import library, matmul
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.cpu import library
+from redraft.plugins.lowering import cpu_matmul
+from redraft.plugins.lowering.emitter import Emitter
+from redraft.plugins.ops.attention import attend_to_cache
 from redraft.runtime.worker.executors import onnxruntime as executor
 from tests.plugins.test_triton_attention import CASES, problem
 from tests.support import engines, families, reference, tiny
@@ -71,8 +72,11 @@ def in_int16(x):
 def test_the_product_at_every_number_of_rows(kernels, dtype, outputs, inputs):
     rng = torch.Generator().manual_seed(0)
     weight = (torch.randn(outputs, inputs, generator=rng) * 40).clamp(-128, 127).to(dtype)
-    scales, panels = torch.rand(outputs, generator=rng) / 40, matmul.packed(weight, TYPES[dtype])
-    run = session(kernels, matmul.packed_product, x=ir.DataType.FLOAT, w=panels, s=scales)
+    scales, panels = (
+        torch.rand(outputs, generator=rng) / 40,
+        cpu_matmul.packed(weight, TYPES[dtype]),
+    )
+    run = session(kernels, cpu_matmul.packed_product, x=ir.DataType.FLOAT, w=panels, s=scales)
     for rows in (*range(15), 25, 130):
         x = torch.randn(rows, inputs, generator=rng)
         seen = in_int16(x) if dtype == torch.int8 else x
@@ -168,5 +172,5 @@ def check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch):
 def test_with_nowhere_to_write_the_kernels_are_only_unavailable(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(library, "_scratch", lambda: TemporaryDirectory(dir=tmp_path / "absent"))
-    with pytest.raises(library.Unavailable, match="cannot be written.*TMPDIR"):
+    with pytest.raises(library.KernelsUnavailable, match="cannot be written.*TMPDIR"):
         library.library()

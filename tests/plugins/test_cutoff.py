@@ -8,9 +8,9 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from redraft.plugins.cutoff import DEEPEST_LEVEL, levels_of, top_k_cutoff, top_p_cutoff
-from redraft.plugins.emitter import Emitter
 from redraft.plugins.lowering import lower_onnxruntime, lower_tensorrt
+from redraft.plugins.lowering.emitter import Emitter
+from redraft.plugins.ops.cutoff import DEEPEST_LEVEL, levels_of, top_k_cutoff, top_p_cutoff
 
 
 class Cutoffs(NamedTuple):

@@ -12,8 +12,8 @@ from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.hub import locate
 from redraft.format.recipe import Recipe
 from redraft.models.spec import from_json
-from redraft.plugins import quantized
-from redraft.plugins.quantized import BITS, dequantize, quantize, quantized_matmul
+from redraft.plugins.ops import quantized
+from redraft.plugins.ops.quantized import BITS, dequantize, quantize, quantized_matmul
 from tests.support import engines, reference, tiny
 
 ON_TENSORRT = (engines.DOUBLE, "tensorrt")

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from redraft.plugins import int8_cache
-from redraft.plugins.attention import attend_to_cache
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
+from redraft.plugins.ops import int8_cache
+from redraft.plugins.ops.attention import attend_to_cache
 
 triton_attention = pytest.importorskip("redraft.plugins.triton.attention")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -45,7 +45,7 @@ def problem(lengths, nodes, paged, window=None, heads=6, size=32, dtype=torch.fl
         for s in ((batch, heads, nodes, size), shape)
     )
     tensors = (t if t is None else t.to(DEVICE) for t in (torch.tensor(lengths), mask, slots))
-    return query, cache, Context(*tensors, window)
+    return query, cache, AttentionContext(*tensors, window)
 
 
 def poison_what_is_not_live(cache, context, nodes):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from redraft.plugins import experts
-from redraft.plugins.quantized import quantize
+from redraft.plugins.ops import experts
+from redraft.plugins.ops.quantized import quantize
 
 pytest.importorskip("redraft.plugins.triton.experts")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -19,7 +19,7 @@ def matrices(rows, columns, precision, rng):
     else:
         parts = quantize(weight, precision, torch.float32, 32) if precision else (weight, None)
     on_device = (x if x is None else x.to(DEVICE) for x in (*parts, bias))
-    return experts.Matrices(*on_device, precision).split(COUNT)
+    return experts.ExpertMatrices(*on_device, precision).split(COUNT)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,6 @@ def test_it_matches_the_reference_and_reads_no_idle_expert(precision, tokens):
         (best / 9).softmax(-1),
         first,
         second._replace(bias=None),
-        experts.Gate(),
+        experts.GatedActivation(),
     )
     torch.testing.assert_close(experts.fused(*operands), experts.one_by_one(*operands))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from redraft import SamplingParams
-from redraft.plugins import quantized
-from redraft.plugins.quantized import dequantize, quantize
+from redraft.plugins.ops import quantized
+from redraft.plugins.ops.quantized import dequantize, quantize
 from tests.support import engines, tiny
 
 kernels = pytest.importorskip("redraft.plugins.triton.quantized")

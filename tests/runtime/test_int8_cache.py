@@ -9,7 +9,7 @@ import torch
 from redraft import RedraftError, SamplingParams
 from redraft.format.manifest import Manifest
 from redraft.format.sizes import cache_bytes
-from redraft.plugins.int8_cache import decode, encode
+from redraft.plugins.ops.int8_cache import decode, encode
 from tests.support import engines, families, reference, tiny
 
 INT8 = {"kv_cache": "paged", "kv_dtype": "int8"}

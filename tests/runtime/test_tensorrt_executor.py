@@ -254,7 +254,7 @@ def test_a_plan_that_will_not_load_gives_the_cause_and_the_command(
 ):
     def foreign_plan(folder, *_):
         (folder / "model.plan").write_bytes(b"\xff from another TensorRT")
-        return double.Compiled("9.9")
+        return double.CompiledPlan("9.9")
 
     monkeypatch.setattr(double, "compile_plan", foreign_plan)
     folder = engines.build(checkpoint, tmp_path / "engine", engines.DOUBLE, drafter, chunk=16)

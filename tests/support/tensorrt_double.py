@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from redraft.builder.tensorrt.plan import Compiled
+from redraft.builder.tensorrt.plan import CompiledPlan
 from redraft.runtime.worker.executors.old_onnxruntime import mend
 from redraft.runtime.worker.executors.onnxruntime import NEEDS_MENDING
 from tests.support import stand_in_gpu
@@ -39,7 +39,7 @@ def compile_plan(folder, signature, library, recipe):
         {s.name: s.bounds(p) for s in signature.inputs} for p in signature.profiles.values()
     ]
     (folder / "model.plan").write_bytes(pickle.dumps((model.SerializeToString(), profiles)))
-    return Compiled(__version__)
+    return CompiledPlan(__version__)
 
 
 class ILogger:

@@ -8,7 +8,7 @@ from redraft.format.manifest import Manifest
 from redraft.progress import Reporter
 from redraft.tools.bandwidth import step_bytes
 from redraft.tools.bench import timed
-from redraft.tools.prompts import Case
+from redraft.tools.prompts import PromptCase
 from redraft.tools.race import Timing, race
 from tests.support import engines
 from tests.support.cli import redraft_command
@@ -25,13 +25,15 @@ def test_contenders_take_turns_and_the_figures_are_totals():
         return run
 
     contenders = {"a": contender("a", [1.0, 3.0], 10), "b": contender("b", [1.0, 1.0], 4)}
-    results = race(contenders, [Case("x", [0]), Case("y", [1])], SamplingParams(), Reporter(True))
+    results = race(
+        contenders, [PromptCase("x", [0]), PromptCase("y", [1])], SamplingParams(), Reporter(True)
+    )
     assert "".join(calls) == "ab" + "ab" + "ba"
     b = results.contenders["b"]
     assert (b.tokens_per_second, b.speedup, b.tokens_per_step, b.same_text) == (10, 2, 2.5, 1)
     assert b.speedup_by_category == pytest.approx({"x": 1, "y": 3})
     assert b.speedup_range == pytest.approx((1, 3))
-    cases = [Case("x", [0]), Case("y", [1]), Case("x", [1])]
+    cases = [PromptCase("x", [0]), PromptCase("y", [1]), PromptCase("x", [1])]
     b = race(contenders, cases, SamplingParams(), Reporter(True)).contenders["b"]
     assert b.speedup_range_by_category == {"x": pytest.approx((1, 3)), "y": pytest.approx((3, 3))}
 

@@ -25,7 +25,7 @@ from redraft.training.options import TrainingOptions
 from redraft.training.students import eagle3_student
 from redraft.training.students.eagle3_student import Eagle3Student
 from redraft.training.students.piecewise_attention import PiecewiseAttention
-from redraft.training.taps import Conversation, TappedCorpus, packed
+from redraft.training.taps import TappedConversation, TappedCorpus, packed
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
 from tests.support.frozen import RELEASES
@@ -103,7 +103,7 @@ def test_training_computes_what_the_engine_computes(
     # The states past the root are noise, which no depth may read, and other rows train beside it.
     states = torch.cat([states_by_transformers(model, prompt), torch.randn(depth, 4 * tiny.HIDDEN)])
     tokens, root = torch.tensor(prompt[1:] + done.token_ids * (depth + 1)), len(prompt) - 1
-    text, logprobs = packed([Conversation(tokens, states, depth + 1)])[0], []
+    text, logprobs = packed([TappedConversation(tokens, states, depth + 1)])[0], []
     rows = torch.tensor([root, root - 3, root + 1])
     for ahead, logits in zip(range(1, depth + 1), student(text, rows), strict=False):
         logprob, column = logits[0].log_softmax(-1).max(-1)
@@ -153,7 +153,7 @@ def test_recorded_and_recomputed_taps_are_the_models(model, checkpoint, tmp_path
 def test_pieces_cover_each_answer_token_once_with_its_labels():
     generator, depth = torch.Generator().manual_seed(0), 3
     texts = [torch.arange(1000 * i, 1000 * i + 40 + 7 * i) for i in range(30)]
-    pool = [Conversation(text, text[:, None].float(), len(text) - 25) for text in texts]
+    pool = [TappedConversation(text, text[:, None].float(), len(text) - 25) for text in texts]
     pieces = [piece for each in pool for piece in taps.pieces_of(each, depth, generator)]
     assert 0 < sum(piece.tokens[0] % 1000 == 0 for piece in pieces) < len(pieces) / 2
     drafted, ends = [], torch.stack([text[-1] for text in texts])

@@ -1,6 +1,6 @@
 """Choosing a bundled drafter: for the model that it was trained on, or for a fine-tune of that."""
 
-from redraft.builder.drafting.trial import Trial
+from redraft.builder.drafting.trial import DrafterTrial
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.drafters.redrafter_files import bundled_for
 from redraft.checkpoints.hub import Source
@@ -32,7 +32,7 @@ def choose_bundled(checkpoint: Checkpoint, reporter: Reporter, *, required: bool
             return drafter.source
 
     with reporter.task("Trying the bundled drafter"):
-        trial = Trial(checkpoint)
+        trial = DrafterTrial(checkpoint)
         agreements = [
             trial.agreement(drafter.config, drafter.weights(checkpoint)) for drafter in candidates
         ]

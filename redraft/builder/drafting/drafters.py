@@ -9,8 +9,8 @@ from redraft.builder.drafting.skips import calibrate, parse_skips
 from redraft.builder.drafting.speculative import BuildContext, SpeculativeConfig, TreeShape
 from redraft.builder.drafting.trial import choose_taps
 from redraft.checkpoints.checkpoint import Checkpoint
-from redraft.checkpoints.drafters.head_files import StoredDraftHead
-from redraft.checkpoints.drafters.head_keys import head_kind, relative_refusal
+from redraft.checkpoints.drafters.draft_head_files import StoredDraftHead
+from redraft.checkpoints.drafters.draft_head_keys import head_kind, relative_refusal
 from redraft.checkpoints.drafters.provenance import Provenance
 from redraft.checkpoints.drafters.redrafter_files import MODEL_TYPE, StoredDrafter
 from redraft.checkpoints.tensor_files import TensorFiles

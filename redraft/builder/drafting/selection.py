@@ -6,7 +6,7 @@ from redraft.builder.drafting.bundled import choose_bundled
 from redraft.builder.drafting.drafters import DRAFTERS
 from redraft.builder.drafting.published_heads import suggest_published_head
 from redraft.checkpoints.checkpoint import Checkpoint, read_config
-from redraft.checkpoints.drafters.head_keys import relative_kind, relative_refusal
+from redraft.checkpoints.drafters.draft_head_keys import relative_kind, relative_refusal
 from redraft.checkpoints.hub import Source, locate
 from redraft.errors import CheckpointError
 from redraft.progress import Reporter

@@ -15,7 +15,7 @@ from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.errors import OptionError
 from redraft.models.decoder import SUBLAYERS
 from redraft.models.forward_context import DecoderInputs, ForwardContext
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
 from redraft.progress import Reporter, human_size
 
 _ITEM = re.compile(
@@ -175,7 +175,7 @@ class _SkipTrial:
             x = output
         return _Pass(decoder.logits(decoder.norm(x)).argmax(-1), turns)
 
-    def _attention_context(self, window: int | None, is_draft: bool) -> Context:
+    def _attention_context(self, window: int | None, is_draft: bool) -> AttentionContext:
         """In a draft, a token sees the whole model's keys of the earlier tokens, and its own."""
         length = len(self._tokens)
         distance = torch.arange(length)[:, None] - torch.arange(length)
@@ -185,7 +185,7 @@ class _SkipTrial:
             mask = torch.cat([mask & (distance > 0), distance == 0], dim=1)
             distance = distance.repeat(1, 2)
             cached = length
-        context = Context(torch.tensor([cached]), mask[None, None])
+        context = AttentionContext(torch.tensor([cached]), mask[None, None])
         if self.decoder.alibi_heads:
             return self.decoder.with_alibi(context, distance[None])
         return context

@@ -20,7 +20,7 @@ from redraft.step.over_text import drafts_over_text
 _MEMORY_SHARE = 0.7  # for the model; the rest is for the drafter, the activations and the system
 
 
-class Trial:
+class DrafterTrial:
     """Scores drafters against the model on one text. The model runs once for all of them."""
 
     @torch.no_grad()
@@ -77,7 +77,7 @@ def choose_taps(
         return replace(config, tapped=readings[0])
     with reporter.task("Trying both readings of the head's taps"):
         weights = read_weights()
-        trial = Trial(checkpoint)
+        trial = DrafterTrial(checkpoint)
         shares = {taps: trial.agreement(replace(config, tapped=taps), weights) for taps in readings}
     best, other = sorted(readings, key=lambda taps: -shares[taps])
     reporter.say(

@@ -18,7 +18,7 @@ from redraft.builder.onnx.simplify import simplify
 from redraft.format.manifest import GRAPH, GRAPH_DATA
 from redraft.format.tensors import Profile, Signature, TensorSpec
 from redraft.models.weights import Weights
-from redraft.plugins.emitter import Emitter, Lowering, attributes_of, put_in_place
+from redraft.plugins.lowering.emitter import Emitter, Lowering, attributes_of, put_in_place
 from redraft.plugins.lowering.lower_tensorrt_attention import query_axes
 
 _ALIGNMENT = 4096  # so that a weight can be mapped rather than read

@@ -9,9 +9,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from redraft.plugins.cpu import experts
-from redraft.plugins.cpu.matmul import INPUT_MULTIPLE, packed, packed_product, packed_shape
-from redraft.plugins.emitter import Emitter, attributes_of, put_in_place
+from redraft.plugins.lowering import cpu_experts
+from redraft.plugins.lowering.cpu_matmul import INPUT_MULTIPLE, packed, packed_product, packed_shape
+from redraft.plugins.lowering.emitter import Emitter, attributes_of, put_in_place
 
 _16_BIT_TYPES = {torch.bfloat16: ir.DataType.BFLOAT16, torch.float16: ir.DataType.FLOAT16}
 _LINEAR_GEMM = {"transA": 0, "transB": 1, "alpha": 1, "beta": 1}
@@ -34,7 +34,7 @@ class WeightPacker:
     def pack(self, value: ir.Value, weight: Tensor) -> list[Initializer]:
         """Return the initializers to store in the place of `value`, whose data is `weight`."""
         uses = list(value.uses())
-        if len(uses) == 1 and experts.has_kernel(uses[0].node):
+        if len(uses) == 1 and cpu_experts.has_kernel(uses[0].node):
             return self._pack_experts(uses[0].node, value, weight)
 
         unchanged = [Initializer(value, weight)]
@@ -94,7 +94,7 @@ class WeightPacker:
         """
         assert value.shape is not None
         self._waiting[value] = _in_16_bits(weight.reshape(value.shape.numpy()))
-        operands = [node.inputs[index] for index in experts.MATRICES]
+        operands = [node.inputs[index] for index in cpu_experts.MATRICES]
         arrived = [operand for operand in operands if operand in self._waiting]
         if len(arrived) < 2:
             return []
@@ -107,12 +107,12 @@ class WeightPacker:
         initializers = []
         for stack in (first, second):
             self.saved_bytes += stack.data[:active].nbytes
-            data = experts.packed_experts(stack.data, dtype)
+            data = cpu_experts.packed_experts(stack.data, dtype)
             stack.value.type = ir.TensorType(dtype)
             stack.value.shape = ir.Shape(data.shape)
             initializers.append(Initializer(stack.value, data))
         op = Emitter()
-        mixture = experts.packed_mixture(op, node, first.value, second.value)
+        mixture = cpu_experts.packed_mixture(op, node, first.value, second.value)
         put_in_place(self._model, node, op, [mixture])
         return initializers
 

@@ -14,7 +14,7 @@ from redraft.models.decoder import SUMMED, Decoder, DecoderConfig
 from redraft.models.experts import MATRICES as EXPERT_MATRICES
 from redraft.models.quantization import matrices_of
 from redraft.models.spec import QuantScheme
-from redraft.plugins.quantized import BITS
+from redraft.plugins.ops.quantized import BITS
 from redraft.progress import Reporter, human_size
 
 
@@ -205,7 +205,7 @@ def _expert_schemes(
 
 def _joined_scheme(parts: list[Codes]) -> QuantScheme:
     """The one scheme that holds all the parts of a joined matrix."""
-    schemes = [part.form for part in parts if part.form]
+    schemes = [part.scheme for part in parts if part.scheme]
     if len(schemes) < len(parts):
         raise _CannotKeepCodes("their groups are not all of one size, a power of two from 32")
     if len({scheme.precision for scheme in schemes}) > 1:

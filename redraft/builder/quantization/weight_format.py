@@ -13,7 +13,7 @@ from redraft.format.recipe import DTYPES, Recipe
 from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.quantization import width_off_block
 from redraft.plugins.lowering.lower_quantized import TENSORRT_BLOCKS
-from redraft.plugins.quantized import BLOCK
+from redraft.plugins.ops.quantized import BLOCK
 from redraft.progress import Reporter
 
 

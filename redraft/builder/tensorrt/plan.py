@@ -34,12 +34,12 @@ _TENSORRT_DTYPES = {
 }
 
 
-class Compiled(NamedTuple):
+class CompiledPlan(NamedTuple):
     version: str  # TensorRT's
     fusion_failed: bool = False  # so attention was compiled as separate ops
 
 
-def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recipe) -> Compiled:
+def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recipe) -> CompiledPlan:
     """Write the plan and its list of kernels beside the ONNX graph in `folder`."""
     profiles = [
         {spec.name: spec.bounds(profile) for spec in signature.inputs}
@@ -71,7 +71,7 @@ def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recip
     check_network(report["tensors"], signature)
     if kernels := read_kernel_log(log, signature):
         write_kernels(kernels, folder / KERNELS)
-    return Compiled(report["version"], report["fusion_failed"])
+    return CompiledPlan(report["version"], report["fusion_failed"])
 
 
 def _run_compiler(job: dict[str, Any], library: str) -> dict[str, Any]:

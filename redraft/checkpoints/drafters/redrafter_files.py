@@ -78,7 +78,7 @@ class StoredDrafter:
         weights = {name: files.read(_apple_name(name, self.config)) for name in shapes}
         if self._is_compact:
             weights["vocabulary"] = self._read_vocabulary(files)
-            weights["head.weight"] = checkpoint.head_weight()[weights["vocabulary"]]
+            weights["head.weight"] = checkpoint.lm_head_weight()[weights["vocabulary"]]
         else:
             weights["vocabulary"] = torch.arange(self.config.vocab_size)
         return weights

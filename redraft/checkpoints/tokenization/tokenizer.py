@@ -153,13 +153,13 @@ class Tokenizer:
         """Return the tokens as the vocabulary writes them, such as "▁Hi" or "<0x0A>"."""
         return self._inner.convert_ids_to_tokens(list(tokens))
 
-    def spell(self, token: int) -> str:
+    def decode_token(self, token: int) -> str:
         """Decode one token, even a special one. The model's ids past the vocabulary are empty."""
         return self.decode([token], with_special=True) if token < self.size else ""
 
     def bytes_of(self, token: int) -> bytes:
         """Return what one token adds to a text, which may be a part of a character."""
-        text = self.spell(token)
+        text = self.decode_token(token)
         piece = self.pieces([token])[0] or ""
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):  # SentencePiece's token for one byte
             return bytes.fromhex(piece[3:5])

@@ -19,7 +19,7 @@ from redraft.models.drafters.draft_head import (
 )
 from redraft.models.drafters.graph_drafter import Observed, Past
 from redraft.models.drafters.pooled_search import Children, best_children, pooled_search
-from redraft.plugins.attention import store_nodes
+from redraft.plugins.ops.attention import store_nodes
 
 # Qwen3-8B's taps exceed 20,000, and their products with `fc` overflow fp16 unless they are scaled.
 _FP16_SCALE = 2.0**-8

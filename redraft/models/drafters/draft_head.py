@@ -16,7 +16,7 @@ from redraft.models.decoder import LayerSpec
 from redraft.models.drafters.graph_drafter import GraphDrafter, GraphDrafterConfig
 from redraft.models.layers import JoinedLinear
 from redraft.models.spec import CacheSpec, ModuleSpec
-from redraft.plugins.rotary import rotate_plainly
+from redraft.plugins.ops.rotary import rotate_plainly
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin, each [R, T, head size / 2]
 

@@ -21,7 +21,7 @@ from redraft.models.drafters.draft_head import (
 from redraft.models.drafters.graph_drafter import Observed, Past
 from redraft.models.drafters.pooled_search import Children, best_children, pooled_search
 from redraft.models.indexing import take
-from redraft.plugins.attention import cached_attention, store_nodes
+from redraft.plugins.ops.attention import cached_attention, store_nodes
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from redraft.models.drafters.candidates import Candidates
 from redraft.models.forward_context import DecoderInputs
 from redraft.models.spec import CacheSpec, Spec
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
 
 
 class Observed(NamedTuple):
@@ -17,7 +17,7 @@ class Observed(NamedTuple):
     nodes: DecoderInputs
     hidden: Tensor  # [B * N, H], after the final norm
     taps: Sequence[Tensor]  # each [B * N, H], the input of a layer that the drafter reads
-    context: Context | None  # for attention over the drafter's caches, if it has any
+    context: AttentionContext | None  # for attention over the drafter's caches, if it has any
     embed: Callable[[Tensor], Tensor]  # the model's embedding
     next_tokens: Tensor | None  # [B, N], the token after each node, if it `reads_next_token`
 

@@ -32,7 +32,7 @@ FLAGS = {"VNNI": (*_AVX512, "-mavx512vnni"), "AVX512": _AVX512, "AVX2": _AVX2, "
 _FILE_FORMAT = 2
 
 
-class Unavailable(Exception):
+class KernelsUnavailable(Exception):
     """The kernels cannot be compiled here. The message gives the cause and the remedy."""
 
 
@@ -50,7 +50,7 @@ def library() -> Path:
     """The kernels' shared library. It is compiled unless the cache has it."""
     instructions = instruction_set()
     if instructions not in FLAGS:
-        raise Unavailable(f"this processor has none of {', '.join(FLAGS)}.")
+        raise KernelsUnavailable(f"this processor has none of {', '.join(FLAGS)}.")
     flags = (*_COMMON_FLAGS, *FLAGS[instructions])
     path = _cache_path(flags)
     if _is_intact(path):
@@ -58,7 +58,9 @@ def library() -> Path:
     try:
         return _compile(path, flags)
     except OSError as cause:
-        raise Unavailable(f"they cannot be written ({cause}). Name a folder in TMPDIR.") from None
+        raise KernelsUnavailable(
+            f"they cannot be written ({cause}). Name a folder in TMPDIR."
+        ) from None
 
 
 def _cache_path(flags: tuple[str, ...]) -> Path:
@@ -80,11 +82,11 @@ def _compile(cache_path: Path, flags: tuple[str, ...]) -> Path:
         process = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError:
         remedy = "Install gcc or clang, or name one in CC."
-        raise Unavailable(f"there is no C compiler ({compiler[0]}). {remedy}") from None
+        raise KernelsUnavailable(f"there is no C compiler ({compiler[0]}). {remedy}") from None
     if process.returncode:
         errors = [line for line in process.stderr.splitlines() if "error" in line]
         reason = errors[0] if errors else "no reason"
-        raise Unavailable(f"{compiler[0]} failed ({reason}). Name another compiler in CC.")
+        raise KernelsUnavailable(f"{compiler[0]} failed ({reason}). Name another compiler in CC.")
     binary = scratch_path.read_bytes()
     is_cached = keep_in_cache(cache_path, binary + hashlib.sha256(binary).digest())
     return cache_path if is_cached else scratch_path

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.lowering.emitter import Emitter
 
 
 class AttentionSizes(NamedTuple):

@@ -13,9 +13,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from redraft.plugins.emitter import ONNXRUNTIME_DOMAIN, Emitter
+from redraft.plugins.lowering.emitter import ONNXRUNTIME_DOMAIN, Emitter
 from redraft.plugins.lowering.lower_quantized import INT8_COMPUTE, onnxruntime_block
-from redraft.plugins.quantized import BITS, unpack
+from redraft.plugins.ops.quantized import BITS, unpack
 
 
 class _ExpertsAttributes(NamedTuple):

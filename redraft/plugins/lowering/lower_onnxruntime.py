@@ -14,8 +14,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from redraft.plugins.cutoff import DEEPEST_LEVEL
-from redraft.plugins.emitter import ONNXRUNTIME_DOMAIN, Emitter, Lowering
+from redraft.plugins.lowering.emitter import ONNXRUNTIME_DOMAIN, Emitter, Lowering
 from redraft.plugins.lowering.lower_attention import (
     AttentionOperands,
     AttentionSizes,
@@ -32,6 +31,7 @@ from redraft.plugins.lowering.lower_attention import (
 )
 from redraft.plugins.lowering.lower_experts import experts_for_onnxruntime
 from redraft.plugins.lowering.lower_quantized import for_onnxruntime
+from redraft.plugins.ops.cutoff import DEEPEST_LEVEL
 
 _BINS = 1024
 _FINEST_BIN = 2.0**-24  # in nats: the resolution of an fp32 probability

@@ -10,9 +10,9 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
-from redraft.plugins.cpu.matmul import packed, packed_product, packed_shape
-from redraft.plugins.emitter import ONNXRUNTIME_DOMAIN, Emitter
-from redraft.plugins.quantized import BITS, pack_nibbles, unpack
+from redraft.plugins.lowering.cpu_matmul import packed, packed_product, packed_shape
+from redraft.plugins.lowering.emitter import ONNXRUNTIME_DOMAIN, Emitter
+from redraft.plugins.ops.quantized import BITS, pack_nibbles, unpack
 
 # The int4 blocks that TensorRT supports, from "Quantization Schemes" in its documentation.
 TENSORRT_BLOCKS = (128, 64)

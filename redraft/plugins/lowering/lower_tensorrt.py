@@ -4,7 +4,7 @@ from functools import partial
 
 import onnx_ir as ir
 
-from redraft.plugins.emitter import Emitter, Lowering
+from redraft.plugins.lowering.emitter import Emitter, Lowering
 from redraft.plugins.lowering.lower_experts import experts_for_tensorrt
 from redraft.plugins.lowering.lower_quantized import for_tensorrt
 from redraft.plugins.lowering.lower_tensorrt_attention import (

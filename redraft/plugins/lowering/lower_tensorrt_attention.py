@@ -21,7 +21,7 @@ from typing import Any
 import onnx_ir as ir
 
 from redraft.format.tensors import Bounds, Profile
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.lowering.emitter import Emitter
 from redraft.plugins.lowering.lower_attention import (
     AttentionOperands,
     AttentionSizes,

@@ -14,8 +14,8 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from redraft.plugins.cutoff import DEEPEST_LEVEL
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.lowering.emitter import Emitter
+from redraft.plugins.ops.cutoff import DEEPEST_LEVEL
 
 _RADIX = 16  # about as many comparisons as a GPU makes in the time that it takes to read a logit
 _GROUP_SIZES = range(1024, 127, -1)

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
 
 _PROGRAMS = 256  # about two for each of an H100's multiprocessors
 _MOST_SPLITS = 32
@@ -197,7 +197,7 @@ def tiles(rows: int, head_size: int, element_size: int, *, int8: bool) -> dict[s
 def attend_to_cache(
     query: Tensor,  # [B, heads, N, head size]
     cache: Tensor,  # [B or 1, 2 * key-value heads, capacity, head size]: the keys, then the values
-    context: Context,
+    context: AttentionContext,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:

@@ -94,7 +94,7 @@ def _answer_in(message: str, thought_closer: str, prompt_end: str) -> str:
     return message if template_kept_spaces else message.rstrip()
 
 
-def outside(token: int, manifest: Manifest) -> str:
+def describe_unknown_token(token: int, manifest: Manifest) -> str:
     """The end of an error's sentence about a token id that the model does not have."""
     return f"the token id {token}, outside the vocabulary (0 to {manifest.vocab_size - 1})."
 
@@ -160,7 +160,9 @@ class _PromptEncoder:
                     f"The prompt holds {reprlib.repr(token)}, which is not a token id."
                 )
             if not 0 <= int(token) < vocab_size:
-                raise PromptError(f"The prompt holds {outside(int(token), self._manifest)}")
+                raise PromptError(
+                    f"The prompt holds {describe_unknown_token(int(token), self._manifest)}"
+                )
         return [int(token) for token in tokens]
 
     def _tokenize_string(self, text: str) -> list[int]:

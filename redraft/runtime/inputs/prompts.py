@@ -11,7 +11,13 @@ from redraft.format.manifest import Manifest
 from redraft.runtime.constraints.answer import AnswerState
 from redraft.runtime.constraints.constraint import Constraint
 from redraft.runtime.constraints.json_rules import JsonCursor, JsonRules
-from redraft.runtime.inputs.encoding import NO_TOKENIZER, Encoded, Prompt, encode, outside
+from redraft.runtime.inputs.encoding import (
+    NO_TOKENIZER,
+    Encoded,
+    Prompt,
+    describe_unknown_token,
+    encode,
+)
 from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name, stop_tokens
 from redraft.runtime.request import Request
 
@@ -193,7 +199,7 @@ def _check_params(params: SamplingParams, manifest: Manifest, room: int) -> None
     for name in ("logit_bias", "banned_token_ids", "stop_token_ids"):
         largest = max(getattr(params, name), default=0)
         if largest >= manifest.vocab_size:
-            raise OptionError(f"{name} holds {outside(largest, manifest)}")
+            raise OptionError(f"{name} holds {describe_unknown_token(largest, manifest)}")
     banned = set(params.banned_token_ids or ())
     if len(banned) == manifest.vocab_size:
         raise OptionError("banned_token_ids bans every token. Leave at least one.")

@@ -65,7 +65,7 @@ class Sparsity(NamedTuple):
         """None for a model with no experts."""
         mlps = (layer["mlp"] for layer in manifest.step["decoder"]["layers"])
         shares = [mlp["active"] / mlp["count"] for mlp in mlps if mlp["kind"] == "experts"]
-        return cls(shares[0], manifest.recipe.backend == "tensorrt") if shares else None
+        return cls(shares[0], manifest.backend.gathers_experts) if shares else None
 
     def experts_read(self, tokens: int) -> float:
         """As a multiple of one token's experts, if the tokens choose theirs independently."""

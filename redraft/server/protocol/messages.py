@@ -77,12 +77,10 @@ class Message(RequestObject):
         return self
 
     def to_engine_message(self) -> Json:
-        texts = texts_of(self.content)
-        if self.refusal:
-            texts.append(self.refusal)
         return engine_message(
             self.role,
-            texts,
+            texts_of(self.content),
+            refusal=self.refusal,
             name=self.name,
             tool_calls=[call.function.to_engine_call(call.id) for call in self.tool_calls],
             tool_call_id=self.tool_call_id,

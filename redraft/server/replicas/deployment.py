@@ -34,8 +34,10 @@ class ReplicaResources(NamedTuple):
 
 
 def runs_on_gpu(manifest: Manifest) -> bool:
-    backend = manifest.recipe.backend
-    return backend == "tensorrt" or (backend == "torch" and backends.gpu_capability() is not None)
+    backend = manifest.backend
+    if not backend.runs_on_cpu:
+        return True
+    return backend.runs_on_gpu and backends.gpu_capability() is not None
 
 
 def replica_deployment(folder: Path, resources: ReplicaResources, options: ServeOptions) -> Any:
@@ -139,10 +141,10 @@ def cluster_application(raw_arguments: dict[str, Any]) -> Any:
     check_servable(folder, options, Reporter())
 
     manifest = Manifest.read(folder)
-    backend = manifest.recipe.backend
+    backend = manifest.backend
     on_gpu = runs_on_gpu(manifest) if arguments.gpu is None else arguments.gpu
-    if on_gpu != (backend == "tensorrt") and backend != "torch":
-        raise OptionError(f"gpu cannot be {on_gpu} for an engine of {backend}. Drop it.")
+    if not (backend.runs_on_gpu if on_gpu else backend.runs_on_cpu):
+        raise OptionError(f"gpu cannot be {on_gpu} for an engine of {backend.name}. Drop it.")
     resources = ReplicaResources(
         min_replicas=arguments.replicas,
         max_replicas=max_replicas,

@@ -1,7 +1,7 @@
 """POST /tokenize and /detokenize, as vLLM has them."""
 
 from redraft.errors import OptionError
-from redraft.runtime.inputs.encoding import encode, outside
+from redraft.runtime.inputs.encoding import describe_unknown_token, encode
 from redraft.server.model import ServedModel
 from redraft.server.protocol.bodies import DetokenizeBody, TokenizeBody
 from redraft.server.protocol.replies import DetokenizeReply, TokenizeReply
@@ -48,5 +48,5 @@ def detokenize(data: bytes, model: ServedModel) -> DetokenizeReply:
         body = parse_body(data, DetokenizeBody, model.name)
         largest = max(body.tokens, default=0)
         if largest >= model.manifest.vocab_size:
-            raise OptionError(f"tokens holds {outside(largest, model.manifest)}")
+            raise OptionError(f"tokens holds {describe_unknown_token(largest, model.manifest)}")
     return {"prompt": model.tokenizer.decode(body.tokens, with_special=True)}

@@ -94,7 +94,7 @@ def _profile(
     show_command: Callable[[str], None],
     reporter: Reporter,
 ) -> dict[str, StepProfile]:
-    is_plan = manifest.recipe.backend == "tensorrt"
+    is_plan = manifest.backend.compiles_plan
     _check_out(out, folder, is_plan)
     tokenizer = Tokenizer(folder) if TOKENIZER in manifest.files else None
     text = [token for case in load_cases(None, manifest, tokenizer) for token in case.tokens]

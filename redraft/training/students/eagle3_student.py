@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.config import ModelConfig
-from redraft.checkpoints.drafters.head_files import save_eagle3
+from redraft.checkpoints.drafters.draft_head_files import save_eagle3
 from redraft.checkpoints.drafters.provenance import Provenance
 from redraft.models.drafters.draft_head import Rotary
 from redraft.models.drafters.eagle3 import Eagle3, Eagle3Config
-from redraft.plugins.attention import soft_capped
+from redraft.plugins.ops.attention import soft_capped
 from redraft.training.corpus import following
 from redraft.training.shards import Shard
 from redraft.training.students.piecewise_attention import PiecewiseAttention
@@ -101,7 +101,7 @@ class Eagle3Student(Student):
         self.drafter = _new_draft_head(self._config_fields)
         vocabulary = draft_vocabulary(token_counts, self.drafter.config.draft_vocab_size)
         self.drafter.vocabulary = vocabulary
-        lm_head = checkpoint.head_weight()[vocabulary].float()
+        lm_head = checkpoint.lm_head_weight()[vocabulary].float()
         # Without their mean the logits are smaller, and so bf16 rounds them less.
         self.register_buffer("model_head", lm_head - lm_head.mean(0))
         self.register_buffer("mean_row", lm_head.mean(0, keepdim=True), persistent=False)

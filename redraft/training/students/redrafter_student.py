@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from redraft.checkpoints.drafters.provenance import Provenance
 from redraft.checkpoints.drafters.redrafter_files import save_drafter
 from redraft.models.drafters.redrafter import ReDrafter, ReDrafterConfig
-from redraft.plugins.attention import soft_capped
+from redraft.plugins.ops.attention import soft_capped
 from redraft.training.corpus import following
 from redraft.training.shards import Shard
 from redraft.training.students.student import Student, Whitening, draft_vocabulary

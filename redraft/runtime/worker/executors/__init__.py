@@ -46,7 +46,7 @@ class Executor(Protocol):
 def read_manifest(folder: Path) -> Manifest:
     """Return a folder's manifest, with the inputs and outputs that its executor will bind."""
     manifest = Manifest.read(folder)
-    if manifest.recipe.backend != "torch":
+    if manifest.backend.needs_onnx:
         return manifest
     from redraft.runtime.worker.executors.torch import declare_signature
 

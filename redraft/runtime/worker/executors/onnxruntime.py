@@ -11,7 +11,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from torch import Tensor
 
 from redraft.format.manifest import GRAPH, GRAPH_DATA, Manifest
-from redraft.plugins.cpu.library import Unavailable, has_kernels, library, use_kernels
+from redraft.plugins.cpu.library import KernelsUnavailable, has_kernels, library, use_kernels
 from redraft.runtime.worker.cores import limit_this_thread, usable_cores
 from redraft.runtime.worker.device import Cpu, address
 from redraft.runtime.worker.executors.onnx_files import is_mapped, read_model, read_weights
@@ -129,7 +129,7 @@ def _register_kernels(options: ort.SessionOptions) -> bool:
     try:
         path = library()
         options.register_custom_ops_library(str(path))
-    except Unavailable as cause:
+    except KernelsUnavailable as cause:
         reason = str(cause)
     except Fail as cause:
         reason = f"they cannot be loaded ({cause}). Delete {path}."

@@ -19,7 +19,7 @@ from redraft.format.tensors import Signature
 from redraft.models.layers import Attention
 from redraft.models.spec import UnknownKind, from_json, to_json
 from redraft.models.weights import Weights, fill
-from redraft.plugins.collectives import AllGather, Collective
+from redraft.plugins.ops.collectives import AllGather, Collective
 from redraft.plugins.triton import triton_works
 from redraft.runtime.worker.device import Cpu, Device, Gpu
 from redraft.runtime.worker.executors.graphs import CapturedGraph, GraphCache

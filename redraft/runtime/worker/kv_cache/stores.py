@@ -15,7 +15,7 @@ from torch import Tensor
 
 from redraft.format.sizes import largest_size
 from redraft.format.tensors import Signature, TensorSpec
-from redraft.plugins.int8_cache import encode
+from redraft.plugins.ops.int8_cache import encode
 from redraft.runtime.worker.buffers import Buffer
 from redraft.runtime.worker.device import ALIGNMENT, Device
 from redraft.runtime.worker.shapes import Shape

@@ -4,8 +4,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from redraft.plugins.cpu.matmul import PANEL, packed
-from redraft.plugins.emitter import Emitter, attributes_of
+from redraft.plugins.lowering.cpu_matmul import PANEL, packed
+from redraft.plugins.lowering.emitter import Emitter, attributes_of
 
 # MoE's inputs are x, the router's logits, and then each of the two matrices followed by its bias.
 MATRICES = (2, 4)  # the matrices' indices among them

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.plugins.attention import attend, cached_attention, uses_triton
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
+from redraft.plugins.ops.attention import attend, cached_attention, uses_triton
 
 SCALES = 4  # for each head
 # The exponent e stands for the scale 2^(e / 8 - 4), from 2^-20 to nearly 2^12. The Triton kernel
@@ -41,7 +41,7 @@ def int8_attention(
     query: Tensor,  # [B, heads, N, head size]
     new: Tensor,  # [B, 2 * key-value heads, N, head size], the nodes' keys and then their values
     pool: Tensor,  # [1, 2 * key-value heads, slots, head size + SCALES]
-    context: Context,
+    context: AttentionContext,
     soft_cap: float | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:

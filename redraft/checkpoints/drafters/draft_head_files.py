@@ -17,7 +17,12 @@ from torch import Tensor
 
 from redraft.checkpoints.checkpoint import Checkpoint, Layout, layout_of, read_config
 from redraft.checkpoints.config import ModelConfig
-from redraft.checkpoints.drafters.head_keys import EAGLE3_FLAGS, LAYER_KEYS, checked_keys, head_kind
+from redraft.checkpoints.drafters.draft_head_keys import (
+    EAGLE3_FLAGS,
+    LAYER_KEYS,
+    checked_keys,
+    head_kind,
+)
 from redraft.checkpoints.drafters.provenance import OWN_FIELDS, Provenance
 from redraft.checkpoints.hub import Source
 from redraft.checkpoints.tensor_files import TensorFiles, save_tensors
@@ -104,7 +109,7 @@ class StoredDraftHead:
         if config.own_head and "lm_head.weight" not in files.stored:
             # It has only a vocabulary, and so takes those rows of the model's LM head.
             del layout["head.weight"]
-            weights["head.weight"] = self._checkpoint.head_weight()[weights["vocabulary"]]
+            weights["head.weight"] = self._checkpoint.lm_head_weight()[weights["vocabulary"]]
         expected = {name: shape for parts in layout.values() for name, shape in parts.items()}
         files.check(expected, ignored=("d2t", "t2d", "embed_tokens.weight", "rotary_emb.inv_freq"))
         for name, parts in layout.items():

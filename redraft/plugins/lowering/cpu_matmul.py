@@ -14,7 +14,7 @@ import onnx_ir as ir
 import torch.nn.functional as F
 from torch import Tensor
 
-from redraft.plugins.emitter import Emitter
+from redraft.plugins.lowering.emitter import Emitter
 
 PANEL = 32  # outputs
 INPUT_MULTIPLE = 4  # the kernel's number of inputs must be a multiple of this

@@ -15,14 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.plugins import exporting, triton
-from redraft.plugins.context import Context
+from redraft.plugins.context import AttentionContext
 
 
 def cached_attention(
     query: Tensor,  # [B, heads, N, head size]
     new: Tensor,  # [B, 2 * key-value heads, N, head size], the nodes' keys and then their values
     cache: Tensor,
-    context: Context,
+    context: AttentionContext,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,  # [heads]: a score that takes part in the softmax, with no value
 ) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,7 @@ def cached_attention(
     return attend_to_cache(query, cache, context, soft_cap, sinks), cache
 
 
-def uses_triton(query: Tensor, context: Context) -> bool:
+def uses_triton(query: Tensor, context: AttentionContext) -> bool:
     """Whether the Triton kernel runs this attention. It takes only a boolean mask."""
     return not exporting() and triton.has_kernels(query) and context.mask.dtype == torch.bool
 
@@ -63,7 +63,7 @@ def soft_capped(x: Tensor, cap: float | None) -> Tensor:
     return (x / cap).tanh() * cap if cap else x
 
 
-def store_nodes(new: Tensor, cache: Tensor, context: Context) -> Tensor:
+def store_nodes(new: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
     """Write the nodes' keys and values to the cache, and return the cache.
 
     This is the first half of `cached_attention`, for a drafter that attends only when it drafts.
@@ -82,7 +82,9 @@ def store_nodes(new: Tensor, cache: Tensor, context: Context) -> Tensor:
     return cache
 
 
-def read_context(cache: Tensor, rows: Tensor, positions: Tensor, context: Context) -> Tensor:
+def read_context(
+    cache: Tensor, rows: Tensor, positions: Tensor, context: AttentionContext
+) -> Tensor:
     """Copy what a cache holds at the S `positions` of R batch `rows`: [R, heads, S, head size]."""
     _, heads, capacity, head_size = cache.shape
     if context.slots is None:
@@ -108,7 +110,7 @@ def read_context(cache: Tensor, rows: Tensor, positions: Tensor, context: Contex
 def attend_to_cache(
     query: Tensor,
     cache: Tensor,
-    context: Context,
+    context: AttentionContext,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
@@ -181,7 +183,7 @@ def _onnx_attributes(query: Tensor, kv_heads: int, soft_cap: float | None) -> di
     }
 
 
-def _store(new: Tensor, cache: Tensor, context: Context) -> None:
+def _store(new: Tensor, cache: Tensor, context: AttentionContext) -> None:
     """Write the nodes after each row's cached tokens, or to a paged cache's first B * N slots."""
     batch, _, nodes, _ = new.shape
     if context.slots is None:

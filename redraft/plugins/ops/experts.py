@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.plugins import exporting, triton
-from redraft.plugins.quantized import BITS, dequantize, quantized_matmul
+from redraft.plugins.ops.quantized import BITS, dequantize, quantized_matmul
 
 # On other GPUs torch's grouped product reads its sizes back, which a CUDA graph cannot do.
 _GROUPED_CAPABILITIES = (9, 10)
@@ -27,7 +27,7 @@ _GROUPED_CAPABILITIES = (9, 10)
 _LEAST_TILE = 16
 
 
-class Matrices(NamedTuple):
+class ExpertMatrices(NamedTuple):
     """One matrix for each expert, with their rows laid end to end."""
 
     weight: Tensor  # the codes, if it is quantized
@@ -35,10 +35,10 @@ class Matrices(NamedTuple):
     bias: Tensor | None = None
     precision: str = ""  # empty unless it is quantized
 
-    def split(self, experts: int) -> "Matrices":
+    def split(self, experts: int) -> "ExpertMatrices":
         """The same matrices, with a first axis for the expert."""
         axes = (experts, -1)
-        return Matrices(
+        return ExpertMatrices(
             weight=self.weight.unflatten(0, axes),
             scales=None if self.scales is None else self.scales.unflatten(0, axes),
             bias=None if self.bias is None else self.bias.unflatten(0, axes),
@@ -53,7 +53,7 @@ class Matrices(NamedTuple):
         return self.weight.shape[-1]
 
 
-class Gate(NamedTuple):
+class GatedActivation(NamedTuple):
     """The activation, gate * sigmoid(alpha * gate) * (up + beta). By default it is SwiGLU."""
 
     alpha: float = 1.0
@@ -71,10 +71,10 @@ class Gate(NamedTuple):
 def mix_experts(
     x: Tensor,  # [T, H]
     logits: Tensor,  # [T, E], the router's
-    first: Matrices,  # for each expert, the gate projection's rows and then the up projection's
-    second: Matrices,  # the down projections
+    first: ExpertMatrices,  # for each expert, the gate projection's rows and then the up projection's
+    second: ExpertMatrices,  # the down projections
     active: int,
-    gate: Gate,
+    gate: GatedActivation,
 ) -> Tensor:
     """The sum over each token's `active` best experts, weighted by the softmax of their logits."""
     if exporting():
@@ -138,10 +138,10 @@ def _mix_experts_op(
     experts = logits.shape[1]
     best_logits, chosen = logits.float().topk(active)
     shares = best_logits.softmax(-1).to(x.dtype)
-    first = Matrices(first_weight, first_scales, first_bias, precision).split(experts)
-    second = Matrices(second_weight, second_scales, second_bias, precision).split(experts)
+    first = ExpertMatrices(first_weight, first_scales, first_bias, precision).split(experts)
+    second = ExpertMatrices(second_weight, second_scales, second_bias, precision).split(experts)
     method = _choose_method(x, second)
-    return method(x, chosen, shares, first, second, Gate(*gate_fields))
+    return method(x, chosen, shares, first, second, GatedActivation(*gate_fields))
 
 
 @_mix_experts_op.register_fake
@@ -149,7 +149,7 @@ def _mix_experts_shape(x: Tensor, *others: object) -> Tensor:
     return torch.empty_like(x)
 
 
-def _choose_method(x: Tensor, second: Matrices) -> Callable[..., Tensor]:
+def _choose_method(x: Tensor, second: ExpertMatrices) -> Callable[..., Tensor]:
     is_plain_bf16 = x.dtype == torch.bfloat16 and not second.precision
     if is_plain_bf16 and _has_grouped_product(x):
         return grouped
@@ -164,11 +164,16 @@ def _has_grouped_product(x: Tensor) -> bool:
 
 
 def one_by_one(
-    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    first: ExpertMatrices,
+    second: ExpertMatrices,
+    gate: GatedActivation,
 ) -> Tensor:
     """Run each chosen expert on its own tokens. It is for a CPU, where sizes may depend on data."""
 
-    def multiply(x: Tensor, matrices: Matrices, expert: int) -> Tensor:
+    def multiply(x: Tensor, matrices: ExpertMatrices, expert: int) -> Tensor:
         weight = matrices.weight[expert]
         if matrices.scales is None:
             product = F.linear(x, weight)
@@ -186,13 +191,18 @@ def one_by_one(
 
 
 def grouped(
-    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    first: ExpertMatrices,
+    second: ExpertMatrices,
+    gate: GatedActivation,
 ) -> Tensor:
     """Use torch's grouped product, in which each expert's tokens are one group."""
     tokens, active = chosen.shape
     pairs = _sort_by_expert(chosen, experts=len(first.weight))
 
-    def multiply(x: Tensor, matrices: Matrices) -> Tensor:
+    def multiply(x: Tensor, matrices: ExpertMatrices) -> Tensor:
         product = F.grouped_mm(x, matrices.weight.mT, offs=pairs.ends)
         return product if matrices.bias is None else product + matrices.bias[pairs.experts]
 
@@ -203,7 +213,12 @@ def grouped(
 
 
 def fused(
-    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    first: ExpertMatrices,
+    second: ExpertMatrices,
+    gate: GatedActivation,
 ) -> Tensor:
     """Use our Triton kernel, which dequantizes the chosen experts as it reads them."""
     from redraft.plugins.triton import experts as triton_experts
@@ -211,7 +226,7 @@ def fused(
     tokens, active = chosen.shape
     pairs = _sort_by_expert(chosen, experts=len(first.weight))
 
-    def multiply(x: Tensor, matrices: Matrices) -> Tensor:
+    def multiply(x: Tensor, matrices: ExpertMatrices) -> Tensor:
         return triton_experts.multiply(
             x,
             order=pairs.order,
@@ -228,7 +243,12 @@ def fused(
 
 
 def gathered(
-    x: Tensor, chosen: Tensor, shares: Tensor, first: Matrices, second: Matrices, gate: Gate
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    first: ExpertMatrices,
+    second: ExpertMatrices,
+    gate: GatedActivation,
 ) -> Tensor:
     """Copy as many experts as the tokens could have chosen, and run each on all the tokens.
 
@@ -239,7 +259,7 @@ def gathered(
     copied = all_shares.amax(0).topk(min(chosen.numel(), experts)).indices
     copied_shares = all_shares.T[copied, :, None]  # [copied experts, T, 1]
 
-    def multiply(x: Tensor, matrices: Matrices) -> Tensor:
+    def multiply(x: Tensor, matrices: ExpertMatrices) -> Tensor:
         weight = matrices.weight[copied]
         if matrices.scales is not None:
             scales = matrices.scales[copied]
