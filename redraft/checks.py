@@ -91,7 +91,10 @@ def validate(kind: Any, value: object, name: str, context: object = None) -> Any
     except ValidationError as failure:
         error = failure.errors()[0]
     wanted = error["msg"].removeprefix("Input should be ")
-    raise refusal(_place_name(error["loc"], name), wanted, error["input"])
+    mistake = refusal(_place_name(error["loc"], name), wanted, error["input"])
+    if error["loc"] and isinstance(error["loc"][0], str):
+        mistake.param = error["loc"][0]  # the outermost field, as "messages" of "messages[0].role"
+    raise mistake
 
 
 def validate_fields(record: Any) -> None:
@@ -113,7 +116,7 @@ def refusal(name: str, wanted: str, value: object) -> OptionError:
     quoted = reprlib.repr(value)
     if len(quoted) > _LONGEST_QUOTE:
         quoted = f"{quoted[:_LONGEST_QUOTE]}..."
-    return OptionError(f"{name} must be {wanted}, not {quoted}.")
+    return OptionError(f"{name} must be {wanted}, not {quoted}.", param=name)
 
 
 def _place_name(location: tuple[int | str, ...], name: str) -> str:

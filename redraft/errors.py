@@ -7,11 +7,19 @@ class RedraftError(Exception):
     """Base of every error that redraft raises on purpose."""
 
 
-class OptionError(RedraftError, ValueError):
+class InputError(RedraftError, ValueError):
+    """`param` names the setting or the field at fault, which the server reports to its client."""
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OptionError(InputError):
     """A setting is out of range, or does not go with another."""
 
 
-class PromptError(RedraftError, ValueError):
+class PromptError(InputError):
     """A prompt is empty, malformed or too long."""
 
 

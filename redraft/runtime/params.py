@@ -99,16 +99,21 @@ class SamplingParams:
         validate_fields(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise OptionError(
-                f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}). Lower it."
+                f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}). Lower it.",
+                param="min_tokens",
             )
         if self.max_tokens == 0 and self.prompt_logprobs is None:
-            raise OptionError("max_tokens must be at least 1, unless prompt_logprobs is given.")
+            raise OptionError(
+                "max_tokens must be at least 1, unless prompt_logprobs is given.",
+                param="max_tokens",
+            )
         exclusive = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if exclusive:
             exclusive += [name for name in _ENDING_SETTINGS if getattr(self, name)]
         if len(exclusive) > 1:
             raise OptionError(
-                f"{exclusive[1]} cannot be used with {exclusive[0]}. Drop one of the two."
+                f"{exclusive[1]} cannot be used with {exclusive[0]}. Drop one of the two.",
+                param=exclusive[1],
             )
 
 

@@ -60,6 +60,14 @@ def test_a_history_with_a_call_is_read_alike(agent, folder, tmp_path):
     assert answers_to(folder, tmp_path, prompt)[0]["stats"]["prompt_tokens"] == len(tokens)
 
 
+@pytest.mark.parametrize("content", [None, "", "Well."])
+def test_a_refusal_is_read_alike(agent, folder, content):
+    refusal = {"role": "assistant", "content": content, "refusal": "No"}
+    prompt = {"messages": [*USER, refusal, *USER]}
+    with serving(engines.open_engine(folder, "torch")) as server:
+        assert server.http.post("/tokenize", json=prompt).json()["tokens"] == agent.tokenize(prompt)
+
+
 def test_a_template_that_would_drop_the_calls_refuses_them(reciter):
     with pytest.raises(RedraftError, match="leave out the earlier calls"):
         reciter.tokenize(HISTORY)

@@ -104,17 +104,22 @@ class ChatTemplate:
     def _check_options(self, messages: Sequence[Message], options: ChatOptions) -> None:
         if options.continues and messages[-1]["role"] != "assistant":
             raise PromptError(
-                "continue_final_message needs a last message whose role is assistant. Add one."
+                "continue_final_message needs a last message whose role is assistant. Add one.",
+                param="continue_final_message",
             )
         if options.tools and not self.reads("tools", with_tools=True):
             raise _tools_dropped("the tools")
         for name in options.variables:
             subject = f"chat_template_kwargs has {reprlib.repr(name)}"
             if name in self._reserved_names:
-                raise PromptError(f"{subject}, which a prompt cannot set in this way. Drop it.")
+                raise PromptError(
+                    f"{subject}, which a prompt cannot set in this way. Drop it.",
+                    param="chat_template_kwargs",
+                )
             if not self.reads(name, with_tools=bool(options.tools)):
                 raise PromptError(
-                    f"{subject}, which the model's chat template never reads. Drop it."
+                    f"{subject}, which the model's chat template never reads. Drop it.",
+                    param="chat_template_kwargs",
                 )
 
     def _apply(
@@ -245,5 +250,6 @@ def _renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 def _tools_dropped(which: str) -> PromptError:
     return PromptError(
         f"tools cannot be used: the model's chat template would leave out {which}. Use a model "
-        "that calls tools, or a template that shows them (redraft serve --chat-template FILE)."
+        "that calls tools, or a template that shows them (redraft serve --chat-template FILE).",
+        param="tools",
     )

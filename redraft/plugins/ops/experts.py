@@ -71,7 +71,7 @@ class GatedActivation(NamedTuple):
 def mix_experts(
     x: Tensor,  # [T, H]
     logits: Tensor,  # [T, E], the router's
-    first: ExpertMatrices,  # for each expert, the gate projection's rows and then the up projection's
+    first: ExpertMatrices,  # each expert's gate projection, and then its up projection
     second: ExpertMatrices,  # the down projections
     active: int,
     gate: GatedActivation,

@@ -72,10 +72,14 @@ def _as_text(name: str, value: Any) -> str:
         text = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
         text.encode()  # which refuses a lone surrogate
     except (TypeError, ValueError, RecursionError) as cause:
-        raise OptionError(f"{name} is not valid JSON or text ({cause}). Correct it.") from None
+        raise OptionError(
+            f"{name} is not valid JSON or text ({cause}). Correct it.", param=name
+        ) from None
     if len(text) > MAX_CHARACTERS:
         raise OptionError(
-            f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
+            f"{name} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. "
+            "Shorten it.",
+            param=name,
         )
     return text
 
@@ -109,7 +113,7 @@ class _Compilation:
             if self._outcome is None:
                 self._outcome = self._compile_in_turn()
         if isinstance(self._outcome, str):
-            raise OptionError(self._outcome)
+            raise OptionError(self._outcome, param=self._name)
         return self._outcome
 
     def _compile_in_turn(self) -> CompiledGrammar | str:

@@ -63,7 +63,7 @@ def read_fields(prompt: Any) -> PromptFields:
     try:
         options = checks.validate(_PromptOptions, values, "The prompt")
     except OptionError as mistake:
-        raise PromptError(str(mistake)) from None
+        raise PromptError(str(mistake), param=mistake.param) from None
 
     if "messages" in values:
         content = values["messages"]
@@ -99,7 +99,8 @@ def _chat_options(messages: Any, options: _PromptOptions) -> ChatOptions:
     """Check that `messages` is a chat, and return what its template reads besides."""
     if not is_chat(messages):
         raise PromptError(
-            f"messages must be a list of one or more chat messages, not {reprlib.repr(messages)}."
+            f"messages must be a list of one or more chat messages, not {reprlib.repr(messages)}.",
+            param="messages",
         )
     return ChatOptions(
         tools=[read_tool(tool) for tool in options.tools],
@@ -110,7 +111,11 @@ def _chat_options(messages: Any, options: _PromptOptions) -> ChatOptions:
 
 def _check_is_no_chat(content: Any, options: _PromptOptions) -> None:
     if is_chat(content):
-        raise PromptError("prompt takes a string or token ids. Give a chat as messages.")
+        raise PromptError(
+            "prompt takes a string or token ids. Give a chat as messages.", param="prompt"
+        )
     for key in _CHAT_KEYS:
         if getattr(options, key):
-            raise PromptError(f"{key} is for the chat template. Give messages, not prompt.")
+            raise PromptError(
+                f"{key} is for the chat template. Give messages, not prompt.", param=key
+            )

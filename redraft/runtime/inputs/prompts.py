@@ -66,7 +66,10 @@ def check_settings(
     _check_params(params, manifest, room=manifest.max_seq_len - prompt.length)
     _check_engine_features(prompt, params, manifest, folder)
     if prompt.virtual.length and params.prompt_logprobs is not None:
-        raise OptionError("prompt_logprobs needs a prompt of tokens alone. Leave out one or other.")
+        raise OptionError(
+            "prompt_logprobs needs a prompt of tokens alone. Leave out one or other.",
+            param="prompt_logprobs",
+        )
     if params.stop and tokenizer is None:
         raise OptionError(f"{NO_TOKENIZER}, so it cannot honour stop. Use stop_token_ids.")
 
@@ -141,7 +144,8 @@ def _continued_answer(start: AnswerState, text: str, *, is_json: bool) -> Answer
     if state is None:
         raise OptionError(
             "The message to continue does not begin a text that fits json_schema. Write it on one "
-            "line, with the properties in order and a space after each comma and colon."
+            "line, with the properties in order and a space after each comma and colon.",
+            param="json_schema",
         )
     return state
 
@@ -176,7 +180,8 @@ def _check_engine_features(
         ending = f" with:\n{manifest.recipe.command(folder)}" if folder else "."
         raise OptionError(
             f"This engine was built without support for {unsupported[0]}. "
-            f"Leave that out, or rebuild the engine{ending}"
+            f"Leave that out, or rebuild the engine{ending}",
+            param=unsupported[0],
         )
 
 
@@ -189,26 +194,34 @@ def _check_params(params: SamplingParams, manifest: Manifest, room: int) -> None
     if (params.tree_size or 1) > manifest.max_nodes:
         raise OptionError(
             f"tree_size is {params.tree_size}, above this engine's max_nodes of "
-            f"{manifest.max_nodes}. Lower it, or rebuild with a drafter and a larger --max-nodes."
+            f"{manifest.max_nodes}. Lower it, or rebuild with a drafter and a larger --max-nodes.",
+            param="tree_size",
         )
     if params.min_tokens > room:
         raise OptionError(
             f"min_tokens is {params.min_tokens}, but the prompt leaves room for {room} tokens. "
-            "Lower it, or rebuild with a larger --max-seq-len."
+            "Lower it, or rebuild with a larger --max-seq-len.",
+            param="min_tokens",
         )
     for name in ("logit_bias", "banned_token_ids", "stop_token_ids"):
         largest = max(getattr(params, name), default=0)
         if largest >= manifest.vocab_size:
-            raise OptionError(f"{name} holds {describe_unknown_token(largest, manifest)}")
+            raise OptionError(
+                f"{name} holds {describe_unknown_token(largest, manifest)}", param=name
+            )
     banned = set(params.banned_token_ids or ())
     if len(banned) == manifest.vocab_size:
-        raise OptionError("banned_token_ids bans every token. Leave at least one.")
+        raise OptionError(
+            "banned_token_ids bans every token. Leave at least one.", param="banned_token_ids"
+        )
     end_tokens = {*manifest.end_tokens, *(params.stop_token_ids or ())}
     if params.min_tokens and len(banned | end_tokens) == manifest.vocab_size:
         raise OptionError(
-            "min_tokens cannot be met: every token is in banned_token_ids or ends the text."
+            "min_tokens cannot be met: every token is in banned_token_ids or ends the text.",
+            param="min_tokens",
         )
     if params.force_eos and banned.issuperset(manifest.end_tokens):
         raise OptionError(
-            "force_eos needs an end token, and this model has none that is not banned."
+            "force_eos needs an end token, and this model has none that is not banned.",
+            param="force_eos",
         )

@@ -94,7 +94,8 @@ def detect_tool_format(tokenizer: Tokenizer) -> ToolFormat:
             return tool_format
     raise PromptError(
         "tools cannot be used: the model's chat template does not write calls as Hermes, Qwen, "
-        "Llama 3 or Mistral do. Serve it with one that does (redraft serve --chat-template FILE)."
+        "Llama 3 or Mistral do. Serve it with one that does (redraft serve --chat-template FILE).",
+        param="tools",
     )
 
 

@@ -111,7 +111,8 @@ def requested_constraint(
         first, second = constraints[:2]
         raise OptionError(
             f"{second.request_field} cannot be used with {first.request_field}. "
-            "Drop one of the two."
+            "Drop one of the two.",
+            param=second.request_field,
         )
     return constraints[0] if constraints else None
 
@@ -121,7 +122,9 @@ def _json_constraints(field: str, format_type: str, schema: Json | None) -> list
     needs_schema = format_type == "json_schema"
     has_schema = schema is not None
     if needs_schema != has_schema:
-        raise OptionError(f"{field} needs both the type json_schema and a schema, or neither.")
+        raise OptionError(
+            f"{field} needs both the type json_schema and a schema, or neither.", param=field
+        )
     if format_type == "text":
         return []
     return [ConstraintSpec(field, "json_schema", schema if has_schema else _ANY_OBJECT)]

@@ -51,7 +51,8 @@ def fit_logprobs_limit(
 def _too_many_logprobs() -> OptionError:
     return OptionError(
         f"The reply could hold over {MAX_LOGPROBS_IN_A_REPLY:,} log-probabilities. Lower "
-        "logprobs, prompt_logprobs, n or max_tokens, or send fewer prompts at once."
+        "logprobs, prompt_logprobs, n or max_tokens, or send fewer prompts at once.",
+        param="logprobs",
     )
 
 

@@ -40,7 +40,9 @@ class Function(RequestObject):
         """Return the schema of its arguments, in the form that a grammar can enforce."""
         schema: Json = {"type": "object"} | (self.parameters or {"properties": {}})
         if schema["type"] != "object":
-            raise OptionError(f"tools has {self.name}, whose parameters must have the type object.")
+            raise OptionError(
+                f"tools has {self.name}, whose parameters must have the type object.", param="tools"
+            )
         # Schemas made from a signature seldom forbid other keys, and a small model invents some.
         if _lists_every_key(schema):
             schema = {"additionalProperties": False} | schema
@@ -69,7 +71,7 @@ def select_tools(tool_choice: str | Json, offered: Sequence[Function]) -> ToolSe
     """Apply a request's `tool_choice` to its tools."""
     by_name = {tool.name: tool for tool in offered}
     if len(by_name) < len(offered):
-        raise OptionError("tools has two functions with the same name. Rename one.")
+        raise OptionError("tools has two functions with the same name. Rename one.", param="tools")
 
     match tool_choice:
         case "none":
@@ -89,13 +91,19 @@ def select_tools(tool_choice: str | Json, offered: Sequence[Function]) -> ToolSe
             names = [_function_name(tool) for tool in allowed]
             required = mode == "required"
         case _:
-            raise OptionError(f"tool_choice must be {_VALID_CHOICES}.")
+            raise OptionError(f"tool_choice must be {_VALID_CHOICES}.", param="tool_choice")
 
     for name in names:
         if name not in by_name:
-            raise OptionError(f"tool_choice names {name[:128]!r}, which is not in tools. Add it.")
+            raise OptionError(
+                f"tool_choice names {name[:128]!r}, which is not in tools. Add it.",
+                param="tool_choice",
+            )
     if required and not names:
-        raise OptionError("tool_choice requires a call, but there is no tool to call. Give tools.")
+        raise OptionError(
+            "tool_choice requires a call, but there is no tool to call. Give tools.",
+            param="tool_choice",
+        )
     unique_names = dict.fromkeys(names)
     return ToolSelection([by_name[name] for name in unique_names], required)
 
@@ -118,4 +126,4 @@ def _function_name(reference: Any) -> str:
             return name
         case {"type": "function", "name": str(name)}:
             return name
-    raise OptionError("tool_choice must give each function's type and name.")
+    raise OptionError("tool_choice must give each function's type and name.", param="tool_choice")

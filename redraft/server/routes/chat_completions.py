@@ -36,10 +36,13 @@ def parse_chat_request(data: bytes, model: ServedModel) -> ParsedRequest:
         options = reply_options(body)
         max_tokens = body.max_completion_tokens or body.max_tokens
         if body.max_tokens not in (None, max_tokens):
-            raise OptionError("max_tokens and max_completion_tokens differ. Give one of them.")
+            raise OptionError(
+                "max_tokens and max_completion_tokens differ. Give one of them.", param="max_tokens"
+            )
         if body.top_logprobs and not body.logprobs:
             raise OptionError(
-                "top_logprobs is read only when logprobs is true. Set that, or drop it."
+                "top_logprobs is read only when logprobs is true. Set that, or drop it.",
+                param="top_logprobs",
             )
         chat = ChatInput(
             messages=[message.to_engine_message() for message in body.messages],

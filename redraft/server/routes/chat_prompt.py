@@ -41,7 +41,10 @@ class PreparedChat(NamedTuple):
 def prepare_chat(chat: ChatInput, model: ServedModel) -> PreparedChat:
     selection = select_tools(chat.tool_choice, chat.tools)
     if selection.required and chat.template_fields.continue_final_message:
-        raise OptionError("tool_choice cannot force a call with continue_final_message. Drop one.")
+        raise OptionError(
+            "tool_choice cannot force a call with continue_final_message. Drop one.",
+            param="tool_choice",
+        )
     tool_format = None
     if selection.tools:
         tool_format = detect_tool_format(model.tokenizer)
@@ -71,7 +74,8 @@ def engine_prompt(chat: ChatInput, tokenizer: Tokenizer) -> Json:
     template_fields = chat.template_fields
     if template_fields.add_generation_prompt == template_fields.continue_final_message:
         raise OptionError(
-            "add_generation_prompt must be the opposite of continue_final_message. Drop it."
+            "add_generation_prompt must be the opposite of continue_final_message. Drop it.",
+            param="add_generation_prompt",
         )
     return {
         "messages": chat.messages,
@@ -98,12 +102,14 @@ def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
     if not effort_variables and (wants_thinking or tokenizer.thought_markers):
         raise OptionError(
             f"{chat.effort_field} cannot be used: the model's chat template has no setting for "
-            "its thinking. Drop it."
+            "its thinking. Drop it.",
+            param=chat.effort_field,
         )
     for name, value in effort_variables.items():
         if name in variables and variables[name] != value:
             raise OptionError(
-                f"{chat.effort_field} disagrees with {name} in chat_template_kwargs. Drop one."
+                f"{chat.effort_field} disagrees with {name} in chat_template_kwargs. Drop one.",
+                param=chat.effort_field,
             )
     return variables | effort_variables
 
@@ -159,6 +165,7 @@ def _answer_schema(constraint: ConstraintSpec, tool_format: ToolFormat) -> Enfor
     if constraint.sampling_field != "json_schema" or not tool_format.opener:
         raise OptionError(
             f"{constraint.request_field} cannot be used with this model's tools. Drop one of the "
-            "two, or set tool_choice to none."
+            "two, or set tool_choice to none.",
+            param=constraint.request_field,
         )
     return enforce(constraint.value, constraint.request_field)

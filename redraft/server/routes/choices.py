@@ -33,11 +33,19 @@ def reply_options(body: ChoicesBody) -> ReplyOptions:
     """Return the body's options for its reply, or refuse those that do not go together."""
     stream_options = body.stream_options or StreamOptions()
     if stream_options.include_usage and not body.stream:
-        raise OptionError("stream_options is read only when stream is true. Set that, or drop it.")
+        raise OptionError(
+            "stream_options is read only when stream is true. Set that, or drop it.",
+            param="stream_options",
+        )
     if body.best_of not in (None, 1, body.n):
-        raise OptionError("best_of is not supported, but for the value of n. Drop it.")
+        raise OptionError(
+            "best_of is not supported, but for the value of n. Drop it.", param="best_of"
+        )
     if body.stream and body.prompt_logprobs is not None:
-        raise OptionError("prompt_logprobs cannot be streamed. Drop it, or set stream to false.")
+        raise OptionError(
+            "prompt_logprobs cannot be streamed. Drop it, or set stream to false.",
+            param="prompt_logprobs",
+        )
     return ReplyOptions(
         include_usage=stream_options.include_usage,
         continuous_usage=stream_options.include_usage and stream_options.continuous_usage_stats,

@@ -32,12 +32,17 @@ def parse_completion_request(data: bytes, model: ServedModel) -> ParsedRequest:
         is_one_prompt = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         prompts = [body.prompt] if is_one_prompt else body.prompt
         if len(prompts) * body.n > MAX_CHOICES:
-            raise OptionError(f"n times the number of prompts may be {MAX_CHOICES}. Ask for fewer.")
+            raise OptionError(
+                f"n times the number of prompts may be {MAX_CHOICES}. Ask for fewer.", param="n"
+            )
         max_tokens = body.max_tokens
         if max_tokens is None:
             max_tokens = default_max_tokens(body, model, _DEFAULT_MAX_TOKENS)
         elif max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
-            raise OptionError("max_tokens may be 0 only with echo or prompt_logprobs. Raise it.")
+            raise OptionError(
+                "max_tokens may be 0 only with echo or prompt_logprobs. Raise it.",
+                param="max_tokens",
+            )
         constraint = requested_constraint(body.response_format, body.structured_outputs)
         encoded_prompts = [
             encode({"prompt": prompt, "cache_salt": body.cache_salt}, model.manifest, tokenizer)

@@ -123,4 +123,6 @@ def _naming_request_field(constraint: ConstraintSpec | None) -> Iterator[None]:
             raise
         pattern = rf"\b{constraint.sampling_field}\b"
         message = re.sub(pattern, constraint.request_field, str(refusal), count=1)
-        raise OptionError(message) from None
+        is_about_it = refusal.param == constraint.sampling_field
+        param = constraint.request_field if is_about_it else refusal.param
+        raise OptionError(message, param=param) from None

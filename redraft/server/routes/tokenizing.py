@@ -15,10 +15,13 @@ def tokenize(data: bytes, model: ServedModel) -> TokenizeReply:
         has_prompt = body.prompt is not None
         has_messages = body.messages is not None
         if has_prompt == has_messages:
-            raise OptionError("The body needs either prompt or messages. Give one of them.")
+            raise OptionError(
+                "The body needs either prompt or messages. Give one of them.", param="prompt"
+            )
         if has_messages and body.add_special_tokens:
             raise OptionError(
-                "add_special_tokens is for a prompt: a template adds its own. Drop it."
+                "add_special_tokens is for a prompt: a template adds its own. Drop it.",
+                param="add_special_tokens",
             )
         chat = ChatInput(
             messages=[message.to_engine_message() for message in body.messages or []],
@@ -48,5 +51,7 @@ def detokenize(data: bytes, model: ServedModel) -> DetokenizeReply:
         body = parse_body(data, DetokenizeBody, model.name)
         largest = max(body.tokens, default=0)
         if largest >= model.manifest.vocab_size:
-            raise OptionError(f"tokens holds {describe_unknown_token(largest, model.manifest)}")
+            raise OptionError(
+                f"tokens holds {describe_unknown_token(largest, model.manifest)}", param="tokens"
+            )
     return {"prompt": model.tokenizer.decode(body.tokens, with_special=True)}

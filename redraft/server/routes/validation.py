@@ -1,6 +1,5 @@
 """Parsing a request's body, and turning the engine's refusals into HTTP errors."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -8,7 +7,7 @@ from typing import TypeVar
 from pydantic_core import from_json
 
 from redraft import checks
-from redraft.errors import BusyError, ContextError, OptionError, PromptError
+from redraft.errors import BusyError, ContextError, InputError, OptionError, PromptError
 from redraft.server.errors import ApiError
 from redraft.server.protocol.objects import RequestObject
 
@@ -27,25 +26,20 @@ def parse_body(data: bytes, body_type: type[BodyT], model_name: str) -> BodyT:
 
 @contextmanager
 def as_api_errors(body_type: type[RequestObject], prompt_field: str) -> Iterator[None]:
-    """Turn a refusal in the block into an ApiError, whose `param` is a field of `body_type`.
-
-    The engine's errors name a field only in their message, so it is read from there.
-    """
+    """Turn a refusal in the block into an ApiError, whose `param` is a field of `body_type`."""
     try:
         yield
     except BusyError as cause:
         raise ApiError(429, str(cause), code="too_many_constraints") from None
     except PromptError as cause:
-        first_word = str(cause).split()[0]
-        param = first_word if first_word in body_type.model_fields else prompt_field
+        param = _field_at_fault(cause, body_type) or prompt_field
         code = "context_length_exceeded" if isinstance(cause, ContextError) else None
         raise ApiError(400, str(cause), param=param, code=code) from None
     except OptionError as cause:
-        raise ApiError(400, str(cause), param=_first_field_in(str(cause), body_type)) from None
+        raise ApiError(400, str(cause), param=_field_at_fault(cause, body_type)) from None
 
 
-def _first_field_in(message: str, body_type: type[RequestObject]) -> str | None:
-    for word in re.findall(r"\w+", message):
-        if word in body_type.model_fields:
-            return word
-    return None
+def _field_at_fault(error: InputError, body_type: type[RequestObject]) -> str | None:
+    """The body's own field, such as "text" for an error whose `param` is "text.format"."""
+    field = (error.param or "").partition(".")[0]
+    return field if field in body_type.model_fields else None
