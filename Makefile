@@ -15,6 +15,7 @@ CORE_TESTS ?= tests/released tests/plugins tests/models tests/checkpoints tests/
 	tests/runtime/test_old_onnxruntime.py tests/runtime/test_tensorrt_executor.py
 QUICK_TESTS := tests/step tests/models tests/runtime/test_scheduler.py tests/runtime/test_text.py \
 	tests/runtime/test_speculation.py tests/runtime/test_greedy.py tests/drafters/test_self_draft.py
+SLOW_TESTS ?= tests
 FUZZ_EXAMPLES ?= 20000
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -46,7 +47,7 @@ fuzz: install
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(PYTEST) tests/fuzz
 
 test-slow: install
-	$(PYTEST) --dist worksteal -m slow
+	$(PYTEST) --dist worksteal -m slow $(SLOW_TESTS)
 
 test-floors:
 	PYTHON312=$(PYTHON312) scripts/make-floors-venv $(FLOORS_VENV)

@@ -3,11 +3,14 @@
 Each is measured against an engine that is built with that part cut out of the step.
 """
 
+import tempfile
 from contextlib import ExitStack, closing
+from pathlib import Path
 from unittest import mock
 
 import redraft
 from benchmarks.common import cases_for, opened, parser_for
+from redraft.builder.onnx import trace_cache
 from redraft.cli.bench import print_results
 from redraft.format.tensors import MAX_LOGPROBS
 from redraft.progress import Reporter
@@ -38,6 +41,9 @@ CUTS = {
 
 def build_without(arguments, engine, parts):
     with ExitStack() as patches:
+        # The trace cache cannot see these patches, so each engine is traced into an empty one.
+        scratch = Path(patches.enter_context(tempfile.TemporaryDirectory()))
+        patches.enter_context(mock.patch.object(trace_cache, "cache_folder", lambda: scratch))
         for name, stand_in in parts.items():
             patches.enter_context(mock.patch(f"redraft.step.step.{name}", stand_in))
         return closing(opened(arguments, engine))

@@ -128,9 +128,9 @@ class Traffic(TorchDispatchMode):
     def compile(self, function):
         """Stands in for torch.compile."""
 
-        def compiled(*args):
+        def compiled(*args, **kwargs):
             self._is_compiled = True
-            result = function(*args)
+            result = function(*args, **kwargs)
             self._is_compiled = False
             return result
 

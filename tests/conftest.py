@@ -28,6 +28,11 @@ gc.set_threshold(50_000, 20, 20)  # the libraries' millions of objects make a fu
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
 
+def pytest_collection_modifyitems(items):
+    """One worker starts by compiling a plan, so that it need not wait for the other's traces."""
+    items.sort(key=lambda item: item.path.name != "test_plan.py")
+
+
 def pytest_terminal_summary(terminalreporter):
     """One line for each reason to skip, where pytest would print one for each test."""
     skipped = terminalreporter.stats.get("skipped", [])

@@ -26,6 +26,7 @@ LIMITS = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_each_is_refused_within_the_caps(checkpoint, tmp_path):
     pytest.importorskip("fastapi")
     folder = engines.build(checkpoint, tmp_path / "e", "torch")

@@ -41,6 +41,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_greedy_text_is_transformers_and_the_bundled_drafter_is_used(folder):
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     with redraft.Engine(folder) as engine:
@@ -69,6 +70,7 @@ def test_the_run_example(folder, capsys):
     assert "light" in out and "1.00 tokens per step" in out and "The same text: True" in out
 
 
+@pytest.mark.slow
 def test_the_readmes_program(folder, monkeypatch, capsys):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     monkeypatch.chdir(folder.parent)

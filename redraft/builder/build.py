@@ -20,7 +20,7 @@ from redraft.builder.resolve import GraphConfig, ResolvedBuild, resolve
 from redraft.builder.sharding import shard, with_ranks
 from redraft.builder.tensorrt.targets import choose_targets
 from redraft.checkpoints.checkpoint import Checkpoint, open_model
-from redraft.checkpoints.generation_config import sampling_keys
+from redraft.checkpoints.generation_config import sampling_settings
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer, end_tokens
 from redraft.errors import (
     BuildError,
@@ -209,7 +209,7 @@ def _make_manifest(
         recipe=resolved.recipe,
         model_fingerprint=model.checkpoint.fingerprint,
         end_tokens=model.end_tokens,
-        generation_config=sampling_keys(model.checkpoint.generation_config),
+        generation_config=sampling_settings(model.checkpoint.generation_config),
         step=to_json(resolved.main.step),
         signature=first_rank.signature,
         weight_bytes=resolved.main.weight_bytes,

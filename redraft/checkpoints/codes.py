@@ -20,7 +20,7 @@ class Codes:
     """
 
     precision: str  # "int4", "int8", "fp4" or "fp8"
-    read: Callable[[], Tensor]  # loads the codes, in the layout of plugins.quantized
+    read: Callable[[], Tensor]  # loads the codes, in the layout of plugins.ops.quantized
     scales: Tensor  # [out, groups], in fp32
     groups: Tensor  # [in]
     zeros: Tensor | None = None  # [out, groups], in levels

@@ -30,7 +30,7 @@ _NEUTRAL_VALUES: dict[str, object] = {
 }
 
 
-def sampling_keys(config: dict[str, Any]) -> dict[str, Any]:
+def sampling_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return the entries of a generation config that change how tokens are chosen."""
     return {
         key: config[key]

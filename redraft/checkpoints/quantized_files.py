@@ -86,7 +86,7 @@ class QuantizedMatrix:
         bits = self._detect_bits("qweight", lambda bits: (_words(self._columns, bits), self._rows))
         scales = self._read("scales", (None, self._rows)).t()
         zero_words = self._read("qzeros", (scales.shape[1], _words(self._rows, bits)))
-        if self._zeros_are_less_one(zero_words, bits):
+        if self._stores_zero_minus_one(zero_words, bits):
             # One is added to whole words, because a zero point of 0 has borrowed from the next.
             zero_words = zero_words + (0x11111111 if bits == 4 else 0x01010101)
         zeros = _unpack_words(zero_words, bits)[:, : self._rows].t()
@@ -96,7 +96,7 @@ class QuantizedMatrix:
 
         return self._integer_codes(bits, read, scales, zeros, group_index="g_idx")
 
-    def _zeros_are_less_one(self, zero_words: Tensor, bits: int) -> bool:
+    def _stores_zero_minus_one(self, zero_words: Tensor, bits: int) -> bool:
         # Qwen3.5's official files claim the first format, but store their zeros as they are.
         midpoint = 2 ** (bits - 1)
         if self._config.symmetric and (_unpack_words(zero_words, bits) == midpoint).all():

@@ -153,6 +153,7 @@ def test_an_interrupt_between_the_renames_restores_the_earlier_engine(
 
 
 @pytest.mark.parametrize("killer", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_killed_build_leaves_the_earlier_engine_whole(
     checkpoint, engine_folder, tmp_path, killer
 ):

@@ -150,6 +150,7 @@ def test_every_profile_is_tried(model, batch, tmp_path, monkeypatch):
     assert used == {"prompt", "generation", "plain", "batch"}
 
 
+@pytest.mark.slow
 def test_a_feature_that_ends_the_process_is_turned_off_and_the_plan_is_kept(
     build, tmp_path, monkeypatch
 ):
@@ -205,6 +206,7 @@ def test_auto_takes_torch_where_a_plan_would_be_worse(build, family, flags, reas
 
 
 @pytest.mark.usefixtures("trial_in_this_process")
+@pytest.mark.slow
 def test_a_paged_plan_and_its_draft_model_are_proved(model, tmp_path):
     options = {"kv_cache": "paged", "chunk": 16, "prove": True}
     engines.engine_for(model, tmp_path, engines.DOUBLE, "model", **options).close()

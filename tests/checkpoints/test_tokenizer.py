@@ -193,6 +193,7 @@ def test_an_engines_folder_need_not_have_a_name_in_utf8(folder, tmp_path):
     assert Tokenizer(renamed).encode("abc") == [*b"abc"]
 
 
+@pytest.mark.slow
 def test_a_first_answer_imports_neither_onnx_nor_torchs_compiler(engine_folder):
     program = (
         "import sys, redraft; assert 'torch' not in sys.modules; "

@@ -54,7 +54,7 @@ def test_experts_that_are_stored_stacked_are_read(family, tmp_path):
 @pytest.mark.parametrize(
     ("backend", "quantize"),
     [
-        ("onnxruntime", "int8"),
+        pytest.param("onnxruntime", "int8", marks=pytest.mark.slow),
         (engines.DOUBLE, "int4"),
         pytest.param("onnxruntime", "int4", marks=pytest.mark.slow),
         pytest.param(engines.DOUBLE, "fp8", marks=pytest.mark.slow),

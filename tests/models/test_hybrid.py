@@ -32,7 +32,7 @@ def test_the_system_is_solved_when_every_key_is_the_same():
     torch.testing.assert_close(found, system.fill_diagonal_(1).double().inverse().float())
 
 
-@pytest.mark.parametrize("backend", ["torch", engines.DOUBLE])
+@pytest.mark.parametrize("backend", ["torch", pytest.param(engines.DOUBLE, marks=pytest.mark.slow)])
 def test_states_follow_their_requests(backend, tmp_path):
     """Through chunks, moves between rows, padded rows, preemption and a processor's own path."""
     model = families.random_model("qwen3_5_moe_text")  # whose layers other tests trace too
@@ -85,6 +85,7 @@ def test_its_training_data_is_what_transformers_computes(model, checkpoint, monk
         torch.testing.assert_close(shard.hidden[own].float(), expected, atol=1e-4, rtol=2**-8)
 
 
+@pytest.mark.slow
 def test_a_head_is_trained_for_it_and_the_tools_run(checkpoint, tmp_path):
     flags = ("--kind", "eagle3", "--tokens", 2000, "--epochs", 8, "--out", tmp_path / "head")
     assert redraft_command("train", checkpoint, *flags).status == 0

@@ -78,7 +78,9 @@ def rounded_as(model, backend, precision, sensitive=()):
 
 @pytest.mark.parametrize("precision", ["int8", "int4", "fp8"])
 def test_an_engine_computes_with_the_rounded_weights(backend, precision, tmp_path):
-    model = tiny.random_model(**SHAPE)
+    # There the LM head is not quantized, so an untied model can share the other tests' trace.
+    is_tied = backend not in ON_TENSORRT or precision == "int8"
+    model = tiny.random_model(**SHAPE | {"tie_word_embeddings": is_tied})
     if (backend, precision) == ("onnxruntime", "fp8"):
         with pytest.raises(RedraftError, match="ONNX Runtime has no fp8.*Drop --quantize fp8"):
             engines.engine_for(model, tmp_path, backend, quantize=precision)

@@ -84,7 +84,7 @@ def test_an_engine_writes_the_same_text_with_every_kernel(tmp_path, monkeypatch)
                 [out.token_ids for out in engine.generate(tiny.random_prompts([5, 18]), params)]
             )
         for slow in ("int8_cache.decode", "experts.one_by_one", "cutoff._cutoff_by_sorting"):
-            monkeypatch.setattr(f"redraft.plugins.{slow}", None)
+            monkeypatch.setattr(f"redraft.plugins.ops.{slow}", None)
     assert texts[0] == texts[1]
 
 

@@ -185,7 +185,10 @@ def test_a_thread_sleeps_until_the_one_that_steps_wakes_it(reciter, monkeypatch)
     assert waits and set(waits) == {None}  # no time-out, so no polling
 
 
-@pytest.mark.parametrize(("drafter", "cache"), [("bigram", "paged"), ("model", "linear")])
+@pytest.mark.parametrize(
+    ("drafter", "cache"),
+    [("bigram", "paged"), pytest.param("model", "linear", marks=pytest.mark.slow)],
+)
 def test_prompts_of_several_chunks_of_the_real_size(backend, tmp_path, drafter, cache):
     model = tiny.random_model(max_position_embeddings=1200)
     engine = engines.engine_for(model, tmp_path, backend, drafter, kv_cache=cache, max_seq_len=1200)

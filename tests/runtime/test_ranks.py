@@ -107,6 +107,7 @@ def test_texts_and_steps_are_those_of_one_rank(
     assert len(followers) == ranks - 1 and all(each.poll() is not None for each in followers)
 
 
+@pytest.mark.slow
 def test_a_step_has_two_collectives_a_layer_and_gathers_only_needed_logits(
     pair, model, monkeypatch
 ):

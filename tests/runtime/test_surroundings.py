@@ -19,6 +19,7 @@ from redraft.runtime.request_state import RequestState
 from tests.support import engines, reference
 
 
+@pytest.mark.slow
 def test_a_half_written_kernel_library_is_compiled_again(tmp_path, monkeypatch):
     whole = library.library()
     monkeypatch.setattr(library, "cache_folder", lambda: tmp_path)

@@ -35,6 +35,7 @@ def test_a_hybrid_does_not_compile_anew_for_each_length_of_prompt(tmp_path):
     assert len(graphs) == compiled and found == [reference.greedy(model, p, 1) for p in prompts]
 
 
+@pytest.mark.slow
 def test_the_tree_logic_and_the_drafter_compile_whole(model, tmp_path):
     prompts, graphs = tiny.random_prompts([5, 20, 9]), []
     params = SamplingParams(max_tokens=20, ignore_eos=True, tree_size=engines.MAX_NODES)

@@ -32,6 +32,8 @@ LONG = {
     "extra_body": {"ignore_eos": True},
 }
 
+pytestmark = pytest.mark.slow  # test_front.py tests the front without a running Ray
+
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
@@ -93,7 +95,6 @@ def test_a_client_that_leaves_cancels_its_request(server):
     wait_until(lambda: metrics(server)["requests_total cancelled"] > CHOICES)
 
 
-@pytest.mark.slow
 def test_a_full_queue(server):
     """Two stopped replicas take nothing, so Ray refuses what is past its queue of 128, and
     past the 16 calls that it may have sent them."""
@@ -113,7 +114,6 @@ def test_a_full_queue(server):
     assert (refused.json()["error"]["code"], refused.headers["Retry-After"]) == ("queue_full", "1")
 
 
-@pytest.mark.slow
 def test_a_replica_that_dies_fails_its_own_requests_and_is_replaced(server):
     def ask(key, **fields):
         extra = {"extra_body": {"ignore_eos": True, "prompt_cache_key": key}}
@@ -141,7 +141,6 @@ def test_a_replica_that_dies_fails_its_own_requests_and_is_replaced(server):
     wait_until(lambda: read_by_each(server).keys() - keys.keys())
 
 
-@pytest.mark.slow
 def test_the_application_for_a_cluster_with_two_ranks_and_a_key(model, checkpoint, tmp_path):
     folder = engines.build(checkpoint, tmp_path / "engine", "torch", tp_size=2)
     environment, stray = guarded(tmp_path)

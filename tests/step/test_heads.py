@@ -32,7 +32,7 @@ def engine_with(kind, folder, backend, **options):
 
 def on_every_backend(quick_graph):
     """Run a test for both kinds of head. A trace takes twenty seconds, so `make test` runs the
-    graph of only one: DFlash with the paged cache, and EAGLE-3 with the linear one."""
+    graph of at most one."""
     cases = []
     for kind in ("eagle3", "dflash"):
         marks = [] if kind == quick_graph else [pytest.mark.slow]
@@ -43,7 +43,7 @@ def on_every_backend(quick_graph):
     return pytest.mark.parametrize(("kind", "backend"), cases, scope="module")
 
 
-chain_cases = on_every_backend(quick_graph="dflash")
+chain_cases = on_every_backend(quick_graph=None)
 tree_cases = on_every_backend(quick_graph="eagle3")
 
 

@@ -39,8 +39,8 @@ class _AnyText:
     """A constraint that the made-up tokens cannot break."""
 
     is_complete = False
-    foreseen = dict
-    take = guess = lambda self, token: self
+    forced_token = dict
+    take = after_draft = lambda self, token: self
 
     def mask(self):
         return b"\xff" * (_VOCABULARY // 8)

@@ -203,6 +203,7 @@ def test_a_run_begun_by_another_version_trains_anew(checkpoint, tmp_path, monkey
     assert heads[0] == heads[1]
 
 
+@pytest.mark.slow
 def test_taps_stay_within_their_room_on_disk(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(data, "_SHARD_TOKENS", 300)
     monkeypatch.setattr(taps, "_MOST_BYTES", 1_000_000)

@@ -51,6 +51,7 @@ def test_training_raises_acceptance_in_the_engine(checkpoint, trained, data_dir,
     assert untrained.tokens_per_step[8] < 1.2 and trained[1].tokens_per_step[8] > 1.6
 
 
+@pytest.mark.slow
 def test_fitting_in_bf16_learns_as_much_as_in_fp32(checkpoint, data_dir, tmp_path):
     rates, weights = [], set()
     for in_bf16 in (False, True):

@@ -79,13 +79,16 @@ def _splice_layers(decoder: ir.Graph, config: StepConfig) -> None:
 
 
 def _trace_frame(config: StepConfig, signature: Signature) -> ir.Model:
-    """Trace the step with a placeholder for its decoder."""
+    """Trace the frame: the LM head, sampling, verification and drafting, around a placeholder for
+    the decoder."""
     step = Step(config)
     step.add_module("decoder", _DecoderPlaceholder(step.decoder))
     cache_outputs = _layer_cache_outputs(config, signature)
     left_out = {*_DECODER_ONLY, *config.layer_caches, *cache_outputs, "layer_states"}
     if config.drafter and config.drafter.caches:  # then the frame has attention of its own
         left_out -= {"context_slots", "block_table"}
+    else:
+        step.block_size = 0  # it is not read, and would keep engines from sharing this trace
     inputs = [spec for spec in signature.inputs if spec.name not in left_out]
     outputs = [spec.name for spec in signature.outputs if spec.name not in left_out]
     return trace(step, _run_frame, inputs, outputs)
@@ -129,8 +132,11 @@ def _trace_layer(config: StepConfig, spec: LayerSpec, skippable: tuple[str, ...]
 
 
 def _context_specs(config: StepConfig, one_layer: DecoderConfig) -> list[TensorSpec]:
-    """The tensors in the ForwardContext of the only layer of `one_layer`, in their order."""
-    is_recurrent = one_layer.is_hybrid
+    """The tensors in the ForwardContext of the only layer of `one_layer`, in their order.
+
+    A spec's last argument is its role in the runtime, which a trace does not read.
+    """
+    is_recurrent = one_layer.is_hybrid  # a hybrid has a recurrent layer, and this one has no other
     attended = "nodes" if is_recurrent else "context"
     specs = [TensorSpec("lengths", "int64", ("batch",), "upload")]
     if one_layer.alibi:  # the mask is a bias, which differs between the heads

@@ -8,11 +8,11 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.quantization import matrices_of
 from redraft.models.spec import QuantScheme
 
-_MOST_GROWTH = 0.2  # of the quantized weights' bytes: the layers' and the LM head's
+_MAX_SIZE_INCREASE = 0.2  # of the quantized weights' bytes: the layers' and the LM head's
 
 
 def with_sensitive_in_int8(model: DecoderConfig, block: int, dtype: torch.dtype) -> DecoderConfig:
-    """Give int8 to the matrices that int4 hurts most, as far as _MOST_GROWTH allows.
+    """Give int8 to the matrices that int4 hurts most, as far as _MAX_SIZE_INCREASE allows.
 
     Their order is fixed, so a build runs no calibration text.
     """
@@ -30,7 +30,7 @@ def with_sensitive_in_int8(model: DecoderConfig, block: int, dtype: torch.dtype)
     extra_int8_bytes = 0.5 - scale_bytes / 2
 
     int8_lm_head_bytes = model.vocab_size * model.hidden_size
-    budget = _MOST_GROWTH * (sum(weight_counts.values()) * int4_bytes + int8_lm_head_bytes)
+    budget = _MAX_SIZE_INCREASE * (sum(weight_counts.values()) * int4_bytes + int8_lm_head_bytes)
     chosen = set()
     for matrix in _by_sensitivity(len(model.layers)):
         if matrix not in weight_counts:

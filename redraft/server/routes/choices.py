@@ -39,7 +39,7 @@ def reply_options(body: ChoicesBody) -> ReplyOptions:
         )
     if body.best_of not in (None, 1, body.n):
         raise OptionError(
-            "best_of is not supported, but for the value of n. Drop it.", param="best_of"
+            "best_of is supported only if it is 1 or equals n. Drop it.", param="best_of"
         )
     if body.stream and body.prompt_logprobs is not None:
         raise OptionError(
