@@ -91,10 +91,10 @@ def validate(kind: Any, value: object, name: str, context: object = None) -> Any
     except ValidationError as failure:
         error = failure.errors()[0]
     wanted = error["msg"].removeprefix("Input should be ")
-    mistake = refusal(_place_name(error["loc"], name), wanted, error["input"])
-    if error["loc"] and isinstance(error["loc"][0], str):
-        mistake.param = error["loc"][0]  # the outermost field, as "messages" of "messages[0].role"
-    raise mistake
+    location = error["loc"]
+    # The outermost field, such as "messages" for "messages[0].role".
+    field = location[0] if location and isinstance(location[0], str) else name
+    raise refusal(_place_name(location, name), wanted, error["input"], param=field)
 
 
 def validate_fields(record: Any) -> None:
@@ -112,11 +112,11 @@ def flag(name: str, value: object) -> bool:
     return validate(Flag, value, name)
 
 
-def refusal(name: str, wanted: str, value: object) -> OptionError:
+def refusal(name: str, wanted: str, value: object, param: str | None = None) -> OptionError:
     quoted = reprlib.repr(value)
     if len(quoted) > _LONGEST_QUOTE:
         quoted = f"{quoted[:_LONGEST_QUOTE]}..."
-    return OptionError(f"{name} must be {wanted}, not {quoted}.", param=name)
+    return OptionError(f"{name} must be {wanted}, not {quoted}.", param=param or name)
 
 
 def _place_name(location: tuple[int | str, ...], name: str) -> str:

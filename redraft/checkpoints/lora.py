@@ -212,7 +212,10 @@ class WeightUpdate:
         return expected
 
     def apply_to(self, weight: Tensor, *, transposed: bool) -> Tensor:
-        """Return the merged tensor in fp32, since 16 bits would round a small update away."""
+        """Return the merged tensor in fp32, since 16 bits would round a small update away.
+
+        `transposed` says that the checkpoint stores the weight as [in, out], as GPT-2 does.
+        """
         files = self._lora.files
         tensors = {role: files.read(name).float() for role, name in self.tensor_names.items()}
         for role in _REPLACING_ROLES:

@@ -97,7 +97,8 @@ class QuantizedMatrix:
         return self._integer_codes(bits, read, scales, zeros, group_index="g_idx")
 
     def _stores_zero_minus_one(self, zero_words: Tensor, bits: int) -> bool:
-        # Qwen3.5's official files claim the first format, but store their zeros as they are.
+        """GPTQ v1 stores each zero point minus one, and v2 stores it as it is."""
+        # Qwen3.5's official files claim v1, but follow v2.
         midpoint = 2 ** (bits - 1)
         if self._config.symmetric and (_unpack_words(zero_words, bits) == midpoint).all():
             return False

@@ -92,7 +92,11 @@ class Rotary:
         return max(stated, int(original * (rope.get("factor") or 1)))
 
     def tables(self, size: int, capacity: int, max_seq_len: int) -> tuple[Tensor, Tensor]:
-        """Return cos and sin, each [capacity, size / 2]. `max_seq_len` picks longrope's factors."""
+        """Return cos and sin, each [capacity, size / 2], with a row for each position.
+
+        A model may have several tables, as Gemma 3 has for its two kinds of layer. They lie side by
+        side, and `size` is the sum of their widths. `max_seq_len` only picks longrope's factors.
+        """
         table_count = len(self._settings)
         if self._scales_queries:
             table_count += 1

@@ -109,7 +109,7 @@ def test_an_engine_computes_with_the_rounded_weights(backend, precision, tmp_pat
     [("int4", onnx.TensorProto.INT4, 64), ("fp8", onnx.TensorProto.FLOAT8E4M3FN, None)],
 )
 def test_tensorrt_is_given_only_forms_that_have_kernels(precision, stored, block, tmp_path):
-    model = tiny.random_model(**SHAPE)
+    model = tiny.random_model(**SHAPE | {"tie_word_embeddings": False})
     engines.engine_for(model, tmp_path, engines.DOUBLE, quantize=precision, keep_onnx=True)
     graph = onnx.load(tmp_path / "engine" / "model.onnx").graph
     types = {weight.name: weight.data_type for weight in graph.initializer}

@@ -10,7 +10,7 @@ import pytest
 
 import redraft
 from redraft.checkpoints.checkpoint import Checkpoint
-from redraft.checkpoints.generation_config import sampling_keys
+from redraft.checkpoints.generation_config import sampling_settings
 from redraft.checkpoints.hub import locate
 from redraft.format.manifest import Manifest
 from redraft.runtime.sampling_defaults import sampling_defaults
@@ -82,16 +82,16 @@ def test_another_template_and_origins(start, folder, tmp_path):
     ],
 )
 def test_a_config_becomes_settings(config, settings, unusable):
-    manifest = replace(Manifest.read(OLD), generation_config=sampling_keys(config))
+    manifest = replace(Manifest.read(OLD), generation_config=sampling_settings(config))
     assert sampling_defaults(manifest) == (settings, unusable)
 
 
 def test_config_json_stands_in_for_a_missing_file(checkpoint, tmp_path):
     config = json.loads((checkpoint / "config.json").read_text()) | {"top_k": 3}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert sampling_keys(Checkpoint(locate(str(tmp_path))).generation_config) == {"top_k": 3}
+    assert sampling_settings(Checkpoint(locate(str(tmp_path))).generation_config) == {"top_k": 3}
     (tmp_path / "generation_config.json").write_text("{}")
-    assert sampling_keys(Checkpoint(locate(str(tmp_path))).generation_config) == {}
+    assert sampling_settings(Checkpoint(locate(str(tmp_path))).generation_config) == {}
 
 
 def test_serve_says_whose_defaults_it_uses(folder, start):

@@ -183,5 +183,6 @@ def _holds_large_integer(value: Any) -> bool:
 def _too_large(location: str) -> OptionError:
     return OptionError(
         f"{location} has an integer beyond 2^53 that redraft cannot enforce exactly there. "
-        "Make it a string."
+        "Make it a string.",
+        param=location,
     )

@@ -78,7 +78,7 @@ def enforce(schema: Schema, name: str = "json_schema") -> Enforced:
         text = json.dumps(schema, allow_nan=False)
         root = json.loads(text)
     except (TypeError, ValueError, RecursionError) as cause:
-        raise OptionError(f"{name} is not valid JSON ({cause}). Correct it.") from None
+        raise OptionError(f"{name} is not valid JSON ({cause}). Correct it.", param=name) from None
     # Through such a reference, a property's schema may apply under any key.
     keys_are_known = _REFERENCE_TO_A_PROPERTY.search(text) is None
 
@@ -178,7 +178,8 @@ def _refuse_unenforceable(schema: Schema, location: str) -> None:
     if keywords := schema.keys() & _UNENFORCEABLE:
         raise OptionError(
             f"{location} has the keyword {reprlib.repr(min(keywords))}, which redraft cannot "
-            "enforce. Remove it."
+            "enforce. Remove it.",
+            param=location,
         )
 
 

@@ -109,7 +109,7 @@ class ChoicesWriter(ABC):
         self._chunks_taken[index] += len(chunks)
         for chunk in chunks:
             self._completion_tokens += len(chunk.token_ids)
-            if chunk.drafted:
+            if chunk.drafted:  # a chunk holds at most one token
                 self._accepted_tokens += 1
         return chunks
 
