@@ -9,7 +9,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from redraft.errors import OptionError, PromptError
+from redraft.errors import InputError, OptionError, PromptError
 from redraft.format.prompt_files import COLUMNS, messages_of, system_of
 from redraft.format.records import PromptRecord, read_records
 from redraft.progress import Reporter
@@ -112,7 +112,7 @@ def _submit_prompts(
         try:
             settings = _params_of(record, params)
             request = make_request(prompt, settings, core.manifest, core.tokenizer)
-        except (OptionError, PromptError) as error:
+        except InputError as error:
             yield _SubmittedPrompt(place, PromptError(f"{place}: {error}"))
             continue
         yield _SubmittedPrompt(place, core.add(request))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.cli.common import print_table
-from redraft.errors import GenerationError, OptionError, PromptError
+from redraft.errors import GenerationError, InputError, PromptError
 from redraft.format.manifest import CHAT_TEMPLATE, TOKENIZER, Manifest
 from redraft.progress import Reporter, printable
 from redraft.runtime.engine import Engine
@@ -102,7 +102,7 @@ class TerminalChat:
                     self.answer(text)
             except KeyboardInterrupt:
                 print()
-            except (GenerationError, OptionError, PromptError) as error:
+            except (GenerationError, InputError) as error:
                 hint = " Or type /new." if self._history else ""
                 self._reporter.say(f"Error: {error}{hint}")
 

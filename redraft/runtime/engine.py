@@ -10,7 +10,14 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from redraft import checks
-from redraft.errors import EngineError, GenerationError, OptionError, PromptError, RedraftError
+from redraft.errors import (
+    EngineError,
+    GenerationError,
+    InputError,
+    OptionError,
+    PromptError,
+    RedraftError,
+)
 from redraft.format.paths import user_path
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
@@ -140,7 +147,7 @@ class Engine:
                 request = make_request(
                     prompt, params_list[index], core.manifest, core.tokenizer, self._folder
                 )
-            except (OptionError, PromptError) as mistake:
+            except InputError as mistake:
                 if len(prompt_list) == 1:
                     raise
                 raise type(mistake)(f"Prompt {index}: {mistake}") from None
