@@ -31,6 +31,7 @@ _RESERVED_BLOCKS = 1  # block 0 pads the block tables, so no request is given it
 _CAPACITY_MULTIPLE = 128
 # A draft model lags by two tokens after a run that was accepted whole, and takes them in one call.
 _DRAFT_MODEL_NODES = 2
+_PADDED_CHUNKS = 4  # a plan's rows, padded to one width, have room for this many chunks
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,10 @@ def resolve(
     def declare_graph(checkpoint: Checkpoint, config: StepConfig) -> GraphConfig:
         assert recipe.max_batch_size is not None
         weight_bytes = sum(tensor.nbytes for tensor in Step(config).state_dict().values())
-        signature = declare(config, recipe.max_batch_size, prompt_chunk, step.draft_len)
+        shared_chunk = _shared_chunk(config, recipe.max_batch_size, prompt_chunk, choice)
+        signature = declare(
+            config, recipe.max_batch_size, prompt_chunk, step.draft_len, shared_chunk
+        )
         if choice.traits.compiles_plan:
             check_sizes(config, signature)
         return GraphConfig(checkpoint, config, signature, weight_bytes)
@@ -221,7 +225,14 @@ def _main_step(
         int4_block=weight_format.int4_block,
         quantize_head=weight_format.quantize_lm_head,
         int8_drafter=bool(speculative.graph_drafter and recipe.draft_quantize),
+        snapshots=_snapshots(recipe) if decoder.is_hybrid else 0,
     )
+
+
+def _snapshots(recipe: Recipe) -> int:
+    """Two for each chat, before and after its last answer, and one for a shared system prompt."""
+    assert recipe.max_batch_size is not None
+    return 2 * recipe.max_batch_size + 1
 
 
 def _draft_model_step(
@@ -242,10 +253,23 @@ def _draft_model_step(
         draft_len=0,
         max_nodes=_DRAFT_MODEL_NODES,
         chains=0,
+        snapshots=0,
         quantize=weight_format.precision,
         int4_block=weight_format.int4_block,
         quantize_head=weight_format.quantize_lm_head,
     )
+
+
+def _shared_chunk(
+    step: StepConfig, max_batch_size: int, prompt_chunk: int, choice: BackendChoice
+) -> int:
+    """The most tokens of one prompt in a call that has other requests too.
+
+    A plan's memory has room for every row at that size, unless it reads a pool in place.
+    """
+    if not choice.traits.compiles_plan or (step.block_size == TILE and not step.decoder.is_hybrid):
+        return prompt_chunk
+    return min(max(_PADDED_CHUNKS * prompt_chunk // max_batch_size, 1), prompt_chunk)
 
 
 def _with_int8_cache(decoder: DecoderConfig) -> DecoderConfig:
@@ -292,8 +316,6 @@ def _cache_blocks(recipe: Recipe, step: StepConfig) -> int:
 def _report_caveats(
     main: GraphConfig, draft: GraphConfig | None, choice: BackendChoice, reporter: Reporter
 ) -> None:
-    if main.step.decoder.is_hybrid and main.step.cache_blocks:
-        reporter.say("Prefixes are not shared: blocks do not hold this model's recurrent states.")
     graphs = [main, draft] if draft else [main]
     for graph in graphs:
         option_checks.warn_of_slow_int4(graph.step, graph.checkpoint, choice, reporter)

@@ -123,6 +123,16 @@ class Manifest:
         return self.signature.profiles["prompt"]["width"].max
 
     @property
+    def is_packed(self) -> bool:
+        """Whether a call is one list of tokens. Before format 3 it was a row for each request."""
+        return "tokens" in self.signature.profiles["prompt"]
+
+    @property
+    def snapshots(self) -> int:
+        """How many copies of one request's recurrent states are kept, to reuse prefixes."""
+        return self.step.get("snapshots", 0)
+
+    @property
     def lookahead(self) -> int:
         return lookahead(self.max_nodes, self.draft_len)
 
@@ -160,15 +170,6 @@ class Manifest:
     def is_hybrid(self) -> bool:
         """Whether some layers have a state, which holds only the end of a text."""
         return any(spec.role == "state" for spec in self.signature.inputs)
-
-    @property
-    def zeroes_overflows(self) -> bool:
-        """Whether keys and values that are not finite are cached as zeros.
-
-        This is so in a pool that every request reads in place. An overflow then shows only in the
-        logits of the call in which it happened.
-        """
-        return any("packed_nodes" in spec.axes for spec in self.signature.outputs)
 
     def write(self, folder: Path) -> None:
         content = {"format_version": self.format_version, **asdict(self)}

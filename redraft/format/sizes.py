@@ -49,7 +49,8 @@ def buffer_bytes(manifest: Manifest) -> int:
     """Return the bytes of the large buffers: the logits, any recurrent states, and the settings."""
     results = sum(_bytes_with_role(graph, "result") for graph in _graphs(manifest))
     roles: tuple[Role, ...] = ("setting", "table", "state", "fresh", "scratch")
-    return results + sum(_bytes_with_role(manifest, role) for role in roles)
+    snapshots = manifest.snapshots * _bytes_with_role(manifest, "state") // manifest.max_batch_size
+    return results + snapshots + sum(_bytes_with_role(manifest, role) for role in roles)
 
 
 def _graphs(manifest: Manifest) -> list[Manifest]:

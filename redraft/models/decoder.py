@@ -1,4 +1,4 @@
-"""The decoder of every family, run over a tree of tokens. A family's specs choose its layers."""
+"""The decoder of every family, run over packed tokens. A family's specs choose its layers."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -109,8 +109,8 @@ class DecoderConfig(Spec, kind="decoder"):
 
 
 class Decoded(NamedTuple):
-    hidden: Tensor  # [B * N, H], after the final norm
-    taps: list[Tensor]  # each [B * N, H]
+    hidden: Tensor  # [T, H], after the final norm
+    taps: list[Tensor]  # each [T, H]
     layer_states: Tensor | None  # [layers + 1, watched, H]: the embeddings, then each layer's
     caches: list[Tensor]
 
@@ -127,7 +127,7 @@ class DecoderLayer(nn.Module):
         self.can_skip_mlp = f"mlp.{index}" in config.skippable
 
     def forward(self, x: Tensor, context: ForwardContext, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """The layer's output, shaped as x [B * N, H], and its updated cache."""
+        """The layer's output, shaped as x [T, H], and its updated cache."""
         mlp_rows = context.skippable_rows if self.can_skip_mlp else None
         if context.skippable_rows is not None and not self.can_skip_attention:
             context = context._replace(skippable_rows=None)
@@ -183,7 +183,7 @@ class Decoder(nn.Module):
 
     def forward(self, inputs: DecoderInputs, caches: Sequence[Tensor]) -> Decoded:
         with stage("tree"):
-            positions = inputs.cache_lengths[:, None] + inputs.depths
+            positions = inputs.positions
             contexts = self._forward_contexts(inputs, positions)
             x = self.embed(inputs, positions)
 
@@ -226,15 +226,15 @@ class Decoder(nn.Module):
         }
 
     def embed(self, inputs: DecoderInputs, positions: Tensor) -> Tensor:
-        """The first layer's input, [B * N, H]."""
-        x = self.embedding(inputs.tokens.flatten())
+        """The first layer's input, [T, H]."""
+        x = self.embedding(inputs.tokens)
         if self.scaled_table:
             return _with_prompt_embeds(self.embedding_norm(x), inputs)
         x = _with_prompt_embeds(x, inputs)
         if self.position_embedding is not None:
             # Padding and drafts may lie past the last position, where nothing is accepted.
             last_row = self.position_embedding.num_embeddings - 1
-            rows = (positions.flatten() + self.first_position).clamp(max=last_row)
+            rows = (positions + self.first_position).clamp(max=last_row)
             x = x + self.position_embedding(rows.long())
         return self.embedding_norm(x)
 
@@ -245,12 +245,12 @@ class Decoder(nn.Module):
         return F.embedding(positions, self.rotary_cos), F.embedding(positions, self.rotary_sin)
 
     def with_alibi(self, attention: AttentionContext, distances: Tensor) -> AttentionContext:
-        """Turn the mask into ALiBi's bias, which falls in step with `distances` [B, N, S]."""
+        """Turn the mask into ALiBi's bias, which falls in step with `distances` [T, S]."""
         ranks = self.gather.ranks
         head_index = torch.arange(self.alibi_heads // ranks, device=distances.device)
         if ranks > 1:
             head_index = head_index + self.first_head
-        slopes = _alibi_slopes(head_index.float(), self.alibi_heads)[:, None, None]
+        slopes = _alibi_slopes(head_index.float(), self.alibi_heads)[:, None]
         bias = torch.where(attention.mask, -slopes * distances[:, None].float(), -torch.inf)
         return attention._replace(mask=bias.to(self.embedding.weight.dtype))
 
@@ -270,8 +270,8 @@ def _with_prompt_embeds(x: Tensor, inputs: DecoderInputs) -> Tensor:
     embeddings = inputs.prompt_embeds
     if embeddings is None or inputs.embedded_nodes is None:
         return x
-    is_replaced = (inputs.depths < inputs.embedded_nodes[:, None]).flatten()
-    rows = inputs.depths.flatten().clamp(max=len(embeddings) - 1).long()
+    is_replaced = inputs.depths < rows_of(inputs.embedded_nodes, inputs.packing.rows)
+    rows = inputs.depths.clamp(max=len(embeddings) - 1).long()
     return torch.where(is_replaced[:, None], rows_of(embeddings, rows), x)
 
 

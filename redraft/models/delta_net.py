@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from redraft.models.forward_context import NODES_ALONE, ForwardContext
-from redraft.models.indexing import count, quotient, take
+from redraft.models.indexing import count, quotient, rows_of, take
 from redraft.models.layers import GateLinear, JoinedLinear
 from redraft.models.norms import RMSNormSpec
 from redraft.models.spec import ModuleSpec, Spec, per_rank
@@ -76,13 +76,16 @@ class DeltaNet(nn.Module):
         self.all_reduce = AllReduce()
 
     def forward(self, x: Tensor, context: ForwardContext, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Return x [B * N, H] with the layer's output added, and a record of each node.
+        """Return x [T, H] with the layer's output added, and a record of each token.
 
         `cache` holds the recurrent state, and is only read. After the step, the runtime folds the
         accepted nodes' records into it.
         """
         state = self.state
-        mask = context.attention.mask[:, 0]  # [B, N, N], each node's ancestors and itself
+        # Between the products, each request's tokens are padded to N nodes.
+        packing = context.attention.packing
+        cells = packing.grid.flatten()
+        mask = packing.to_grid(context.attention.mask)[:, 0]  # [B, N, N], ancestors and itself
         normed = self.norm(x)
         batch, nodes = mask.shape[:2]
         depths = count(mask) - 1
@@ -93,7 +96,7 @@ class DeltaNet(nn.Module):
             return flat.reshape(batch, nodes, state.heads, groups, size).permute(0, 2, 3, 1, 4)
 
         inputs, gates = self.inputs(normed).split([self.channels, self.value_width], dim=1)
-        inputs = inputs.float().view(batch, nodes, inputs.shape[1])
+        inputs = rows_of(inputs, cells).float().view(batch, nodes, inputs.shape[1])
         convolved = self._convolve(inputs, last_inputs.transpose(1, 2).flatten(2), mask, depths)
         widths = [self.key_width, self.key_width, self.value_width]
         query, key, value = convolved.split(widths, dim=2)
@@ -101,7 +104,8 @@ class DeltaNet(nn.Module):
         key = _l2_norm(by_head(key, 1, state.key_size))
 
         value_heads = state.heads * state.groups
-        strength, rate = self.rates(normed).float().split([value_heads, value_heads], dim=1)
+        rates = rows_of(self.rates(normed), cells).float()
+        strength, rate = rates.split([value_heads, value_heads], dim=1)
         log_decay = -self.log_decay_rate.float().exp() * _softplus(rate + self.decay_bias.float())
         grouped_shape = (*memory.shape[:3], state.groups, state.value_size)
         update = _delta_rule(
@@ -114,12 +118,12 @@ class DeltaNet(nn.Module):
             mask=mask[:, None, None],
             depths=depths,
         )
-        read = self.value_norm(update.read).permute(0, 3, 1, 2, 4).reshape(-1, self.value_width)
+        read = self.value_norm(packing.from_grid(update.read.flatten(1, 2))).flatten(1)
 
         fields = (key, update.written, update.path_decay, by_head(inputs, 1, state.channels))
         records = torch.cat([field.transpose(2, 3).flatten(3) for field in fields], dim=3)
         gated = (read * F.silu(gates.float())).to(x.dtype)
-        return x + self.all_reduce(self.result(gated)), records
+        return x + self.all_reduce(self.result(gated)), packing.from_grid(records)
 
     def _convolve(
         self, inputs: Tensor, last_inputs: Tensor, mask: Tensor, depths: Tensor

@@ -70,9 +70,9 @@ class AttentionSpec(Spec, kind="attention"):
 
 
 class Projections(NamedTuple):
-    query: Tensor  # [B, heads, N, head size]
-    keys_values: Tensor  # [B, 2 * key-value heads, N, head size], the keys first
-    gates: Tensor | None  # [B * N, heads * head size], if the attention is gated
+    query: Tensor  # [T, heads, head size]
+    keys_values: Tensor  # [T, 2 * key-value heads, head size], the keys first
+    gates: Tensor | None  # [T, heads * head size], if the attention is gated
 
 
 class Attention(nn.Module):
@@ -98,14 +98,14 @@ class Attention(nn.Module):
         self.output_norm = spec.output_norm.build(width)
 
     def forward(self, x: Tensor, context: ForwardContext, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Return x [B * N, H] with the attention's output added, and the updated cache."""
+        """Return x [T, H] with the attention's output added, and the updated cache."""
         spec = self.spec
         query, keys_values, gates = self.project(x, context)
         attend = int8_attention if spec.int8_cache else cached_attention
         attended, cache = attend(
             query, keys_values, cache, context.attention, spec.soft_cap, self.sinks
         )
-        attended = attended.transpose(1, 2).reshape(-1, spec.heads * spec.head_size)
+        attended = attended.reshape(-1, spec.heads * spec.head_size)
         if gates is not None:
             attended = attended * gates
         return x + over_rows(context.skippable_rows, self._project_output, attended), cache
@@ -120,8 +120,7 @@ class Attention(nn.Module):
         if spec.norms_heads_together:
             qkv = self._norm_heads_together(qkv)
 
-        batch, nodes = _batch_and_nodes(context)
-        qkv = qkv.view(batch, nodes, spec.heads + 2 * spec.kv_heads, spec.head_size).transpose(1, 2)
+        qkv = qkv.view(-1, spec.heads + 2 * spec.kv_heads, spec.head_size)
         query, key, value = qkv.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         if not spec.norms_heads_together:
             query = self.query_norm(query)
@@ -161,11 +160,3 @@ class Attention(nn.Module):
         half = self.spec.head_size // 2
         columns = slice(table * half, (table + 1) * half)
         return rotate(x, cos[..., columns], sin[..., columns])
-
-
-def _batch_and_nodes(context: ForwardContext) -> tuple[int, int]:
-    """B and N. The rotary table is preferred, so that compiled code does not depend on the mask."""
-    if context.cos is not None:
-        return context.cos.shape[0], context.cos.shape[1]
-    mask = context.attention.mask
-    return mask.shape[0], mask.shape[2]

@@ -11,8 +11,8 @@ _ALIGNMENT = 64  # elements, so that every request's row starts at an address th
 
 @dataclass(frozen=True)
 class StateSpec:
-    """A step only reads the state, [B, heads, size]. It returns a record of each node,
-    [B, heads, N, record size], and `keep` applies those of the accepted path. Both are fp32.
+    """A step only reads the state, [B, heads, size]. It returns a record of each token,
+    [T, heads, record size], and `keep` applies those of the accepted path. Both are fp32.
 
     For each head the state has a memory, [key size, values], and then the convolution's last
     inputs, [lags, channels]. A record has the node's key, what it writes under that key, each
@@ -58,18 +58,18 @@ class StateSpec:
         inputs = state[..., memory_size : memory_size + self.lags * self.channels]
         return memory, inputs.view(*leading_axes, self.lags, self.channels)
 
-    def keep(self, states: Tensor, records: Tensor, paths: Tensor, lengths: Tensor) -> None:
-        """Fold the accepted nodes into `states`, in place.
+    def keep(self, states: Tensor, records: Tensor, lengths: Tensor) -> None:
+        """Fold each request's accepted path into `states` [layers, B, heads, size], in place.
 
-        `states` and `records` have the layers as a first axis. Each row of `paths` [B, P] has its
-        `lengths` [B] accepted nodes, and is padded by repeating the last.
+        `records` [layers, B, heads, P, record size] has those of the path's `lengths` [B] nodes,
+        and then the last one again. For a path of no nodes, they must be zero.
         """
         memory, last_inputs = self.parts(states)
-        keys, written, log_decay, inputs = _at_nodes(records, paths).split(self.record, dim=-1)
+        keys, written, log_decay, inputs = records.split(self.record, dim=-1)
 
         # The old memory decays along the whole path, and each node's write along the rest of it.
         final_decay = log_decay[..., -1:, :]
-        on_path = torch.arange(paths.shape[1], device=paths.device) < lengths[:, None]
+        on_path = torch.arange(records.shape[3], device=lengths.device) < lengths[:, None]
         retained = (final_decay - log_decay).exp() * on_path[:, None, :, None]
         written = (written.unflatten(-1, (self.groups, -1)) * retained[..., None]).flatten(-2)
         memory.unflatten(-1, (self.groups, -1)).mul_(final_decay.exp()[..., None])
@@ -77,7 +77,7 @@ class StateSpec:
             matrices = layer_memory.view(-1, *layer_memory.shape[2:])
             matrices.baddbmm_(layer_keys.flatten(0, 1).mT, layer_written.flatten(0, 1))
 
-        latest = lengths[:, None] + torch.arange(self.lags, device=paths.device)
+        latest = lengths[:, None] + torch.arange(self.lags, device=lengths.device)
         last_inputs.copy_(_at_nodes(torch.cat([last_inputs, inputs], dim=-2), latest))
 
 

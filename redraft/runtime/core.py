@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,24 +15,17 @@ from redraft.progress import Reporter
 from redraft.runtime.distributed.follower import follow_if_launched
 from redraft.runtime.distributed.leader import lead
 from redraft.runtime.fault_isolation import FaultIsolation
-from redraft.runtime.kv_blocks import BlockManager
+from redraft.runtime.kv_manager.blocks import BlockManager
+from redraft.runtime.kv_manager.manager import KVManager
+from redraft.runtime.kv_manager.rows import RowManager
+from redraft.runtime.kv_manager.snapshots import SnapshotManager
 from redraft.runtime.outputs.stream import OutputStream
 from redraft.runtime.request import Request
 from redraft.runtime.request_state import RequestState
-from redraft.runtime.scheduler import FreedRow, Schedule, Scheduler
+from redraft.runtime.scheduler import Schedule, Scheduler, TokenBudget
 from redraft.runtime.speculation.drafters import check_drafter, host_drafter
-from redraft.runtime.speculation.host_tree import HostNode, host_tree
 from redraft.runtime.speculation.policy import Speculator
-from redraft.runtime.worker.batch import (
-    Batch,
-    ClearBlock,
-    ClearRow,
-    MoveRow,
-    Output,
-    Place,
-    Reset,
-    WritePrefix,
-)
+from redraft.runtime.worker.batch import Batch, Feed, Output, Place, Reset, StepResult
 from redraft.runtime.worker.executors import opening
 from redraft.runtime.worker.loading import open_worker
 from redraft.runtime.worker.worker import Worker
@@ -48,6 +42,11 @@ class CoreStats(NamedTuple):
     failure: str | None  # why the engine is dead, as when a rank has died
 
 
+class _Call(NamedTuple):
+    batch: Batch
+    requests: Sequence[RequestState]  # of its rows
+
+
 class EngineCore:
     """One thread at a time may step. Any thread may call `add`, `abort` and `stats`.
 
@@ -60,8 +59,9 @@ class EngineCore:
         self.tokenizer = tokenizer
         self.device = worker.device.torch_device
         self._worker = worker
-        self._is_hybrid = manifest.is_hybrid
-        self._zeroes_overflows = manifest.zeroes_overflows
+        # A hybrid from an earlier release has no snapshots, and its keys alone are of no use.
+        self._reuses_prefixes = manifest.snapshots > 0 or not manifest.is_hybrid
+        self._reads_next_token = manifest.reads_next_token
         self._drafter = host_drafter(manifest, worker)
         self._speculator = Speculator(manifest, worker.padding, self._drafter)
         self._scheduler = self._new_scheduler()
@@ -69,8 +69,7 @@ class EngineCore:
 
         self._arrivals: deque[RequestState] = deque()  # added since the last step, by any thread
         self._live: dict[RequestState, None] = {}  # in order of arrival
-        self._batch: Batch | None = None  # submitted, and not yet collected
-        self._batch_requests: Sequence[RequestState] = ()
+        self._call: _Call | None = None  # submitted, and not yet collected
         self._at_risk: Sequence[RequestState] = ()  # the suspects, if the work at hand fails
         self._unpublished: Sequence[RequestState] = ()
         self._was_interrupted = False
@@ -100,8 +99,8 @@ class EngineCore:
         stream.abort()
 
     def step(self) -> None:
-        """Run one prefill chunk or one decode step. It raises only if the engine is broken: a
-        fault that is one request's ends that request, and the others go on."""
+        """Run one call of the engine. It raises only if the engine is broken: a fault that is one
+        request's ends that request, and the others go on."""
         if self._was_interrupted:
             self._start_over()
         self._was_interrupted = True  # and so it stays, if Ctrl-C comes before the last line
@@ -122,9 +121,10 @@ class EngineCore:
         self._was_interrupted = False
 
     def stats(self) -> CoreStats:
-        rows = list(self._scheduler.rows)
-        if blocks := self._scheduler.blocks:
-            cache_use = blocks.held / blocks.size
+        rows = list(self._scheduler.running)
+        store = self._scheduler.kv.store
+        if isinstance(store, BlockManager):
+            cache_use = store.held / store.size
         else:
             capacity = self.manifest.max_batch_size * self.manifest.max_seq_len
             cache_use = min(sum(request.cached for request in rows) / capacity, 1.0)
@@ -149,9 +149,9 @@ class EngineCore:
         self._worker.close()
 
     def _schedule(self) -> Schedule[RequestState]:
-        self._at_risk = list(self._scheduler.rows)
+        self._at_risk = list(self._scheduler.running)
         self._take_arrivals()
-        schedule = self._scheduler.schedule(may_admit=not self._faults.has_suspect(self._at_risk))
+        schedule = self._scheduler.schedule(most_admitted=self._faults.most_admitted(self._at_risk))
         for request in schedule.ended:
             del self._live[request]
         self._faults.clear(schedule.ended)
@@ -164,125 +164,66 @@ class EngineCore:
             self._scheduler.add(self._arrivals.popleft())
 
     def _update_worker(self, schedule: Schedule[RequestState]) -> None:
-        for freed in schedule.freed_rows:
-            self._free_row(freed)
-        admitted = schedule.admitted
-        if admitted:
-            self._at_risk = [admitted]
-            admitted.stream.admitted(cached_tokens=admitted.cached)
-            self._worker.apply(admitted.admission())
-        for block in schedule.new_blocks:
-            self._worker.apply(ClearBlock(block))
-        if admitted and admitted.cached < admitted.virtual.cached:
-            self._write_prefix(admitted, self._scheduler.prefill_row)
-
-    def _free_row(self, freed: FreedRow) -> None:
-        self._worker.apply(ClearRow(freed.row))
-        for move in freed.moves:
-            self._worker.apply(MoveRow(move.source, move.target, move.cached))
-
-    def _write_prefix(self, request: RequestState, row: int) -> None:
-        """Put a tuned prefix in the cache, except for the part that shared blocks hold."""
-        layers = request.virtual.layers
-        assert layers is not None
-        rest = layers[:, :, request.cached :]
-        self._worker.apply(WritePrefix(Place(row, request.blocks, request.cached), rest))
-        self._scheduler.advance(request, rest.shape[2])
+        if schedule.admitted:
+            self._at_risk = list(schedule.admitted)
+        admissions = []
+        for request, reused in schedule.admitted.items():
+            request.stream.admitted(cached_tokens=reused)
+            admissions.append(request.admission())
+        if admissions or schedule.updates:
+            self._worker.apply(*admissions, *schedule.updates)
 
     def _submit(self, schedule: Schedule[RequestState]) -> None:
-        if schedule.prefill:
-            self._at_risk = [schedule.prefill]
-            if schedule.prefill.needs_every_logit:
-                self._batch = self._scoring_batch(schedule.prefill, self._scheduler.prefill_row)
-            else:
-                self._batch = self._prefill_batch(schedule.prefill, self._scheduler.prefill_row)
-        elif schedule.decode:
-            self._at_risk = schedule.decode
+        requests = schedule.requests
+        if not requests:
+            return
+        batch = _batch_of(schedule)
+        self._at_risk = list(compress(requests, batch.sizes))
+        if batch.kind == "step":
             if self._drafter:
                 self._publish()  # drafting takes several calls, and the text should not wait
-            self._batch = self._speculator.decode_batch(schedule.decode)
-        else:
-            return
-        self._batch_requests = self._at_risk
-        self._worker.submit(self._batch)
-
-    def _prefill_batch(self, request: RequestState, row: int) -> Batch:
-        """The prompt's next chunk. Its last one picks the first new token, and may draft."""
-        longest = self.manifest.signature.profiles["prompt"]["width"].max
-        end = min(request.cached + longest, len(request.tokens))
-        batch = _chunk_batch(request, row, end)
-        if end < len(request.tokens):
-            return batch
-        drafts = self._speculator.drafts_after_prefill(request, batch=row + 1)
-        trees = {}
-        if request.has_host_tree:
-            trees[0] = host_tree(request.tokens[-1], [HostNode((), 0.0, request.constraint)])
-        return batch._replace(picks=True, draft_rows=[0] if drafts else [], trees=trees)
-
-    def _scoring_batch(self, request: RequestState, row: int) -> Batch:
-        """The prompt's next chunk, with the logits or the log-probabilities at every position."""
-        longest = self.manifest.signature.profiles["prompt"]["scored"].max
-        if request.scored:
-            end = min(request.cached + longest, len(request.tokens))
-            return _chunk_batch(request, row, end)._replace(kind="score")
-        # The last token predicts none of the prompt. A plain prefill takes it afterwards.
-        end = min(request.cached + longest, len(request.tokens) - 1)
-        targets = request.tokens[request.cached + 1 : end + 1]
-        return _chunk_batch(request, row, end)._replace(kind="score", targets=targets)
+            batch = self._speculator.add_drafts(batch, requests)
+        self._call = _Call(batch, requests)
+        self._worker.submit(batch)
 
     def _collect(self) -> None:
         """Take in what the next call depends on. Making the text is left for `_publish`."""
-        batch = self._batch
-        if batch is None:
+        if self._call is None:
             return
-        self._batch = None
+        batch, requests = self._call
+        self._call = None
         result = self._worker.collect()
-        requests = self._batch_requests
         self._unpublished = requests
-
-        if batch.kind == "decode":
-            self._faults.clear(requests)
+        if batch.kind == "step":
             self._speculator.learn(result)
-        elif result.scores:
-            requests[0].add_scores(result.scores)
-        elif batch.targets and result.outputs[0].finite:
-            requests[0].add_prompt_logprobs(result.outputs[0].logprobs or ())
-        elif batch.picks:
-            self._scheduler.finish_prefill()
-            self._speculator.start(requests[0], result.outputs[0])
+            self._faults.clear(compress(requests, batch.tree_sizes))
+        else:
+            _add_scores(requests[0], result)
 
         overflowed = []
-        for request, output in zip(requests, result.outputs, strict=True):
-            if batch.picks and output.finite:
+        for row, (request, output) in enumerate(zip(requests, result.outputs, strict=True)):
+            if output.tokens or output.error:
                 request.accept(output)
-            shareable = self._is_shareable(request, output)
-            self._scheduler.advance(request, output.cached, shareable=shareable)
-            if not output.finite and self._needs_finite_logits(batch):
-                overflowed.append(request)
-        # Only now, since a preemption moves other rows, which must be up to date.
-        for request in overflowed:
-            self._handle_overflow(request, speculated=batch.kind == "decode")
+                if row in batch.feeds:
+                    self._scheduler.finish_prefill(request)
+            self._scheduler.advance(request, output.cached, shareable=self._shares(request, output))
+            if not output.finite and not request.scored:
+                overflowed.append((request, row not in batch.feeds))
+        for request, was_generating in overflowed:
+            self._handle_overflow(request, speculated=was_generating)
 
-    def _is_shareable(self, request: RequestState, output: Output) -> bool:
+    def _shares(self, request: RequestState, output: Output) -> bool:
         """Whether later requests may reuse what this one has just cached."""
-        if not output.finite or request.scored:
-            return False
-        if self._is_hybrid:  # its blocks hold a prefix's keys, but not its recurrent states
+        if not output.finite or request.scored or not self._reuses_prefixes:
             return False
         # Such a drafter has cached the engine's picks, which processors may have overruled.
-        return not (self.manifest.reads_next_token and request.params.logits_processors)
-
-    def _needs_finite_logits(self, batch: Batch) -> bool:
-        if batch.picks or batch.targets:
-            return True
-        # An engine that zeroes what overflows leaves no trace of it for the last chunk to find.
-        return batch.kind == "prefill" and self._zeroes_overflows
+        return not (self._reads_next_token and request.params.logits_processors)
 
     def _handle_overflow(self, request: RequestState, *, speculated: bool) -> None:
         if speculated and request.tree_size != 1:
             # A wrong draft token may have overflowed and spread. Only plain decoding can tell.
             request.stop_speculating()
-            self._free_row(self._scheduler.preempt(request))
+            self._scheduler.preempt(request)
             return
         remedy = "Check the checkpoint for NaN or infinite weights, and rebuild."
         if self.manifest.recipe.dtype == "fp16":
@@ -301,16 +242,25 @@ class EngineCore:
 
     def _new_scheduler(self) -> Scheduler[RequestState]:
         manifest = self.manifest
-        blocks = None
+        rows = manifest.max_batch_size
+        reach = 1 if manifest.reads_next_token else 0
+        store: RowManager | BlockManager = RowManager(rows, reach)
         if manifest.cache_blocks:
-            reach = 1 if manifest.reads_next_token else 0
-            blocks = BlockManager(manifest.cache_blocks, manifest.block_size, reach)
-        return Scheduler(manifest.max_batch_size, blocks, manifest.lookahead)
+            store = BlockManager(manifest.cache_blocks, manifest.block_size, reach)
+        snapshots = None
+        if manifest.snapshots:
+            snapshots = SnapshotManager(manifest.snapshots, manifest.end_tokens, reach)
+        budget = TokenBudget(
+            tokens=manifest.prompt_chunk,
+            shared_chunk=self._worker.shared_chunk,
+            scored_chunk=manifest.signature.profiles["prompt"]["scored"].max,
+        )
+        return Scheduler(rows, budget, KVManager(rows, store, manifest.lookahead, snapshots))
 
     def _start_over(self) -> None:
         """Trust no buffer, as after a step that was cut short. Every request is preempted."""
         self._worker.apply(Reset())
-        self._batch = None
+        self._call = None
         self._publish()
         if self._drafter:
             self._drafter.reset()
@@ -324,16 +274,46 @@ class EngineCore:
                 request.stream.fail(GenerationError(message))
 
 
-def _chunk_batch(request: RequestState, row: int, end: int) -> Batch:
-    """A call that caches a request's tokens up to `end`, and picks none."""
-    start = request.cached
-    return Batch(
-        kind="prefill",
-        places=[Place(row, request.blocks, start)],
-        seq_slots=[request.seq_slot],
-        sizes=[end - start],
-        tokens=[request.tokens[start:end]],
-        picks=False,
-        next_tokens=request.tokens[end : end + 1],
-        embeddings=request.virtual.embeddings_between(start, end),
+def _batch_of(schedule: Schedule[RequestState]) -> Batch:
+    """The call that a schedule asks for: its prompts' chunks, and the other requests' roots."""
+    requests = schedule.requests
+    rows = enumerate(requests, schedule.first_row)
+    sizes = [1] * len(requests)
+    feeds = {}
+    for row, size in schedule.chunks.items():
+        sizes[row] = size
+        if size:
+            feeds[row] = _feed_of(requests[row], size)
+    batch = Batch(
+        places=[Place(row, request.blocks, request.cached) for row, request in rows],
+        seq_slots=[request.seq_slot for request in requests],
+        sizes=sizes,
+        feeds=feeds,
     )
+    if len(requests) > 1 or not feeds:
+        return batch
+
+    # A prompt that has embeddings, or needs every logit, has a call to itself.
+    (request,) = requests
+    start = request.cached
+    end = start + sizes[0]
+    batch = batch._replace(embeddings=request.virtual.embeddings_between(start, end))
+    if not request.needs_every_logit:
+        return batch
+    targets = () if request.scored else request.tokens[start + 1 : end + 1]
+    return batch._replace(kind="score", targets=targets)
+
+
+def _feed_of(request: RequestState, size: int) -> Feed:
+    tokens = request.tokens
+    end = request.cached + size
+    return Feed(tokens[request.cached : end], tokens[end] if end < len(tokens) else None)
+
+
+def _add_scores(request: RequestState, result: StepResult) -> None:
+    """Give a request what a "score" call found for its chunk."""
+    (output,) = result.outputs
+    if result.scores:
+        request.add_scores(result.scores)
+    elif output.finite:
+        request.add_prompt_logprobs(output.logprobs or ())

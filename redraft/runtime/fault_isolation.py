@@ -37,10 +37,12 @@ class FaultIsolation:
         for request in requests:
             self._suspects.pop(request, None)
 
-    def has_suspect(self, rows: Iterable[RequestState]) -> bool:
+    def most_admitted(self, running: Iterable[RequestState]) -> int | None:
+        """How many requests may join the batch now, or None if any number may."""
         if not self._suspects:
-            return False
-        return any(request in self._suspects and not request.done for request in rows)
+            return None
+        has_suspect = any(request in self._suspects and not request.done for request in running)
+        return 0 if has_suspect else 1
 
     def suspects_first(self, requests: Iterable[RequestState]) -> list[RequestState]:
         places = {request: place for place, request in enumerate(self._suspects)}

@@ -34,9 +34,10 @@ class RequestState:
         self.tree_size = request.params.tree_size
         self.has_host_tree = bool(request.constraint or request.params.logits_processors)
 
-        # The scheduler and its block manager write these.
+        # The scheduler and its cache's manager write these.
         self.seq_slot = -1
         self.cached = 0  # how many of `tokens` the cache holds
+        self.shareable = 0  # how many of those a later request may reuse
         self.blocks: list[int] = []
 
         self.output_processor = OutputProcessor(request, self.tokens, manifest, tokenizer)
@@ -48,6 +49,14 @@ class RequestState:
     def needs_every_logit(self) -> bool:
         """Whether its prompt is yet to be scored, so that no cached prefix can be reused."""
         return self.scored or self.output_processor.awaits_prompt_logprobs
+
+    @property
+    def prefill_end(self) -> int:
+        """Where its prefill must next stop. The last token predicts none of the prompt, so a call
+        that reports the prompt's log-probabilities leaves it for a plain one."""
+        if self.output_processor.awaits_prompt_logprobs:
+            return len(self.tokens) - 1
+        return len(self.tokens)
 
     @property
     def generated(self) -> int:

@@ -1,18 +1,28 @@
-"""Which request holds which row, and what runs next. Bookkeeping only."""
+"""Which requests run, and which tokens each has in the next call. Bookkeeping only."""
 
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from redraft.runtime.kv_blocks import BlockHolder, BlockManager
+from redraft.runtime.kv_manager.manager import KVManager
+from redraft.runtime.kv_manager.prefixes import CacheHolder, common_prefix
+from redraft.runtime.virtual_tokens import VirtualTokens
+from redraft.runtime.worker.batch import Place, Update, WritePrefix
+
+_OLDEST_SHARE = 4  # the oldest prompt gets at least one in this many of a call's prompt tokens
+_LEAST_AWAITED = 16  # a request waits for another's prompt only if that spares it so many tokens
 
 
-class Scheduled(BlockHolder, Protocol):
+class Scheduled(CacheHolder, Protocol):
     seq_slot: int
+    virtual: VirtualTokens
 
     @property
     def needs_every_logit(self) -> bool: ...
+
+    @property
+    def prefill_end(self) -> int: ...
 
     @property
     def done(self) -> bool: ...
@@ -21,155 +31,194 @@ class Scheduled(BlockHolder, Protocol):
 RequestT = TypeVar("RequestT", bound=Scheduled)
 
 
-class Relocation(NamedTuple):
-    source: int
-    target: int
-    cached: int  # the tokens to copy
+class TokenBudget(NamedTuple):
+    tokens: int  # of prompts and roots in one call. The policy adds the draft nodes that pay
+    shared_chunk: int  # of one prompt, in a call that has other requests. 0 if none can
+    scored_chunk: int  # of a prompt that needs the logits at every token
 
 
-class FreedRow(NamedTuple):
-    """A row to clear, and the moves that then close the gap, in order."""
-
-    row: int
-    moves: list[Relocation]
-
-
-@dataclass(frozen=True)
-class Schedule(Generic[RequestT]):
+class Schedule(NamedTuple, Generic[RequestT]):
     """What the core is to do in one step, in the order of these fields."""
 
     ended: Sequence[RequestT]  # to forget
-    freed_rows: Sequence[FreedRow]  # of the requests that ended or were preempted
-    admitted: RequestT | None
-    new_blocks: Sequence[int]  # to zero
-    # The call is a chunk of one request's prompt, or a decode step, or nothing.
-    prefill: RequestT | None
-    decode: Sequence[RequestT]
+    admitted: Mapping[RequestT, int]  # each with the tokens that it reuses from the cache
+    updates: Sequence[Update]  # for the worker's caches
+    # The call runs over consecutive rows, if there is anything to run.
+    first_row: int
+    requests: Sequence[RequestT]
+    # By index in `requests`, how many tokens each prompt reads, which may be none. Every other
+    # request is generating, and gets its root.
+    chunks: Mapping[int, int]
 
 
 class Scheduler(Generic[RequestT]):
-    """The decoding requests fill rows 0 to B-1, and one more may be prefilled in row B.
+    """A call's budget goes first to the root of each generating request, and then to the prompts.
 
-    A request's row can change. Its sequence slot, which indexes its settings, cannot. With
-    `blocks`, each holds room for its tokens and for the `lookahead` that a step may write.
+    The running requests fill rows 0 to B-1. A request's row can change. Its sequence slot, which
+    indexes its settings, cannot.
     """
 
-    def __init__(self, max_batch_size: int, blocks: BlockManager | None = None, lookahead: int = 0):
+    def __init__(self, max_batch_size: int, budget: TokenBudget, kv: KVManager[RequestT]) -> None:
+        self.budget = budget
+        self.kv = kv
         self.waiting: deque[RequestT] = deque()
-        self.rows: list[RequestT] = []
-        self.decoding = 0  # B
-        self.blocks = blocks
-        self._lookahead = lookahead
+        self.running: list[RequestT] = []  # the newest last
+        self._prefilling: list[RequestT] = []  # those of them whose prompts are being read
         self._free_seq_slots = list(reversed(range(max_batch_size)))
-        self._by_age: list[RequestT] = []  # the requests in rows, the newest last
-        self._is_prefills_turn = True
+        # Prompts that need calls of their own take turns, with each other and with the rest.
+        self._last_turns: dict[RequestT | None, int] = {}
+        self._calls = 0
         self._queue_grew = False
-
-    @property
-    def prefill_row(self) -> int:
-        return self.decoding
 
     def add(self, request: RequestT) -> None:
         self.waiting.append(request)
         self._queue_grew = True
 
-    def schedule(self, *, may_admit: bool = True) -> Schedule[RequestT]:
-        finished = [request for request in self.rows if request.done]
-        freed_rows = [self._remove(request) for request in finished]
+    def schedule(self, *, most_admitted: int | None = None) -> Schedule[RequestT]:
+        finished = [request for request in self.running if request.done]
+        for request in finished:
+            self._remove(request)
         abandoned = self._drop_abandoned()
-        while not self._reserve_lookahead():
-            freed_rows.append(self.preempt(self._by_age[-1]))
-        admitted = self._admit() if may_admit else None
-        prefill = self._next_prefill()
-        return Schedule(
-            ended=finished + abandoned,
-            freed_rows=freed_rows,
-            admitted=admitted,
-            new_blocks=self.blocks.take_uncleared() if self.blocks else [],
-            prefill=prefill,
-            decode=[] if prefill else self.rows[: self.decoding],
-        )
+        while not self.kv.reserve_lookahead(self.running):
+            self.preempt(self.running[-1])
+        admitted = self._admit(most_admitted)
+        rows, updates = self.kv.settle()
+        for request in admitted:
+            updates += self._tuned_prefix(request, rows.index(request))
+        return Schedule(finished + abandoned, admitted, updates, *self._next_call(rows))
 
     def advance(self, request: RequestT, tokens: int, *, shareable: bool = True) -> None:
         """Record that a call has cached more of its tokens."""
+        was_shareable = request.shareable == request.cached
         request.cached += tokens
-        if self.blocks and shareable:
-            self.blocks.share(request)
+        if shareable and was_shareable:
+            request.shareable = request.cached
+        self.kv.share(request)
 
-    def finish_prefill(self) -> None:
-        self.decoding += 1
+    def finish_prefill(self, request: RequestT) -> None:
+        self._prefilling.remove(request)
+        self._last_turns.pop(request, None)
 
-    def preempt(self, request: RequestT) -> FreedRow:
+    def preempt(self, request: RequestT) -> None:
         """It will be prefilled again, which leaves its text as it would have been."""
+        self._remove(request)
         self.waiting.appendleft(request)
-        return self._remove(request)
+
+    def _remove(self, request: RequestT) -> None:
+        self.running.remove(request)
+        if request in self._prefilling:
+            self.finish_prefill(request)
+        self._free_seq_slots.append(request.seq_slot)
+        self.kv.release(request)
 
     def _drop_abandoned(self) -> list[RequestT]:
         """Take the requests that ended as they waited out of the queue."""
-        abandoned = []
-        if self._queue_grew:  # or they could pile up behind a head that waits for long
-            self._queue_grew = False
-            for request in [request for request in self.waiting if request.done]:
-                self.waiting.remove(request)
-                abandoned.append(request)
-        while self.waiting and self.waiting[0].done:
-            abandoned.append(self.waiting.popleft())
+        # It is searched after an arrival too, or they could pile up behind a head that waits long.
+        if not (self._queue_grew or (self.waiting and self.waiting[0].done)):
+            return []
+        self._queue_grew = False
+        abandoned = [request for request in self.waiting if request.done]
+        for request in abandoned:
+            self.waiting.remove(request)
         return abandoned
 
-    def _reserve_lookahead(self) -> bool:
-        """Give each request the blocks for its next step. Return whether there were enough."""
-        if self.blocks is None:
-            return True
-        return all(self.blocks.grow(request, self._room(request)) for request in self._by_age)
+    def _admit(self, most_admitted: int | None) -> dict[RequestT, int]:
+        """Give rows to the first waiting requests, for as long as there is room.
 
-    def _admit(self) -> RequestT | None:
-        """Give the next waiting request a row, if there is room and no prefill is under way."""
-        if not self.waiting or not self._free_seq_slots or self._is_prefilling:
-            return None
-        request = self.waiting[0]
-        prefix_hit: int | None = 0
-        if self.blocks:
-            reuse = not request.needs_every_logit
-            prefix_hit = self.blocks.allocate(request, self._room(request), reuse=reuse)
-        if prefix_hit is None:
-            return None
-        request.cached = prefix_hit
-        request.seq_slot = self._free_seq_slots.pop()
-        self.rows.append(self.waiting.popleft())
-        self._by_age.append(request)
-        return request
+        One that is about to find its prefix cached waits for that, and a row is kept for it.
+        """
+        places = len(self._free_seq_slots)
+        if most_admitted is not None:
+            places = min(places, most_admitted)
+        if not self.budget.shared_chunk:  # the row of each prompt would pad every decode step
+            places = 0 if self._prefilling else min(places, 1)
+        admitted = {}
+        for request in list(islice(self.waiting, places)):
+            if request.done or self._awaits_prefix(request):
+                continue
+            reused = self.kv.admit(request, reuse=not request.needs_every_logit)
+            if reused is None:
+                break
+            request.cached = reused
+            request.shareable = reused
+            request.seq_slot = self._free_seq_slots.pop()
+            self.waiting.remove(request)
+            self.running.append(request)
+            self._prefilling.append(request)
+            admitted[request] = reused
+        return admitted
 
-    @property
-    def _is_prefilling(self) -> bool:
-        return len(self.rows) > self.decoding
+    def _awaits_prefix(self, request: RequestT) -> bool:
+        """Whether a prompt that is being read has yet to reach the end of what the two share."""
+        if request.needs_every_logit:
+            return False
+        for other in self._prefilling:
+            if other.salt == request.salt and other.shareable == other.cached:
+                common = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
+                if common // _LEAST_AWAITED * _LEAST_AWAITED > other.cached:
+                    return True
+        return False
 
-    def _next_prefill(self) -> RequestT | None:
-        """The request whose prefill gets this step, or None for a decode step. They alternate."""
-        prefills = self._is_prefilling and (self._is_prefills_turn or self.decoding == 0)
-        self._is_prefills_turn = not prefills
-        return self.rows[-1] if prefills else None
+    def _tuned_prefix(self, request: RequestT, row: int) -> list[Update]:
+        """The update that caches a request's tuned prefix, except for what it has reused."""
+        layers = request.virtual.layers
+        if layers is None or request.cached >= request.virtual.cached:
+            return []
+        rest = layers[:, :, request.cached :]
+        update = WritePrefix(Place(row, request.blocks, request.cached), rest)
+        self.advance(request, rest.shape[2])
+        return [update]
 
-    def _remove(self, request: RequestT) -> FreedRow:
-        freed = self.rows.index(request)
-        self._free_seq_slots.append(request.seq_slot)
-        self._by_age.remove(request)
-        if self.blocks:
-            self.blocks.release(request)
+    def _next_call(self, rows: list[RequestT]) -> tuple[int, list[RequestT], dict[int, int]]:
+        """Return a Schedule's `first_row`, `requests` and `chunks`."""
+        if not self._prefilling:
+            return 0, rows, {}
+        generating = len(rows) - len(self._prefilling)
+        # A running stream waits for a whole call, so while there is one, prompts get half as much.
+        tokens = self.budget.tokens
+        if generating:
+            tokens = max(tokens // 2, 1)
+        sharing = [request for request in self._prefilling if self._can_share(request, len(rows))]
 
-        # The last decoding row fills the gap, and then the row in prefill moves up behind it.
-        sources = [len(self.rows) - 1]
-        if freed < self.decoding:
-            self.decoding -= 1
-            sources.insert(0, self.decoding)
-        moves = []
-        gap = freed
-        for source in sources:
-            if source != gap:
-                self.rows[gap] = self.rows[source]
-                moves.append(Relocation(source, gap, self.rows[gap].cached))
-                gap = source
-        self.rows.pop()
-        return FreedRow(freed, moves)
+        self._calls += 1
+        turns: list[RequestT | None] = [other for other in self._prefilling if other not in sharing]
+        if generating or sharing:
+            is_their_turn = self._last_turns.get(None, 0) < self._calls - 1
+            turns = [None] if is_their_turn or not turns else turns
+        alone = min(turns, key=lambda request: self._last_turns.get(request, 0))
+        self._last_turns[alone] = self._calls
+        if alone is not None:
+            longest = self.budget.scored_chunk if alone.needs_every_logit else self.budget.tokens
+            return rows.index(alone), [alone], {0: min(self._unread(alone), longest)}
 
-    def _room(self, request: RequestT) -> int:
-        return len(request.tokens) + self._lookahead
+        sizes = self._divide(tokens, sharing)
+        while rows[-1] in self._prefilling and not sizes.get(rows[-1]):
+            rows = rows[:-1]
+        prompts = [row for row, request in enumerate(rows) if request in self._prefilling]
+        return 0, rows, {row: sizes.get(rows[row], 0) for row in prompts}
+
+    def _can_share(self, request: RequestT, running: int) -> bool:
+        """Whether its next chunk can lie in one call with other requests, and lose little by it."""
+        has_embeddings = request.cached < request.virtual.length
+        if running == 1 or request.needs_every_logit or has_embeddings:
+            return False
+        shared_chunk = self.budget.shared_chunk
+        return self._unread(request) <= shared_chunk or 2 * shared_chunk >= self.budget.tokens
+
+    def _divide(self, tokens: int, prompts: list[RequestT]) -> dict[RequestT, int]:
+        """Share out a call's tokens: some to the oldest prompt, and the rest to the shortest."""
+        sizes = dict.fromkeys(prompts, 0)
+        offers = [(request, tokens) for request in sorted(prompts, key=self._unread)]
+        if prompts:
+            offers.insert(0, (prompts[0], max(tokens // _OLDEST_SHARE, 1)))
+        for request, most in offers:
+            wanted = min(self._unread(request), self.budget.shared_chunk) - sizes[request]
+            granted = min(wanted, most, tokens)
+            sizes[request] += granted
+            tokens -= granted
+        return sizes
+
+    def _unread(self, request: RequestT) -> int:
+        """The most tokens that its next chunk may have, if the budget allows."""
+        end = self.kv.next_branch_point(request) or request.prefill_end
+        return end - request.cached

@@ -32,6 +32,7 @@ class StepConfig(Spec, kind="step"):
     int4_block: int = 32  # the weights that share a scale; 32 where a manifest does not say
     quantize_head: bool = True  # the LM head and the drafter are int8 if the layers are quantized
     int8_drafter: bool = False  # the drafter is int8 even if the layers are not quantized
+    snapshots: int = 0  # of a hybrid's recurrent states, which the runtime keeps to reuse prefixes
 
     @property
     def layer_caches(self) -> dict[str, CacheSpec | StateSpec]:

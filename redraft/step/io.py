@@ -19,40 +19,52 @@ class Declared(NamedTuple):
 
 
 class StepInputs(NamedTuple):
-    flat_tokens: Annotated[Tensor, Declared("int64", "batch width", "tree")]
-    position_offsets: Annotated[Tensor, Declared("int64", "batch width", "tree")]
-    tree_mask: Annotated[Tensor, Declared("bool", "batch width width", "tree")]
+    # Each row's tree, as the last step drafted it.
+    flat_tokens: Annotated[Tensor, Declared("int64", "batch M", "tree")]
+    position_offsets: Annotated[Tensor, Declared("int64", "batch M", "tree")]
+    tree_mask: Annotated[Tensor, Declared("bool", "batch M M", "tree")]
     node_range: Annotated[Tensor, Declared("int64", "nodes", "range")]
+    query_range: Annotated[Tensor, Declared("int64", "width", "range")]
     context_slots: Annotated[Tensor, Declared("int64", "context", "range")]
 
+    # The call's T tokens. A row's lie together, and are either its tree or a part of `input_ids`.
+    input_ids: Annotated[Tensor, Declared("int64", "tokens", "upload")]
+    token_rows: Annotated[Tensor, Declared("int64", "tokens", "upload")]
+    query_starts: Annotated[Tensor, Declared("int64", "batch", "upload")]
+    query_lengths: Annotated[Tensor, Declared("int64", "batch", "upload")]
+    tree_sizes: Annotated[Tensor, Declared("int64", "batch", "upload")]  # 0 if it is no tree
     cache_lengths: Annotated[Tensor, Declared("int64", "batch", "upload")]
-    tree_sizes: Annotated[Tensor, Declared("int64", "batch", "upload")]
-    logit_rows: Annotated[Tensor, Declared("int64", "batch scored", "upload")]
+    # The K tokens that get logits, and where among those each row's root is. -1 if it has none.
+    logit_rows: Annotated[Tensor, Declared("int64", "scored", "upload")]
+    root_logits: Annotated[Tensor, Declared("int64", "batch", "upload")]
     # Each request's seq_slot, which is its row in the settings below. It is no place in a cache.
     slots: Annotated[Tensor, Declared("int64", "batch", "upload")]
     # Only with a paged cache.
     block_table: Annotated[Tensor, Declared("int64", "batch blocks", "upload")]
-    # Only for a drafter that reads it: the prompt's token after this chunk, or -1 to take the pick.
-    next_tokens: Annotated[Tensor, Declared("int64", "batch", "upload")]
-    # These two index the B * N nodes. The first is only for self-speculation.
+    # Only for a drafter that reads it: the token after each of the T, or -1 to take the pick.
+    next_tokens: Annotated[Tensor, Declared("int64", "tokens", "upload")]
+    # These two index the T tokens. The first is only for self-speculation.
     skippable_rows: Annotated[Tensor, Declared("int64", "unskipped", "range")]
     watched_rows: Annotated[Tensor, Declared("int64", "watched", "range")]
     # How many of a prompt's nodes take their embeddings from prompt_embeds, and not from tokens.
     embedded_nodes: Annotated[Tensor, Declared("int64", "batch", "upload")]
     prompt_embeds: Annotated[Tensor, Declared("model", "CHUNK H", "table")]
 
-    # The batch rows that each optional stage runs over. The two truncations index sample_rows.
+    # Those of the K that each stage of sampling runs over. The two truncations index sample_rows.
     control_rows: Annotated[Tensor, Declared("int64", "controlled", "upload")]
     sample_rows: Annotated[Tensor, Declared("int64", "sampled", "upload")]
     top_k_rows: Annotated[Tensor, Declared("int64", "top_k_cut", "upload")]
     top_p_rows: Annotated[Tensor, Declared("int64", "top_p_cut", "upload")]
-    logprob_rows: Annotated[Tensor, Declared("int64", "reported", "upload")]
     mask_rows: Annotated[Tensor, Declared("int64", "masked", "upload")]
-    # For each node of mask_rows, its row of token_masks, whose bits ban tokens.
-    mask_entries: Annotated[Tensor, Declared("int64", "masked scored", "upload")]
+    # For each of mask_rows, its row of token_masks, whose bits ban tokens.
+    mask_entries: Annotated[Tensor, Declared("int64", "masked", "upload")]
     token_masks: Annotated[Tensor, Declared("int32", "MASKS V/32", "table")]
-    # Only with a drafter inside the graph.
+
+    # The batch rows that each later stage runs over.
+    logprob_rows: Annotated[Tensor, Declared("int64", "reported", "upload")]
+    # Only with a drafter inside the graph. In `noise_rows` it is shown the noise of the draws.
     draft_rows: Annotated[Tensor, Declared("int64", "drafted", "upload")]
+    noise_rows: Annotated[Tensor, Declared("int64", "noised", "upload")]
 
     # The host's own guesses, to be merged into some rows' trees. Not with --drafter none.
     chain_rows: Annotated[Tensor, Declared("int64", "chained", "upload")]
@@ -95,6 +107,6 @@ class StepOutputs(NamedTuple):
     spec_decoding_mask: Annotated[Tensor, Declared("bool", "batch M M", "tree", "tree_mask")]
     next_node_scores: Annotated[Tensor, Declared("float32", "batch M", "readback")]
 
-    logits: Annotated[Tensor, Declared("float32", "batch scored V", "result")]
-    hidden_states: Annotated[Tensor, Declared("model", "batch scored H", "result")]
+    logits: Annotated[Tensor, Declared("float32", "scored V", "result")]
+    hidden_states: Annotated[Tensor, Declared("model", "scored H", "result")]
     layer_states: Annotated[Tensor, Declared("model", "L+1 watched H", "result")]

@@ -34,7 +34,7 @@ def drafts_over_text(
         taps=taps,
         context=full_attention_context(nodes),
         embed=embed,
-        next_tokens=following[None],
+        next_tokens=following,
     )
     empty_caches = [spec.empty(hidden, 1, len(hidden)) for spec in drafter.config.caches]
     states, caches = drafter.observe(observed, empty_caches)
@@ -44,7 +44,7 @@ def drafts_over_text(
         rows = len(positions)
         past = Past(
             keys_values=[cache.expand(rows, -1, -1, -1) for cache in caches],
-            visible=nodes.mask[0, positions],
+            visible=nodes.mask[positions],
             root_position=positions[:, None] + 1,
             lm_head=lm_head,
         )

@@ -17,40 +17,38 @@ from redraft.models.states import StateSpec
 from redraft.step.config import StepConfig
 from redraft.step.io import StepInputs, StepOutputs
 
-# Each of these axes counts the batch rows that one optional stage runs over.
-_STAGE_AXES = (
-    "controlled",
-    "sampled",
-    "top_k_cut",
-    "top_p_cut",
-    "reported",
-    "masked",
-    "drafted",
-    "chained",
-)
+# The axes that count what each optional stage runs over: tokens that have logits, or batch rows.
+_TOKEN_STAGE_AXES = ("controlled", "sampled", "top_k_cut", "top_p_cut", "masked")
+_ROW_STAGE_AXES = ("reported", "drafted", "noised", "chained")
 _FEWEST_SCORED = 16  # of the tokens in a chunk of a prompt that is scored
 # About where a GPU's 16-bit products become compute-bound, so where the policy stops adding nodes.
 _NODES_OF_A_FULL_BATCH = 256
 
 
 def declare(
-    config: StepConfig, max_batch_size: int, prompt_chunk: int, draft_len: int
+    config: StepConfig,
+    max_batch_size: int,
+    prompt_chunk: int,
+    draft_len: int,
+    shared_chunk: int | None = None,
 ) -> Signature:
     """The inputs, the outputs and the profiles of this step.
 
     `draft_len` is the engine's. It differs from `config.draft_len` in a draft model's graph, which
-    shares the engine's noise.
+    shares the engine's noise. `shared_chunk` is the most tokens of one prompt in a call that has
+    other requests too, if that is less than `prompt_chunk`.
     """
     sizes = _fixed_sizes(config, max_batch_size, prompt_chunk, draft_len)
     declared_inputs = _tensor_specs(StepInputs, sizes, config.dtype)
     inputs = [spec for spec in declared_inputs if _has_input(config, spec)]
     outputs = _tensor_specs(StepOutputs, sizes, config.dtype)
-    rows, slots = _cache_axes(config, max_batch_size, prompt_chunk)
+    profiles = _profiles(config, max_batch_size, prompt_chunk, shared_chunk or prompt_chunk)
+    most_tokens = max(profile["tokens"].max for profile in profiles.values())
+    rows, slots = _cache_axes(config, most_tokens)
     for name, cache in config.caches.items():
         cache_input, cache_output = cache_tensors(name, cache, config.dtype, rows, slots)
         inputs.append(cache_input)
         outputs.append(cache_output)
-    profiles = _profiles(config, max_batch_size, prompt_chunk)
     return Signature(tuple(inputs), tuple(outputs), profiles)
 
 
@@ -93,7 +91,7 @@ def _has_input(config: StepConfig, spec: TensorSpec) -> bool:
     """Whether this step takes the input. One that only a missing feature reads is left out."""
     if spec.name == "next_tokens":
         return config.drafter is not None and config.drafter.reads_next_token
-    if "drafted" in spec.axes:
+    if spec.name in ("draft_rows", "noise_rows"):
         return config.drafter is not None
     if "chained" in spec.axes:
         return config.chains > 0
@@ -104,15 +102,12 @@ def _has_input(config: StepConfig, spec: TensorSpec) -> bool:
     return True
 
 
-def _cache_axes(
-    config: StepConfig, max_batch_size: int, prompt_chunk: int
-) -> tuple[int | str, int]:
+def _cache_axes(config: StepConfig, most_tokens: int) -> tuple[int | str, int]:
     """The rows of a KV cache, and the slots in each row."""
     if not config.cache_blocks:
         return "batch", config.capacity
-    # A paged cache is one pool, which begins with room for the nodes of the largest call.
-    most_nodes = max(prompt_chunk, max_batch_size * config.max_nodes)
-    node_blocks = math.ceil(most_nodes / config.block_size)
+    # A paged cache is one pool, which begins with room for the tokens of the largest call.
+    node_blocks = math.ceil(most_tokens / config.block_size)
     return 1, (node_blocks + config.cache_blocks) * config.block_size
 
 
@@ -122,7 +117,7 @@ def cache_tensors(
     """The input and the output of one cache.
 
     The graph updates a KV cache in place, so its output is the same tensor. It only reads a
-    recurrent state or an int8 cache, and the output is then what the nodes would add to it.
+    recurrent state or an int8 cache, and the output is then what the tokens would add to it.
     """
     if isinstance(cache, StateSpec):
         cache_input = TensorSpec(name, "float32", ("batch", cache.heads, cache.size), "state")
@@ -134,7 +129,7 @@ def cache_tensors(
         if not cache.int8:
             updated = replace(cache_input, name=name.replace("past", "present"), feeds=name)
             return cache_input, updated
-    axes = ("batch", cache.heads, "nodes", node_size)
+    axes = ("tokens", cache.heads, node_size)
     added = TensorSpec(name.replace("past", "new"), cache_input.dtype, axes, "fresh", feeds=name)
     return cache_input, added
 
@@ -168,59 +163,75 @@ def _keys_and_values(cache: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     return keys, values
 
 
-def _profiles(config: StepConfig, max_batch_size: int, prompt_chunk: int) -> dict[str, Profile]:
+def _profiles(
+    config: StepConfig, max_batch_size: int, prompt_chunk: int, shared_chunk: int
+) -> dict[str, Profile]:
     """The optimisation profiles by name, in the plan's order."""
     max_nodes = config.max_nodes
-    # A prompt is scored in as many logits as a full decode step needs room for.
+    # A prompt is scored in as many logits as a full batch of trees needs room for.
     prompt_logits = min(max(max_batch_size * max_nodes, _FEWEST_SCORED), prompt_chunk)
+    one = Bounds(1, 1, 1)
+    chunk = Bounds(1, prompt_chunk, prompt_chunk)
+    scored = Bounds(0, 1, prompt_logits)
+    prompt = _profile(config, batch=one, nodes=one, width=chunk, tokens=chunk, scored=scored)
     profiles = {
-        "prompt": _profile(
-            config,
-            batch=1,
-            width=prompt_chunk,
-            nodes=prompt_chunk,
-            scored=Bounds(1, 1, prompt_logits),
-        ),
-        "generation": _profile(
-            config,
-            batch=max_batch_size,
-            width=max_nodes,
-            nodes=max_nodes,
-            scored=Bounds(1, max_nodes, max_nodes),
-        ),
+        "prompt": {**prompt, "watched": scored},
+        "generation": _trees_profile(config, max_batch_size, max_nodes),
     }
     if max_nodes > 1:
-        profiles["plain"] = _profile(
-            config, batch=max_batch_size, width=max_nodes, nodes=1, scored=Bounds(1, 1, 1)
-        )
+        profiles["plain"] = _trees_profile(config, max_batch_size, max_nodes=1)
     if max_batch_size > 1:
-        profiles["batch"] = _tuned_for_a_full_batch(profiles["generation"])
+        profiles["batch"] = _batch_profile(config, max_batch_size, prompt_chunk, shared_chunk)
     return profiles
 
 
-def _profile(config: StepConfig, *, batch: int, width: int, nodes: int, scored: Bounds) -> Profile:
-    """A profile up to these sizes. It is tuned for one request, where speculation gains most."""
+def _trees_profile(config: StepConfig, max_batch_size: int, max_nodes: int) -> Profile:
+    """A profile that is tuned for one request's tree, where speculation gains most."""
+    nodes = Bounds(1, max_nodes, max_nodes)
+    tokens = Bounds(1, max_nodes, max_batch_size * max_nodes)
+    batch = Bounds(1, 1, max_batch_size)
+    scored = tokens._replace(min=0)
+    return _profile(config, batch=batch, nodes=nodes, width=nodes, tokens=tokens, scored=scored)
+
+
+def _batch_profile(
+    config: StepConfig, max_batch_size: int, prompt_chunk: int, shared_chunk: int
+) -> Profile:
+    """A profile that is tuned for a full batch of trees, and has room for prompts beside them."""
+    max_nodes = config.max_nodes
+    most_nodes = max_batch_size * max_nodes
+    typical = min(max(_NODES_OF_A_FULL_BATCH, max_batch_size), most_nodes)
+    return _profile(
+        config,
+        batch=Bounds(1, max_batch_size, max_batch_size),
+        nodes=Bounds(1, max_nodes, max_nodes),
+        width=Bounds(1, max_nodes, max(max_nodes, shared_chunk)),
+        tokens=Bounds(1, typical, most_nodes + prompt_chunk),
+        scored=Bounds(0, typical, most_nodes),
+    )
+
+
+def _profile(
+    config: StepConfig,
+    *,
+    batch: Bounds,
+    nodes: Bounds,
+    width: Bounds,
+    tokens: Bounds,
+    scored: Bounds,
+) -> Profile:
+    """The bounds of every axis, from those of the five that the others follow."""
     context = Bounds(config.block_size, min(1024, config.capacity), config.capacity)
     return {
-        "batch": Bounds(1, 1, batch),
-        "width": Bounds(width, width, width),
-        "nodes": Bounds(1, nodes, nodes),
+        "batch": batch,
+        "nodes": nodes,
+        "width": width,
+        "tokens": tokens,
         "scored": scored,
         "context": context,
         "blocks": Bounds(*(slots // config.block_size for slots in context)),
-        "unskipped": Bounds(0, nodes, batch * nodes),
-        "watched": Bounds(0, 1, scored.max),
-        **dict.fromkeys(_STAGE_AXES, Bounds(0, 1, batch)),
-    }
-
-
-def _tuned_for_a_full_batch(generation: Profile) -> Profile:
-    """The bounds of `generation`, with the typical sizes of a step in which every row is used."""
-    batch = generation["batch"].max
-    nodes = min(max(_NODES_OF_A_FULL_BATCH // batch, 1), generation["nodes"].max)
-    typical = {"batch": batch, "nodes": nodes, "scored": nodes, "unskipped": batch * nodes}
-    typical |= dict.fromkeys(_STAGE_AXES, batch)
-    return {
-        axis: bounds._replace(opt=typical.get(axis, bounds.opt))
-        for axis, bounds in generation.items()
+        "unskipped": tokens._replace(min=0),
+        "watched": Bounds(0, 1, 1),
+        **dict.fromkeys(_TOKEN_STAGE_AXES, scored),
+        **dict.fromkeys(_ROW_STAGE_AXES, batch._replace(min=0)),
     }

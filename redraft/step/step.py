@@ -1,4 +1,4 @@
-"""One call of the engine: run the tree, pick, verify, and draft the next tree."""
+"""One call of the engine: run the prompts and the trees, pick, verify, and draft the next tree."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,12 +10,20 @@ from redraft.models.decoder import Decoded, Decoder
 from redraft.models.drafters.candidates import NO_TOKEN, Candidates
 from redraft.models.drafters.graph_drafter import Observed, Past
 from redraft.models.forward_context import DecoderInputs, full_attention_context
-from redraft.models.indexing import count, has_rows, rows_of, take, with_rows
+from redraft.models.indexing import has_rows, rows_of, with_rows
 from redraft.models.quantization import quantize_drafter, quantize_layers, quantize_lm_head
 from redraft.plugins.ops.attention import read_context
 from redraft.plugins.stages import stage
 from redraft.step.config import DRAFTER_CACHE, LAYER_CACHE, LAYER_STATE, StepConfig
 from redraft.step.io import StepInputs, StepOutputs
+from redraft.step.packing import (
+    at_nodes,
+    at_tokens,
+    node_logit_rows,
+    pack,
+    scored_nodes,
+    token_of_node,
+)
 from redraft.step.sampling import draft_noise, pick_tokens, report_logprobs
 from redraft.step.tree import (
     Tree,
@@ -24,7 +32,6 @@ from redraft.step.tree import (
     locate_cells,
     pad_from,
     root_alone,
-    subtree,
     to_tree,
     with_chains,
 )
@@ -32,9 +39,9 @@ from redraft.step.verification import Verdict, verify
 
 
 class _Root(NamedTuple):
-    """The root of the next tree. Each field is [B, 1]."""
+    """The root of each row's next tree. Each field is [B]."""
 
-    parent: Tensor  # the deepest accepted node, at which the model picked it
+    parent: Tensor  # the one of the T tokens at which the model picked it
     token: Tensor
     position: Tensor
 
@@ -71,24 +78,27 @@ class Step(nn.Module):
         """Return the outputs, and the updated caches: the layers', and then the drafter's."""
         with stage("tree"):
             tree = self._current_tree(inputs)
-        nodes = _decoder_inputs(tree, inputs)
+            nodes = pack(tree, inputs)
         decoded = self.decoder(nodes, caches)
         with stage("head"):
-            hidden, logits = self._score(decoded.hidden, tree, inputs.logit_rows)
+            hidden = rows_of(decoded.hidden, inputs.logit_rows)
+            logits = self.decoder.logits(hidden)
         with stage("sampling"):
-            # Only the K nodes that have logits count from here on. A pick stands after its node.
-            positions = inputs.cache_lengths[:, None] + tree.depths.gather(1, inputs.logit_rows) + 1
-            tree = subtree(tree, inputs.logit_rows)
-            picks = pick_tokens(logits, tree, positions, inputs)
+            packed_picks = pick_tokens(logits, scored_nodes(tree, nodes, inputs), inputs)
         with stage("verification"):
+            logit_rows = node_logit_rows(inputs)
+            picks = at_nodes(packed_picks, logit_rows)
             verdict = self.verify(tree, picks)
-            accepted = _accepted_outputs(verdict, picks, logits, inputs)
+            path_logit_rows = logit_rows.gather(1, verdict.path)
+            accepted = _accepted_outputs(verdict, picks, logits, path_logit_rows, inputs)
+            finite = _is_finite(decoded.hidden, nodes.packing.grid, logits, path_logit_rows)
         with stage("drafting"):
             observed = self._observed(nodes, decoded, picks, inputs, bool(drafter_caches))
+            parent = token_of_node(verdict.last.squeeze(1), nodes.packing, inputs.tree_sizes)
             root = _Root(
-                parent=inputs.logit_rows.gather(1, verdict.last),
-                token=picks.gather(1, verdict.last),
-                position=positions.gather(1, verdict.last),
+                parent=parent,
+                token=picks.gather(1, verdict.last).squeeze(1),
+                position=rows_of(nodes.positions, parent) + 1,
             )
             candidates, drafter_caches = self._draft(observed, drafter_caches, root, inputs)
         with stage("tree"):
@@ -96,6 +106,7 @@ class Step(nn.Module):
         outputs = StepOutputs(
             **accepted,
             **next_tree,
+            logits_finite=finite,
             logits=logits,
             hidden_states=hidden,
             layer_states=decoded.layer_states,
@@ -130,7 +141,7 @@ class Step(nn.Module):
         before = Tree(*(rows_of(part, rows) for part in tree))
         candidates = with_chains(before, node_scores, chain_tokens, chain_scores)
         merged = to_tree(best_nodes(candidates, node_range))
-        # A row with no live chain stays as it is. It may be a prompt, which is deeper than D.
+        # A row with no live chain stays as it is. It may hold a tree that the host made.
         has_chain = chain_scores[:, :1, :1] > -torch.inf
         after = Tree(
             tokens=torch.where(has_chain[:, 0], merged.tokens, before.tokens),
@@ -138,11 +149,6 @@ class Step(nn.Module):
             mask=(has_chain & merged.mask) | (~has_chain & before.mask),
         )
         return Tree(*(with_rows(old, rows, new) for old, new in zip(tree, after, strict=True)))
-
-    def _score(self, hidden: Tensor, tree: Tree, logit_rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The hidden states and the logits of `logit_rows`, [B, K, H] and [B, K, V]."""
-        hidden = take(hidden.view(*tree.tokens.shape, hidden.shape[1]), logit_rows)
-        return hidden, self.decoder.logits(hidden)
 
     def verify(self, tree: Tree, picks: Tensor) -> Verdict:
         return verify(tree, picks, self.draft_len)
@@ -159,7 +165,8 @@ class Step(nn.Module):
         context = full_attention_context(nodes, self.block_size) if drafter_has_caches else None
         next_tokens = None
         if inputs.next_tokens is not None:
-            next_tokens = _token_after_each_node(nodes.tokens, picks, inputs)
+            is_known = inputs.next_tokens >= 0
+            next_tokens = torch.where(is_known, inputs.next_tokens, at_tokens(picks, nodes.packing))
         return Observed(
             nodes=nodes,
             hidden=decoded.hidden,
@@ -176,19 +183,18 @@ class Step(nn.Module):
 
         Only `draft_rows` are drafted for. The other rows get the root alone.
         """
-        roots = root.token[:, 0]
+        roots = root.token
         rows = inputs.draft_rows
         if self.drafter is not None:
             states, caches = self.drafter.observe(observed, caches)
         if self.drafter is None or not has_rows(rows):
             return root_alone(roots, 1 + self.beams * self.draft_len, self.draft_len), caches
 
-        state = take(states.view(*observed.nodes.tokens.shape, states.shape[1]), root.parent)
         past = self._past(observed, caches, root, inputs)
-        positions = root.position + torch.arange(1, self.draft_len + 1, device=roots.device)
-        noise = draft_noise(positions, self.drafter.vocabulary, inputs)
+        depths = torch.arange(1, self.draft_len + 1, device=roots.device)
+        noise = draft_noise(root.position[:, None] + depths, self.drafter.vocabulary, inputs)
         drafted = self.drafter.propose(
-            state=rows_of(state, rows),
+            state=rows_of(states, rows_of(root.parent, rows))[:, None],
             root=rows_of(roots, rows),
             embed=observed.embed,
             noise=rows_of(noise, rows),
@@ -212,11 +218,11 @@ class Step(nn.Module):
         rows = inputs.draft_rows
         keys_values = [read_context(cache, rows, inputs.context_slots, context) for cache in caches]
         # The root sees what its parent saw: the cached tokens and the accepted path.
-        visible = take(context.mask[:, 0], root.parent)[:, 0]
+        visible = rows_of(context.mask, rows_of(root.parent, rows)).squeeze(1)
         return Past(
             keys_values=keys_values,
-            visible=rows_of(visible, rows),
-            root_position=rows_of(root.position, rows),
+            visible=visible,
+            root_position=rows_of(root.position, rows)[:, None],
             lm_head=self.decoder.logits,
         )
 
@@ -235,57 +241,28 @@ class Step(nn.Module):
         }
 
 
-def _decoder_inputs(tree: Tree, inputs: StepInputs) -> DecoderInputs:
-    return DecoderInputs(
-        tokens=tree.tokens,
-        depths=tree.depths,
-        mask=tree.mask,
-        cache_lengths=inputs.cache_lengths,
-        context_slots=inputs.context_slots,
-        block_table=inputs.block_table,
-        skippable_rows=inputs.skippable_rows,
-        watched_rows=inputs.watched_rows,
-        embedded_nodes=inputs.embedded_nodes,
-        prompt_embeds=inputs.prompt_embeds,
-    )
-
-
-def _token_after_each_node(tokens: Tensor, picks: Tensor, inputs: StepInputs) -> Tensor:
-    """The token that follows each of `tokens` [B, N] in its text.
-
-    In a prompt that is the next node's, and in a tree it is the model's pick. A chunk's last node
-    is followed by `next_tokens`, or by the pick if that is -1 because the prompt ends there.
-    """
-    next_node = (inputs.node_range + 1).clamp(max=tokens.shape[1] - 1).long()
-    shifted = tokens.index_select(1, next_node)
-    is_last = inputs.node_range + 1 == inputs.tree_sizes[:, None]
-    from_prompt = torch.where(is_last, inputs.next_tokens[:, None], shifted)
-    from_picks = shifted.scatter(1, inputs.logit_rows, picks)
-    return torch.where(inputs.next_tokens[:, None] < 0, from_picks, from_prompt)
-
-
 def _accepted_outputs(
-    verdict: Verdict, picks: Tensor, logits: Tensor, inputs: StepInputs
+    verdict: Verdict, picks: Tensor, logits: Tensor, path_logit_rows: Tensor, inputs: StepInputs
 ) -> dict[str, Tensor]:
     """The outputs that describe the accepted path, by name."""
-    path = verdict.path
-    tokens = picks.gather(1, path)
-    logprobs = report_logprobs(logits, path, tokens, inputs.logprob_rows)
+    tokens = picks.gather(1, verdict.path)
+    logprobs = report_logprobs(logits, path_logit_rows.clamp(min=0), tokens, inputs.logprob_rows)
     return {
         "num_accepted_tokens": verdict.length,
         "accepted_tokens": torch.where(verdict.on_path, tokens, NO_TOKEN),
-        "accepted_path": torch.where(verdict.on_path, inputs.logit_rows.gather(1, path), -1),
-        "logits_finite": _is_finite_along(path, logits),
+        "accepted_path": torch.where(verdict.on_path, verdict.path, -1),
         "token_logprobs": logprobs.chosen,
         "top_logprobs": logprobs.top,
         "top_tokens": logprobs.top_tokens,
     }
 
 
-def _is_finite_along(path: Tensor, logits: Tensor) -> Tensor:
-    """For each row, whether all the logits are finite at the nodes of `path` [B, D+1]."""
-    sums = logits.sum(-1).gather(1, path)  # one NaN or infinity spoils its node's sum
-    return count(sums.abs() < torch.inf) == path.shape[1]
+def _is_finite(hidden: Tensor, grid: Tensor, logits: Tensor, path_logit_rows: Tensor) -> Tensor:
+    """For each row, whether none of its tokens overflowed, nor the logits on its accepted path."""
+    # A NaN in any layer reaches all of a token's hidden state, so one value of it tells.
+    states = rows_of(hidden[:, :1], grid.flatten()).view(grid.shape).float()
+    sums = at_nodes(logits.sum(-1), path_logit_rows)  # one NaN or infinity spoils its node's sum
+    return torch.cat([states, sums], dim=1).abs().sum(-1) < torch.inf
 
 
 def run_by_name(step: Step, tensors: Mapping[str, Tensor]) -> tuple[StepOutputs, list[Tensor]]:

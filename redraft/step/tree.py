@@ -102,10 +102,3 @@ def with_chains(tree: Tree, scores: Tensor, chains: Tensor, chain_scores: Tensor
     return Candidates(
         torch.cat([paths, prefixes], 1), torch.cat([scores, chain_scores.flatten(1)], 1)
     )
-
-
-def subtree(tree: Tree, nodes: Tensor) -> Tree:
-    """The tree over `nodes` [B, K], whose first is its root."""
-    depths = tree.depths.gather(1, nodes)
-    mask = take(tree.mask, nodes).gather(2, nodes[:, None].expand(-1, nodes.shape[1], -1))
-    return Tree(tree.tokens.gather(1, nodes), depths - depths[:, :1], mask)

@@ -21,6 +21,7 @@ from redraft.models.decoder import Decoded, Decoder
 from redraft.models.forward_context import DecoderInputs
 from redraft.models.spec import CacheSpec
 from redraft.models.states import StateSpec
+from redraft.plugins.context import Packing
 from redraft.plugins.ops.attention import soft_capped
 from redraft.training.openings import draw_opening
 from redraft.training.shards import Prompts, Shard, laid_end_to_end
@@ -237,9 +238,10 @@ class SelfPlay:
         device = self._device
         rows = len(tokens)
         inputs = DecoderInputs(
-            tokens=torch.tensor(tokens, device=device)[:, None],
-            depths=torch.zeros(rows, 1, dtype=torch.long, device=device),
-            mask=torch.ones(rows, 1, 1, dtype=torch.bool, device=device),
+            tokens=torch.tensor(tokens, device=device),
+            depths=torch.zeros(rows, dtype=torch.long, device=device),
+            mask=torch.ones(rows, 1, dtype=torch.bool, device=device),
+            packing=Packing.even(rows, 1, device),
             cache_lengths=torch.tensor(cache_lengths, device=device),
             context_slots=torch.arange(max(cache_lengths) + 1, device=device),
         )
@@ -247,10 +249,9 @@ class SelfPlay:
         decoded = self._decoder(inputs, caches)
 
         # A recurrent layer changes its state only when it is told the accepted path: here, node 0.
-        paths = torch.zeros(rows, 1, dtype=torch.long, device=device)
         path_lengths = torch.ones(rows, dtype=torch.long, device=device)
         for layer, spec in self._recurrent_specs.items():
-            spec.keep(caches[layer][None], decoded.caches[layer][None], paths, path_lengths)
+            spec.keep(caches[layer][None], decoded.caches[layer][None, :, :, None], path_lengths)
         return decoded
 
     def _pick(

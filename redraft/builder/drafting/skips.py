@@ -15,7 +15,7 @@ from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.errors import OptionError
 from redraft.models.decoder import SUBLAYERS
 from redraft.models.forward_context import DecoderInputs, ForwardContext
-from redraft.plugins.context import AttentionContext
+from redraft.plugins.context import AttentionContext, Packing
 from redraft.progress import Reporter, human_size
 
 _ITEM = re.compile(
@@ -185,7 +185,8 @@ class _SkipTrial:
             mask = torch.cat([mask & (distance > 0), distance == 0], dim=1)
             distance = distance.repeat(1, 2)
             cached = length
-        context = AttentionContext(torch.tensor([cached]), mask[None, None])
+        packing = Packing.even(1, length, mask.device)
+        context = AttentionContext(packing, torch.tensor([cached]), mask[:, None])
         if self.decoder.alibi_heads:
-            return self.decoder.with_alibi(context, distance[None])
+            return self.decoder.with_alibi(context, distance)
         return context

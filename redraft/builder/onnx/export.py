@@ -17,7 +17,6 @@ from redraft.quiet import quiet_libraries
 
 OPSET = 24
 STAGE_KEY = "stage"  # in a node's metadata
-FLAT_ROWS = "batch * nodes"  # the name of an axis
 _WRAPPER_PREFIX = "module."  # what _ListWrapper puts before a weight's name
 
 # Calls a module with the tensors of a graph's inputs, by name, and lists the graph's outputs.
@@ -59,8 +58,7 @@ def _export(module: nn.Module, run: Run, inputs: Sequence[TensorSpec]) -> Export
     axes = dict.fromkeys(axis for spec in inputs for axis in spec.axes if isinstance(axis, str))
     # The examples' sizes are distinct and above 1, so torch ties no two together and fixes none.
     sizes = {axis: size for size, axis in enumerate(axes, start=2)}
-    sizes[FLAT_ROWS] = sizes["batch"] * sizes["nodes"]
-    dims = {axis: Dim.DYNAMIC if axis == FLAT_ROWS else Dim(axis) for axis in axes}
+    dims = {axis: Dim(axis) for axis in axes}
     dynamic_shapes = [
         {index: dims[axis] for index, axis in enumerate(spec.axes) if isinstance(axis, str)}
         for spec in inputs

@@ -13,24 +13,31 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from redraft.builder.onnx.export import FLAT_ROWS
 from redraft.builder.onnx.trace_cache import trace
 from redraft.format.tensors import Signature, TensorSpec
 from redraft.models.decoder import SUBLAYERS, Decoded, Decoder, DecoderConfig, LayerSpec
 from redraft.models.forward_context import CONTEXT_TENSORS, DecoderInputs, ForwardContext
 from redraft.models.layers import AttentionSpec
+from redraft.plugins.context import Packing
 from redraft.step.config import LAYER_CACHE, LAYER_STATE, StepConfig
 from redraft.step.signature import cache_tensors
 from redraft.step.step import Step, caches_of, inputs_of, run_by_name
 
-# The tree that the frame computes and hands to the decoder.
-_TREE = (
-    TensorSpec("tokens", "int64", ("batch", "nodes"), "result"),
-    TensorSpec("depths", "int64", ("batch", "nodes"), "result"),
-    TensorSpec("mask", "bool", ("batch", "nodes", "nodes"), "result"),
+# What the frame computes and hands to the decoder. The last argument is a role, which no trace reads.
+_NODES = (
+    TensorSpec("tokens", "int64", ("tokens",), "result"),
+    TensorSpec("depths", "int64", ("tokens",), "result"),
+    TensorSpec("mask", "bool", ("tokens", "width"), "result"),
+)
+_PACKING = (
+    TensorSpec("starts", "int64", ("batch",), "result"),
+    TensorSpec("sizes", "int64", ("batch",), "result"),
+    TensorSpec("rows", "int64", ("tokens",), "result"),
+    TensorSpec("offsets", "int64", ("tokens",), "result"),
+    TensorSpec("grid", "int64", ("batch", "width"), "result"),
 )
 # The step's inputs that go straight to the decoder, and not through its placeholder.
-_DECODER_ONLY = set(DecoderInputs._fields) - {spec.name for spec in _TREE} - {"cache_lengths"}
+_DECODER_ONLY = {"context_slots", *DecoderInputs._field_defaults}
 
 
 def trace_step(config: StepConfig, signature: Signature) -> ir.Model:
@@ -104,7 +111,7 @@ def _trace_decoder(config: StepConfig, signature: Signature) -> ir.Model:
     decoder = Step(config).decoder
     decoder.layers = nn.ModuleList(_LayerPlaceholder() for _ in decoder.layers)
     # The placeholder's inputs and outputs come first, in its order.
-    inputs = [*_TREE, signature.tensors["cache_lengths"]]
+    inputs = [*_NODES, *_PACKING, signature.tensors["cache_lengths"]]
     inputs += [spec for spec in signature.inputs if spec.name in _DECODER_ONLY]
     # The decoder only passes the caches on, so their real shapes do not matter here.
     inputs += [replace(signature.tensors[name], axes=("cached",)) for name in config.layer_caches]
@@ -115,7 +122,8 @@ def _trace_decoder(config: StepConfig, signature: Signature) -> ir.Model:
 
 def _run_decoder(decoder: Any, tensors: Mapping[str, Tensor]) -> list[Tensor]:
     caches = caches_of(tensors, LAYER_CACHE, LAYER_STATE)
-    decoded = decoder(inputs_of(DecoderInputs, tensors), caches)
+    inputs = inputs_of(DecoderInputs, tensors)._replace(packing=inputs_of(Packing, tensors))
+    decoded = decoder(inputs, caches)
     return [decoded.hidden, *decoded.taps, decoded.layer_states, *decoded.caches]
 
 
@@ -125,28 +133,25 @@ def _trace_layer(config: StepConfig, spec: LayerSpec, skippable: tuple[str, ...]
         config.decoder, layers=(spec,), skippable=tuple(f"{name}.0" for name in skippable)
     )
     (layer,) = Step(replace(config, decoder=one_layer)).decoder.layers
-    x = TensorSpec("x", config.dtype, (FLAT_ROWS, one_layer.hidden_size), "result")
+    x = TensorSpec("x", config.dtype, ("tokens", one_layer.hidden_size), "result")
     context = _context_specs(config, one_layer)
     cache, _ = cache_tensors("cache", one_layer.caches[0], config.dtype, "cache_rows", "cached")
     return trace(layer, _run_layer, [x, *context, cache], ["y", "updated"])
 
 
 def _context_specs(config: StepConfig, one_layer: DecoderConfig) -> list[TensorSpec]:
-    """The tensors in the ForwardContext of the only layer of `one_layer`, in their order.
-
-    A spec's last argument is its role in the runtime, which a trace does not read.
-    """
+    """The tensors in the ForwardContext of the only layer of `one_layer`, in their order."""
     is_recurrent = one_layer.is_hybrid  # a hybrid has a recurrent layer, and this one has no other
-    attended = "nodes" if is_recurrent else "context"
-    specs = [TensorSpec("lengths", "int64", ("batch",), "upload")]
+    attended = "width" if is_recurrent else "context"
+    specs = [*_PACKING, TensorSpec("lengths", "int64", ("batch",), "upload")]
     if one_layer.alibi:  # the mask is a bias, which differs between the heads
         heads = one_layer.attentions[0].heads // one_layer.ranks
-        bias_axes = ("batch", heads, "nodes", attended)
+        bias_axes = ("tokens", heads, attended)
         specs.append(TensorSpec("mask", config.dtype, bias_axes, "result"))
     else:
-        specs.append(TensorSpec("mask", "bool", ("batch", 1, "nodes", attended), "result"))
+        specs.append(TensorSpec("mask", "bool", ("tokens", 1, attended), "result"))
     if one_layer.rotary_size:
-        axes = ("batch", "nodes", one_layer.rotary_size // 2)
+        axes = ("tokens", one_layer.rotary_size // 2)
         specs.append(TensorSpec("cos", config.dtype, axes, "result"))
         specs.append(TensorSpec("sin", config.dtype, axes, "result"))
     if config.cache_blocks and not is_recurrent:
@@ -183,12 +188,11 @@ class _DecoderPlaceholder(nn.Module):
 
     def forward(self, inputs: DecoderInputs, caches: object) -> Decoded:
         table = self.embedding.weight
-        batch, nodes = inputs.tokens.shape
         hidden, *taps = torch.onnx.ops.symbolic_multi_out(
             "redraft::Placeholder",
-            (inputs.tokens, inputs.depths, inputs.mask, inputs.cache_lengths),
+            (inputs.tokens, inputs.depths, inputs.mask, *inputs.packing, inputs.cache_lengths),
             dtypes=[table.dtype] * self.output_count,
-            shapes=[(batch * nodes, table.shape[1])] * self.output_count,
+            shapes=[(inputs.tokens.shape[0], table.shape[1])] * self.output_count,
             version=1,
         )
         return Decoded(hidden, taps, layer_states=None, caches=[])

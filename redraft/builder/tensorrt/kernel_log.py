@@ -165,7 +165,7 @@ class _ProfileReader:
                 _, heads, _, head_size = self._shapes[tensor.name]
                 elements = ["*", live_slots, heads, head_size]
             elif tensor.sizes and tensor.sizes[-1] in capacities:  # the mask
-                elements = ["*", live_slots, "nodes"]
+                elements = ["*", live_slots, "width"]
             else:
                 elements = self._elements_read(tensor, fused)
             reads.append(self._access(tensor, elements))

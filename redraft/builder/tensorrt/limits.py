@@ -7,7 +7,7 @@ elements, and Gather counts in 32 bits. The builder does not check: a plan fails
 from typing import NamedTuple
 
 from redraft.errors import PlanLimitError
-from redraft.format.tensors import Signature
+from redraft.format.tensors import Profile, Signature
 from redraft.models.experts import ExpertsSpec
 from redraft.plugins.lowering.lower_tensorrt_attention import TILE, query_axes
 from redraft.step.config import StepConfig
@@ -48,7 +48,8 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[LargeTenso
     decoder = config.decoder
     batch = signature.largest["batch"]
     batch_nodes = batch * config.max_nodes
-    prompt_chunk = signature.profiles["prompt"]["nodes"].max
+    prompt_chunk = signature.profiles["prompt"]["width"].max
+    most_queries = max(_most_queries(config, axes) for axes in signature.profiles.values())
     noise_positions = int(signature.tensors["noise"].axes[1])
     node_flags = (_BATCH_FLAG, _NODES_FLAG) if config.max_nodes > 1 else (_BATCH_FLAG,)
     noise_flags = (_BATCH_FLAG, _DEPTH_FLAG) if config.draft_len else (_BATCH_FLAG,)
@@ -56,9 +57,7 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[LargeTenso
         LargeTensor("the logits", batch_nodes * decoder.vocab_size, node_flags),
         LargeTensor("the noise", noise_positions * batch * decoder.vocab_size, noise_flags),
         LargeTensor(
-            "a decode step's attention mask",
-            batch_nodes * config.capacity,
-            (*node_flags, _LENGTH_FLAG),
+            "a batch's attention mask", most_queries * config.capacity, (*node_flags, _LENGTH_FLAG)
         ),
         LargeTensor("a prompt's attention mask", prompt_chunk * config.capacity, (_LENGTH_FLAG,)),
     ]
@@ -66,6 +65,14 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[LargeTenso
         gate_and_up = mlp.count * 2 * mlp.size * decoder.hidden_size // decoder.ranks
         tensors.append(LargeTensor("a layer's experts", gate_and_up, flags=()))
     return tensors + _cache_tensors(config, signature)
+
+
+def _most_queries(config: StepConfig, profile: Profile) -> int:
+    """The rows of attention's mask: one for each token, or for each cell of the padded grid."""
+    tokens = profile["tokens"].max
+    if config.block_size == TILE:  # a pool that is read in place
+        return tokens
+    return max(tokens, profile["batch"].max * profile["width"].max)
 
 
 def _cache_tensors(config: StepConfig, signature: Signature) -> list[LargeTensor]:
@@ -94,7 +101,7 @@ def pool_is_too_large(config: StepConfig, signature: Signature) -> bool:
 
 
 def _pool_mask_elements(signature: Signature) -> int:
-    queries = max(query_axes(axes)["packed_nodes"].max for axes in signature.profiles.values())
+    queries = max(query_axes(axes)["spread_tokens"].max for axes in signature.profiles.values())
     return queries * _pool_slots(signature)
 
 

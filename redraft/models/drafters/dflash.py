@@ -61,9 +61,9 @@ class DFlash(DraftHead):
             state = self.hidden_norm(self.fc(taps * _FP16_SCALE).float() / _FP16_SCALE).half()
         else:
             state = self.hidden_norm(self.fc(taps))
-        rotary = self.rotary(observed.positions)
+        rotary = self.rotary(observed.nodes.positions[:, None])  # as T requests of one token
         updated_caches = [
-            store_nodes(layer.keys_values(state, rotary), cache, observed.context)
+            store_nodes(layer.keys_values(state, rotary).squeeze(2), cache, observed.context)
             for layer, cache in zip(self.layers, caches, strict=True)
         ]
         return state, updated_caches

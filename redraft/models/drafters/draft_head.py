@@ -144,10 +144,11 @@ class DraftHead(GraphDrafter):
         self.register_buffer("rotary_sin", torch.empty(config.positions, frequencies))
 
     def rotary(self, positions: Tensor) -> Rotary:
+        """The tables' rows for `positions` [R, T]."""
         return F.embedding(positions, self.rotary_cos), F.embedding(positions, self.rotary_sin)
 
     def embed(self, tokens: Tensor, model_embedding: Callable[[Tensor], Tensor]) -> Tensor:
-        """[R, T] -> [R * T, H], by the draft head's embedding, or the model's if it has none."""
+        """A row [H] for each token, by the draft head's embedding, or the model's if it has none."""
         embedding = model_embedding if self.embedding is None else self.embedding
         return embedding(tokens.flatten())
 

@@ -77,20 +77,20 @@ class Eagle3(DraftHead):
         """Join each node's taps into a state, and run the layers far enough to fill the caches."""
         context = observed.context
         assert context is not None and observed.next_tokens is not None
-        rotary = self.rotary(observed.positions)
+        rotary = self.rotary(observed.nodes.positions[:, None])  # as T requests of one token
         state = self.state_of(observed.taps)
         embedded = self.embed(observed.next_tokens, observed.embed)
         x = state
         updated_caches = []
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             residual, normed = self.enter(index, x, embedded)
-            keys_values = layer.keys_values(normed, rotary)
+            keys_values = layer.keys_values(normed, rotary).squeeze(2)
             if index == len(caches) - 1:  # nothing reads the last layer's output until a row drafts
                 cache = store_nodes(keys_values, cache, context)
             else:
-                queries = layer.queries(normed, rotary)
+                queries = layer.queries(normed, rotary).squeeze(2)
                 attended, cache = cached_attention(queries, keys_values, cache, context)
-                x = layer.finish(residual, attended)
+                x = layer.finish(residual, attended[:, :, None])
             updated_caches.append(cache)
         return state, updated_caches
 

@@ -12,19 +12,14 @@ from redraft.plugins.context import AttentionContext
 
 
 class Observed(NamedTuple):
-    """This step's B * N nodes, and what the model computed for them."""
+    """This step's T tokens, and what the model computed for them."""
 
     nodes: DecoderInputs
-    hidden: Tensor  # [B * N, H], after the final norm
-    taps: Sequence[Tensor]  # each [B * N, H], the input of a layer that the drafter reads
+    hidden: Tensor  # [T, H], after the final norm
+    taps: Sequence[Tensor]  # each [T, H], the input of a layer that the drafter reads
     context: AttentionContext | None  # for attention over the drafter's caches, if it has any
     embed: Callable[[Tensor], Tensor]  # the model's embedding
-    next_tokens: Tensor | None  # [B, N], the token after each node, if it `reads_next_token`
-
-    @property
-    def positions(self) -> Tensor:
-        """Each node's position in its text, [B, N]."""
-        return self.nodes.cache_lengths[:, None] + self.nodes.depths
+    next_tokens: Tensor | None  # [T], the token after each, if it `reads_next_token`
 
 
 class Past(NamedTuple):
@@ -41,7 +36,7 @@ class GraphDrafter(nn.Module):
     vocabulary: Tensor  # [U], the tokens that it can propose
 
     def observe(self, observed: Observed, caches: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Return a state for each node, [B * N, state size], and the caches with the nodes added.
+        """Return a state for each node, [T, state size], and the caches with the nodes added.
 
         It runs in every step, whether or not a row drafts, so the caches never fall behind.
         """

@@ -15,29 +15,62 @@ enum {
     ENOUGH_TASKS = 16,
 };
 
+// One request's part of a call. Its rows are its tokens' queries in each head of a group.
 typedef struct {
-    const float *query;    // [B, key-value heads, rows, size], where rows is the group's heads * N
+    int64_t first_token, tokens, rows;
+    int64_t first_query;  // where its queries start, and its results
+    int64_t end;          // of the positions that it may see
+    int64_t first_tile, tiles;  // it has so many for each key-value head
+} Request;
+
+typedef struct {
+    const float *query;
     const float *cache;    // [B or 1, 2 * key-value heads, capacity, size]
-    const uint8_t *mask;   // [B, N, width]
+    const uint8_t *mask;   // [T, width]
     const int64_t *slots;  // [B, width], if the cache is paged
+    Request *requests;
     float *attended;
     Floats *partial;  // for each task: its largest scores, its total weights, and its weighted sums
-    int64_t heads, rows, nodes, size, capacity, width, tiles, splits;
+    int64_t token_stride, head_stride;  // of the queries and the results
+    int64_t batch, heads, group, size, capacity, width, splits;
 } Job;
+
+// LANES rows of one request that share a key-value head.
+typedef struct {
+    const Request *request;
+    int64_t index, head, row;  // of the request, of the key-value head, and the first row
+} Tile;
+
+static Tile tile_of(const Job *job, int64_t number) {
+    const Request *request = job->requests;
+    while (number >= request->first_tile + job->heads * request->tiles) request++;
+    number -= request->first_tile;
+    return (Tile){request, request - job->requests, number / request->tiles,
+                  number % request->tiles * LANES};
+}
+
+// Where a lane's query lies, and its result. Lanes past the request's rows repeat the last.
+static int64_t query_offset(const Job *job, Tile tile, int lane) {
+    const int64_t row = minimum(tile.row + lane, tile.request->rows - 1);
+    const int64_t head = tile.head * job->group + row / tile.request->tokens;
+    const int64_t token = row % tile.request->tokens;
+    return tile.request->first_query + head * job->head_stride + token * job->token_stride;
+}
 
 // Returns whether any lane sees any of the `count` positions from `start`. If some are hidden too,
 // it sets `is_biased`, and writes 0 or -infinity to `bias` for each position and lane.
-static int read_mask(const Job *job, int64_t request, int64_t row, int64_t start, int count,
-                     Floats *bias, int *is_biased) {
-    const uint8_t *mask = job->mask + request * job->nodes * job->width + start;
+static int read_mask(const Job *job, Tile tile, int64_t start, int count, Floats *bias,
+                     int *is_biased) {
+    const uint8_t *mask = job->mask + tile.request->first_token * job->width + start;
+    const int64_t tokens = tile.request->tokens;
     int sees_any = *is_biased = 0;
-    for (int lane = 0; lane < minimum(LANES, job->nodes); lane++) {
-        const uint8_t *node_mask = mask + (row + lane) % job->nodes * job->width;
+    for (int lane = 0; lane < minimum(LANES, tokens); lane++) {
+        const uint8_t *node_mask = mask + (tile.row + lane) % tokens * job->width;
         sees_any = sees_any || memchr(node_mask, 1, count);
         *is_biased = *is_biased || memchr(node_mask, 0, count);
     }
     for (int lane = 0; sees_any && *is_biased && lane < LANES; lane++) {
-        const uint8_t *node_mask = mask + (row + lane) % job->nodes * job->width;
+        const uint8_t *node_mask = mask + (tile.row + lane) % tokens * job->width;
         for (int i = 0; i < count; i++) bias[i][lane] = node_mask[i] ? 0 : -INFINITY;
     }
     return sees_any;
@@ -71,19 +104,18 @@ INLINE void add_values(Floats *weighted_sums, Floats rescale, const Floats *weig
 // One task: an online softmax for a tile of LANES queries, over one split of the positions.
 static void attend_to_split(void *argument, size_t task) {
     const Job *job = argument;
-    const int64_t size = job->size, split = task % job->splits, tile = task / job->splits;
-    const int64_t request_head = tile / job->tiles, request = request_head / job->heads;
-    const int64_t row = tile % job->tiles * LANES;
-    const int64_t head = (job->slots ? 0 : 2 * job->heads * request) + request_head % job->heads;
+    const Tile tile = tile_of(job, task / job->splits);
+    const int64_t size = job->size, split = task % job->splits;
+    const int64_t head = (job->slots ? 0 : 2 * job->heads * tile.index) + tile.head;
     const int64_t value_offset = job->heads * job->capacity * size;
-    const int64_t end = job->splits > 1 ? minimum((split + 1) * SPLIT, job->width) : job->width;
+    const int64_t last = tile.request->end;
+    const int64_t end = job->splits > 1 ? minimum((split + 1) * SPLIT, last) : last;
     const float scale = 1.44269504089f / sqrtf(size);  // the scores are in bits
 
     Floats query[size];
     Floats *partial = job->partial + task * (size + 2), *weighted_sums = partial + 2;
     for (int lane = 0; lane < LANES; lane++) {
-        const float *from =
-            job->query + (request_head * job->rows + minimum(row + lane, job->rows - 1)) * size;
+        const float *from = job->query + query_offset(job, tile, lane);
         for (int64_t d = 0; d < size; d++) query[d][lane] = from[d] * scale;
     }
     memset(weighted_sums, 0, size * sizeof *weighted_sums);
@@ -91,11 +123,11 @@ static void attend_to_split(void *argument, size_t task) {
     Floats max_score = splat(-1e30f), total = splat(0), scores[RUN], bias[RUN];
     for (int64_t start = split * SPLIT; start < end; start += RUN) {
         int count = minimum(RUN, end - start), is_biased;
-        if (!read_mask(job, request, row, start, count, bias, &is_biased)) continue;
+        if (!read_mask(job, tile, start, count, bias, &is_biased)) continue;
         const float *keys[RUN + 2 * AT_ONCE];  // the last are only prefetched
         for (int i = 0; i < RUN + 2 * AT_ONCE; i++) {
-            int64_t slot = minimum(start + i, job->width - 1);
-            slot = job->slots ? job->slots[request * job->width + slot] : slot;
+            int64_t slot = minimum(start + i, last - 1);
+            slot = job->slots ? job->slots[tile.index * job->width + slot] : slot;
             keys[i] = job->cache + (head * job->capacity + slot) * size;
         }
         for (int i = 0; i < count; i += AT_ONCE)
@@ -115,10 +147,11 @@ static void attend_to_split(void *argument, size_t task) {
 }
 
 // Adds up a tile's splits by their weights, and writes its queries' results.
-static void join_splits(void *argument, size_t tile) {
+static void join_splits(void *argument, size_t number) {
     const Job *job = argument;
-    const int64_t size = job->size, row = tile % job->tiles * LANES;
-    const Floats *first = job->partial + tile * job->splits * (size + 2);
+    const Tile tile = tile_of(job, number);
+    const int64_t size = job->size;
+    const Floats *first = job->partial + number * job->splits * (size + 2);
     const Floats *end = first + job->splits * (size + 2);
     Floats max_score = first[0], total = splat(0), weighted_sums[size];
     memset(weighted_sums, 0, sizeof weighted_sums);
@@ -130,31 +163,82 @@ static void join_splits(void *argument, size_t tile) {
         for (int64_t d = 0; d < size; d++) weighted_sums[d] += share * partial[2 + d];
     }
     for (int64_t d = 0; d < size; d++) weighted_sums[d] /= total;
-    for (int lane = 0; lane < minimum(LANES, job->rows - row); lane++) {
-        float *to = job->attended + (tile / job->tiles * job->rows + row + lane) * size;
+    for (int lane = 0; lane < minimum(LANES, tile.request->rows - tile.row); lane++) {
+        float *to = job->attended + query_offset(job, tile, lane);
         for (int64_t d = 0; d < size; d++) to[d] = weighted_sums[d][lane];
     }
 }
 
-static Status attend(Call call, const int64_t *slots) {
-    const Tensor query = input_of(call, 0), cache = input_of(call, 1), mask = input_of(call, 2);
-    Job job = {.query = query.data, .cache = cache.data, .mask = mask.data, .slots = slots,
-               .heads = cache.size[1] / 2, .nodes = query.size[2], .size = query.size[3],
-               .capacity = cache.size[2], .width = mask.size[3]};
-    job.rows = query.size[1] / job.heads * job.nodes;
-    job.tiles = ceil_div(job.rows, LANES);
-    const int64_t tiles = query.size[0] * job.heads * job.tiles;
+// Runs a job whose requests have their tokens, their first queries and their ends.
+static Status attend(Call call, Job job) {
+    int64_t tiles = 0;
+    for (Request *request = job.requests; request < job.requests + job.batch; request++) {
+        request->rows = job.group * request->tokens;
+        request->tiles = ceil_div(request->rows, LANES);
+        request->first_tile = tiles;
+        tiles += job.heads * request->tiles;
+    }
+    if (!tiles) return NULL;
     job.splits = tiles < ENOUGH_TASKS ? ceil_div(job.width, SPLIT) : 1;
-    Status failure = output_of(call, query.size, 4, &job.attended);
-    if (failure || !tiles) return failure;
     job.partial =
         aligned_alloc(sizeof(Floats), tiles * job.splits * (job.size + 2) * sizeof(Floats));
     if (!job.partial) return out_of_memory();
-    failure = in_parallel(call, attend_to_split, tiles * job.splits, &job);
+    Status failure = in_parallel(call, attend_to_split, tiles * job.splits, &job);
     if (!failure) failure = in_parallel(call, join_splits, tiles, &job);
     free(job.partial);
     return failure;
 }
 
-Status attend_linear(void *kernel, Call call) { return attend(call, NULL); }
-Status attend_paged(void *kernel, Call call) { return attend(call, input_of(call, 3).data); }
+// The part of a job that the first three inputs give: the queries, the cache and the mask.
+static Job job_of(Tensor query, Tensor cache, Tensor mask, const int64_t *slots) {
+    const int64_t heads = cache.size[1] / 2;
+    return (Job){.query = query.data, .cache = cache.data, .mask = mask.data, .slots = slots,
+                 .heads = heads, .group = query.size[1] / heads, .size = cache.size[3],
+                 .capacity = cache.size[2]};
+}
+
+// The queries are [T, heads, size], and the mask is [T, 1, width]. T has no padding.
+static Status attend_packed(Call call, const int64_t *slots) {
+    const Tensor query = input_of(call, 0), mask = input_of(call, 2), lengths = input_of(call, 3);
+    const int64_t *cached = lengths.data;
+    const int64_t *starts = input_of(call, 4).data, *sizes = input_of(call, 5).data;
+    Job job = job_of(query, input_of(call, 1), mask, slots);
+    job.batch = lengths.size[0];
+    job.width = mask.size[2];
+    job.head_stride = job.size;
+    job.token_stride = query.size[1] * job.size;
+    Request requests[job.batch];
+    for (int64_t i = 0; i < job.batch; i++)
+        requests[i] = (Request){.first_token = starts[i], .tokens = sizes[i],
+                                .first_query = starts[i] * job.token_stride,
+                                .end = minimum(cached[i] + sizes[i], job.width)};
+    job.requests = requests;
+    const Status failure = output_of(call, query.size, 3, &job.attended);
+    return failure ? failure : attend(call, job);
+}
+
+// For graphs of format 2: the queries are [B, heads, N, size], and the mask is [B, 1, N, width].
+static Status attend_padded(Call call, const int64_t *slots) {
+    const Tensor query = input_of(call, 0), mask = input_of(call, 2);
+    const int64_t nodes = query.size[2];
+    Job job = job_of(query, input_of(call, 1), mask, slots);
+    job.batch = query.size[0];
+    job.width = mask.size[3];
+    job.head_stride = nodes * job.size;
+    job.token_stride = job.size;
+    Request requests[job.batch];
+    for (int64_t i = 0; i < job.batch; i++)
+        requests[i] = (Request){.first_token = i * nodes, .tokens = nodes,
+                                .first_query = i * query.size[1] * job.head_stride,
+                                .end = job.width};
+    job.requests = requests;
+    const Status failure = output_of(call, query.size, 4, &job.attended);
+    return failure ? failure : attend(call, job);
+}
+
+Status attend_packed_linear(void *kernel, Call call) { return attend_packed(call, NULL); }
+Status attend_packed_paged(void *kernel, Call call) {
+    return attend_packed(call, input_of(call, 9).data);
+}
+Status attend_linear(void *kernel, Call call) { return attend_padded(call, NULL); }
+Status attend_paged(void *kernel, Call call) { return attend_padded(call, input_of(call, 3).data); }

@@ -70,7 +70,7 @@ struct Op {
     // What only we read.
     const char *name;
     size_t inputs;
-    int types[5];
+    int types[10];
 };
 
 static const char *name_of(const Op *op) { return op->name; }
@@ -92,12 +92,16 @@ static Status create(const Op *op, const void *api, const void *info, void **ker
      output_count, NULL, destroy, by_default, by_default, by_default, {0}, create, function,     \
      {0}, op_name, count, {__VA_ARGS__}}
 
+#define PACKING INT64, INT64, INT64, INT64, INT64
+
 static const Op ops[] = {
     OP("MatMulBf16", matmul_bf16, 3, FLOAT, BF16, FLOAT),
     OP("MatMulFp16", matmul_fp16, 3, FLOAT, FP16, FLOAT),
     OP("MatMulInt8", matmul_int8, 3, FLOAT, INT8, FLOAT),
     OP("ExpertsBf16", experts_bf16, 5, FLOAT, FLOAT, BF16, BF16, INT64),
     OP("ExpertsFp16", experts_fp16, 5, FLOAT, FLOAT, FP16, FP16, INT64),
+    OP("AttendPackedLinear", attend_packed_linear, 9, FLOAT, FLOAT, BOOL, INT64, PACKING),
+    OP("AttendPackedPaged", attend_packed_paged, 10, FLOAT, FLOAT, BOOL, INT64, PACKING, INT64),
     OP("AttendLinear", attend_linear, 3, FLOAT, FLOAT, BOOL),
     OP("AttendPaged", attend_paged, 4, FLOAT, FLOAT, BOOL, INT64),
 };

@@ -27,5 +27,7 @@ Status matmul_fp16(void *kernel, Call call);
 Status matmul_int8(void *kernel, Call call);
 Status experts_bf16(void *kernel, Call call);
 Status experts_fp16(void *kernel, Call call);
+Status attend_packed_linear(void *kernel, Call call);
+Status attend_packed_paged(void *kernel, Call call);
 Status attend_linear(void *kernel, Call call);
 Status attend_paged(void *kernel, Call call);

@@ -1,9 +1,11 @@
 """Attention in ONNX: the parts that the back ends share.
 
-There are B requests with N nodes each, and the mask covers their first S positions. A cache is
-[rows, heads, capacity, head size]. A paged cache, or pool, has one row for all the requests.
+The T tokens of a call belong to B requests, and none has more than Q of them. A mask covers each
+request's first S positions. A cache is [rows, heads, capacity, head size]. A paged cache, or pool,
+has one row for all the requests.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -25,11 +27,29 @@ class AttentionSizes(NamedTuple):
         return self.heads // self.kv_heads
 
 
+class PackingValues(NamedTuple):
+    """The tensors of a `Packing`, which says what they hold."""
+
+    starts: ir.Value  # [B]
+    sizes: ir.Value  # [B]
+    rows: ir.Value  # [T]
+    offsets: ir.Value  # [T]
+    grid: ir.Value  # [B, Q]
+
+
+def packing_and_sinks(inputs: Sequence[ir.Value]) -> tuple[PackingValues, ir.Value | None]:
+    """Name the last inputs of an attention over a cache: the packing, and then any sinks."""
+    count = len(PackingValues._fields)
+    return PackingValues(*inputs[:count]), inputs[count] if len(inputs) > count else None
+
+
 class AttentionOperands(NamedTuple):
-    query: ir.Value  # [B, heads, N, head size]
+    """The query and the mask are as below, or else still packed: [T, heads, C]."""
+
+    query: ir.Value  # [B, heads, Q, head size]
     keys: ir.Value  # [B, key-value heads, S, head size]
     values: ir.Value
-    mask: ir.Value  # booleans [B, 1, N, S], or a bias [B, heads, N, S] to add to the scores
+    mask: ir.Value  # booleans [B, 1, Q, S], or a bias [B, heads, Q, S] to add to the scores
     sinks: ir.Value | None = None  # [heads]: a score that takes part in the softmax, with no value
 
     @property
@@ -74,21 +94,35 @@ def gather_rows(op: Emitter, cache: ir.Value, rows: ir.Value, slots: ir.Value) -
     return gather_heads(op, cache, flat_slots, range(cache_shape(cache).heads))
 
 
-def append_to_rows(op: Emitter, cache: ir.Value, new: ir.Value, lengths: ir.Value) -> ir.Value:
-    """Put each row's nodes after its cached tokens, and return the updated cache."""
-    return declare_like(cache, op("TensorScatter", cache, new, lengths))
-
-
 def write_to_pool(op: Emitter, pool: ir.Value, new: ir.Value) -> ir.Value:
-    """Put the B * N nodes in the pool's first slots, and return the updated pool."""
-    shape = cache_shape(pool)
-    nodes = merge_requests(op, new, shape.heads, shape.head_size)
-    return declare_like(pool, op("TensorScatter", pool, nodes, [0]))
+    """Put `new` [T, heads, head size] in the pool's first slots, and return the updated pool."""
+    return declare_like(pool, op("TensorScatter", pool, as_one_row(op, new), [0]))
 
 
-def merge_requests(op: Emitter, x: ir.Value, heads: int, head_size: int) -> ir.Value:
-    """[B, heads, N, head size] -> [1, heads, B * N, head size]."""
-    return op("Reshape", op("Transpose", x, perm=[1, 0, 2, 3]), [1, heads, -1, head_size])
+def as_one_row(op: Emitter, x: ir.Value) -> ir.Value:
+    """[T, heads, C] -> [1, heads, T, C]."""
+    return op("Transpose", op("Unsqueeze", x, [0]), perm=[0, 2, 1, 3])
+
+
+def to_grid(op: Emitter, x: ir.Value, grid: ir.Value) -> ir.Value:
+    """[T, heads, C] -> [B, heads, Q, C], where `grid` [B, Q] has each cell's token."""
+    padded = op("Transpose", op("Gather", x, grid), perm=[0, 2, 1, 3])
+    padded.type = x.type
+    return padded
+
+
+def from_grid(op: Emitter, x: ir.Value, packing: PackingValues) -> ir.Value:
+    """[B, heads, Q, C] -> [T, heads, C]."""
+    rows = op("Unsqueeze", packing.rows, [1])
+    offsets = op("Unsqueeze", packing.offsets, [1])
+    by_cell = op("Transpose", x, perm=[0, 2, 1, 3])
+    return op("GatherND", by_cell, op("Concat", rows, offsets, axis=1))
+
+
+def on_grid(op: Emitter, operands: AttentionOperands, grid: ir.Value) -> AttentionOperands:
+    """The operands with their packed query and mask laid out on the grid."""
+    query = to_grid(op, operands.query, grid)
+    return operands._replace(query=query, mask=to_grid(op, operands.mask, grid))
 
 
 def soft_capped(op: Emitter, scores: ir.Value, cap: float) -> ir.Value:
@@ -105,7 +139,7 @@ def weighted_values(
     operands: AttentionOperands,
     sizes: AttentionSizes,
 ) -> ir.Value:
-    """Finish a decomposed attention, giving [B, heads, N, head size] in the keys' type.
+    """Finish a decomposed attention, giving [B, heads, Q, head size] in the keys' type.
 
     The masked `scores` and the `values` are fp32. Their heads may be grouped in any way.
     """

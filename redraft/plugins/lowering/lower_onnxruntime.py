@@ -5,8 +5,8 @@ Each public function lowers one op, and takes that op's inputs and attributes.
 In sampling, a token's level is its distance below the likeliest token, in nats. Levels are
 [R, K, V], for R requests, K nodes and V tokens. A cutoff, [R, K, 1], is the highest level to keep.
 
-In attention, there are B requests with N nodes each, and the mask covers their first S positions.
-A cache holds the keys' heads and then the values', and so does `new`, which has the nodes' own.
+In attention, the T tokens of a call belong to B requests, and the mask covers S positions of each.
+A cache holds the keys' heads and then the values', and so does `new`, which has the tokens' own.
 """
 
 import math
@@ -18,11 +18,15 @@ from redraft.plugins.lowering.emitter import ONNXRUNTIME_DOMAIN, Emitter, Loweri
 from redraft.plugins.lowering.lower_attention import (
     AttentionOperands,
     AttentionSizes,
-    append_to_rows,
+    PackingValues,
     arange,
     cache_shape,
+    declare_like,
+    from_grid,
     gather_heads,
     gather_rows,
+    on_grid,
+    packing_and_sinks,
     row_starts,
     size_of,
     soft_capped,
@@ -109,24 +113,14 @@ def cached_attention(
     cache: ir.Value,
     lengths: ir.Value,
     mask: ir.Value,
-    sinks: ir.Value | None = None,
+    *others: ir.Value,
     **attributes: Any,
 ) -> tuple[ir.Value, ...]:
     """Return the attended values and the updated cache, which has a row for each request."""
-    sizes = AttentionSizes(**attributes)
-
-    def in_standard_ops(op: Emitter, query: ir.Value, cache: ir.Value, mask: ir.Value) -> ir.Value:
-        # The live context is gathered, since Gather copies on every thread and Slice on only one.
-        starts = row_starts(op, cache, rows=arange(op, size_of(op, mask, 0)))
-        slots = op("Add", starts, arange(op, size_of(op, mask, 3)))
-        keys, values = _gather_keys_and_values(op, cache, slots)
-        return _attend(op, AttentionOperands(query, keys, values, mask, sinks), sizes)
-
-    cache = append_to_rows(op, cache, new, lengths)
-    if not _kernel_applies(cache, mask, sinks, sizes):
-        return in_standard_ops(op, query, cache, mask), cache
-    variant = _kernel_variant(cache, sizes)
-    return op.cpu_kernel("AttendLinear", [query, cache, mask], in_standard_ops, variant), cache
+    packing, sinks = packing_and_sinks(others)
+    cache = _append_to_rows(op, cache, new, lengths, packing)
+    inputs = [query, cache, mask, lengths, *packing]
+    return _attend_to_cache(op, "AttendPackedLinear", inputs, sinks, attributes), cache
 
 
 def paged_attention(
@@ -137,31 +131,22 @@ def paged_attention(
     lengths: ir.Value,
     mask: ir.Value,
     slots: ir.Value,  # [B, S], the pool's slot for each position
-    sinks: ir.Value | None = None,
+    *others: ir.Value,
     **attributes: Any,
 ) -> tuple[ir.Value, ...]:
     """Return the attended values and the updated pool, whose one row all the requests share."""
-    sizes = AttentionSizes(**attributes)
-
-    def in_standard_ops(
-        op: Emitter, query: ir.Value, pool: ir.Value, mask: ir.Value, slots: ir.Value
-    ) -> ir.Value:
-        keys, values = _gather_keys_and_values(op, pool, slots)
-        return _attend(op, AttentionOperands(query, keys, values, mask, sinks), sizes)
-
+    packing, sinks = packing_and_sinks(others)
     pool = write_to_pool(op, pool, new)
-    if not _kernel_applies(pool, mask, sinks, sizes):
-        return in_standard_ops(op, query, pool, mask, slots), pool
-    variant = _kernel_variant(pool, sizes)
-    return op.cpu_kernel("AttendPaged", [query, pool, mask, slots], in_standard_ops, variant), pool
+    inputs = [query, pool, mask, lengths, *packing, slots]
+    return _attend_to_cache(op, "AttendPackedPaged", inputs, sinks, attributes), pool
 
 
 def store_nodes(
-    op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *, paged: int
+    op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *packing: ir.Value, paged: int
 ) -> tuple[ir.Value, ...]:
     if paged:
         return (write_to_pool(op, cache, new),)
-    return (append_to_rows(op, cache, new, lengths),)
+    return (_append_to_rows(op, cache, new, lengths, PackingValues(*packing)),)
 
 
 def read_context(
@@ -169,6 +154,56 @@ def read_context(
 ) -> tuple[ir.Value, ...]:
     """Copy what a cache holds at `slots` of `rows`."""
     return (gather_rows(op, cache, rows, slots),)
+
+
+def _append_to_rows(
+    op: Emitter, cache: ir.Value, new: ir.Value, lengths: ir.Value, packing: PackingValues
+) -> ir.Value:
+    """Put each token after those that its row has cached, and return the updated cache."""
+    heads = op("Unsqueeze", list(range(cache_shape(cache).heads)), [1])
+    rows = op("Unsqueeze", packing.rows, [1, 2])
+    positions = op("Add", op("Gather", lengths, packing.rows), packing.offsets)
+    positions = op("Unsqueeze", positions, [1, 2])
+    # For each token and head, the three indices of its place in the cache.
+    indices = op("Add", op("Mul", rows, [1, 0, 0]), op("Mul", heads, [0, 1, 0]))
+    indices = op("Add", indices, op("Mul", positions, [0, 0, 1]))
+    return declare_like(cache, op("ScatterND", cache, indices, new))
+
+
+def _attend_to_cache(
+    op: Emitter,
+    kernel: str,
+    inputs: list[ir.Value],
+    sinks: ir.Value | None,
+    attributes: dict[str, Any],
+) -> ir.Value:
+    """Call the C kernel with these inputs if it applies, and otherwise the standard ops."""
+    sizes = AttentionSizes(**attributes)
+
+    def in_standard_ops(
+        op: Emitter,
+        query: ir.Value,
+        cache: ir.Value,
+        mask: ir.Value,
+        lengths: ir.Value,
+        *others: ir.Value,
+    ) -> ir.Value:
+        count = len(PackingValues._fields)
+        packing = PackingValues(*others[:count])
+        # The live context is gathered, since Gather copies on every thread and Slice on only one.
+        if len(others) > count:
+            slots = others[count]
+        else:
+            starts = row_starts(op, cache, rows=arange(op, size_of(op, lengths, 0)))
+            slots = op("Add", starts, arange(op, size_of(op, mask, 2)))
+        keys, values = _gather_keys_and_values(op, cache, slots)
+        operands = on_grid(op, AttentionOperands(query, keys, values, mask, sinks), packing.grid)
+        return from_grid(op, _attend(op, operands, sizes), packing)
+
+    _, cache, mask, *_ = inputs
+    if not _kernel_applies(cache, mask, sinks, sizes):
+        return in_standard_ops(op, *inputs)
+    return op.cpu_kernel(kernel, inputs, in_standard_ops, _kernel_variant(cache, sizes))
 
 
 def _attend(op: Emitter, operands: AttentionOperands, sizes: AttentionSizes) -> ir.Value:

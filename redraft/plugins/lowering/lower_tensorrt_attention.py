@@ -11,12 +11,14 @@ The kernel then gets a table of the tiles that the mask leaves alive. If one of 
 fails, TensorRT copies the capacity once for each query head, so for Ampere we copy the live context
 ourselves.
 
-There are B requests with N nodes each, and the mask covers their first S positions. A cache holds
-the keys' heads and then the values', and so does `new`, which has the nodes' own.
+The T tokens of a call belong to B requests, and the mask covers S positions of each. A cache holds
+the keys' heads and then the values', and so does `new`, which has the tokens' own. A linear cache
+needs as many queries in each row, so they are laid out on a grid of [B, Q]. Over a pool they stay
+packed.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -25,15 +27,19 @@ from redraft.plugins.lowering.emitter import Emitter
 from redraft.plugins.lowering.lower_attention import (
     AttentionOperands,
     AttentionSizes,
-    append_to_rows,
+    PackingValues,
     arange,
+    as_one_row,
     cache_shape,
     declare_like,
+    from_grid,
     gather_heads,
     gather_rows,
-    merge_requests,
+    on_grid,
+    packing_and_sinks,
     size_of,
     soft_capped,
+    to_grid,
     weighted_values,
     write_to_pool,
 )
@@ -45,8 +51,8 @@ _ATTENTION_OP_HEAD_MULTIPLE = 8
 # The kernel for one node gets no table of tiles, so its cost would follow the capacity.
 _LEAST_NODES = 2
 # Over a pool, a tile of queries reads the contexts of all the requests in it, one after the other.
-# Padding each request to this many spreads a batch over more tiles, and so over more of the GPU.
-_LEAST_POOL_NODES = 16
+# A gap of this many after each request spreads a batch over more tiles, and so over more of the GPU.
+_POOL_GAP = 15
 
 
 def attention_fuses(dtype: str, head_size: int) -> bool:
@@ -56,12 +62,12 @@ def attention_fuses(dtype: str, head_size: int) -> bool:
 
 def query_axes(profile: Profile) -> Profile:
     """The bounds of the axes of the graph's extra outputs, which hold the padded queries."""
-    padded = [max(nodes, _LEAST_NODES) for nodes in profile["nodes"]]
-    packed = [
-        batch * max(nodes, _LEAST_POOL_NODES)
-        for batch, nodes in zip(profile["batch"], profile["nodes"], strict=True)
+    padded = [max(width, _LEAST_NODES) for width in profile["width"]]
+    spread = [
+        tokens + batch * _POOL_GAP
+        for batch, tokens in zip(profile["batch"], profile["tokens"], strict=True)
     ]
-    return {"padded_nodes": Bounds(*padded), "packed_nodes": Bounds(*packed)}
+    return {"padded_width": Bounds(*padded), "spread_tokens": Bounds(*spread)}
 
 
 def attention(op: Emitter, *inputs: ir.Value, **attributes: Any) -> tuple[ir.Value, ...]:
@@ -76,21 +82,22 @@ def cached_attention(
     cache: ir.Value,
     lengths: ir.Value,
     mask: ir.Value,
-    sinks: ir.Value | None = None,
-    *,
+    *others: ir.Value,
     in_place: bool,  # whether every GPU that the plan is for can read a cache in place
     **attributes: Any,
 ) -> tuple[ir.Value, ...]:
     """Return the attended values and the updated cache, which has a row for each request."""
     sizes = AttentionSizes(**attributes)
-    keys, values = _append_keys_and_values(op, cache, new, lengths)
+    packing, sinks = packing_and_sinks(others)
+    keys, values = _append_keys_and_values(op, cache, new, lengths, packing)
     operands = AttentionOperands(query, keys, values, mask, sinks)
     if in_place and _can_read_in_place(operands, sizes):
-        attended = _attend_to_rows(op, operands, sizes)
+        attended = _attend_to_rows(op, operands, packing, sizes)
     else:
-        live_keys = op("Slice", keys, [0], size_of(op, mask, 3), [2])
-        live_values = op("Slice", values, [0], size_of(op, mask, 3), [2])
-        attended = _attend(op, operands._replace(keys=live_keys, values=live_values), sizes)
+        live_keys = op("Slice", keys, [0], size_of(op, mask, 2), [2])
+        live_values = op("Slice", values, [0], size_of(op, mask, 2), [2])
+        operands = operands._replace(keys=live_keys, values=live_values)
+        attended = _attend_on_grid(op, operands, packing, sizes)
     return attended, _join_keys_and_values(op, keys, values, cache)
 
 
@@ -102,13 +109,13 @@ def paged_attention(
     lengths: ir.Value,
     mask: ir.Value,
     slots: ir.Value,  # [B, S], the pool's slot for each position
-    sinks: ir.Value | None = None,
-    *,
+    *others: ir.Value,
     in_place: bool,  # whether every GPU that the plan is for can read a cache in place
     **attributes: Any,
 ) -> tuple[ir.Value, ...]:
     """Return the attended values and the updated pool, whose one row all the requests share."""
     sizes = AttentionSizes(**attributes)
+    packing, sinks = packing_and_sinks(others)
     new_keys, new_values = _split_keys_and_values(op, new)
     operands = AttentionOperands(query, new_keys, new_values, mask, sinks)
     reads_in_place = in_place and _can_read_in_place(operands, sizes)
@@ -120,16 +127,17 @@ def paged_attention(
     value_pool = write_to_pool(op, value_pool, operands.values)
     if reads_in_place:
         operands = operands._replace(keys=key_pool, values=value_pool)
-        attended = _attend_to_pool(op, operands, slots, sizes)
+        attended = _attend_to_pool(op, operands, slots, packing, sizes)
     else:
         live_keys = gather_heads(op, key_pool, slots, range(sizes.kv_heads))
         live_values = gather_heads(op, value_pool, slots, range(sizes.kv_heads))
-        attended = _attend(op, operands._replace(keys=live_keys, values=live_values), sizes)
+        operands = operands._replace(keys=live_keys, values=live_values)
+        attended = _attend_on_grid(op, operands, packing, sizes)
     return attended, _join_keys_and_values(op, key_pool, value_pool, pool)
 
 
 def store_nodes(
-    op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *, paged: int
+    op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *packing: ir.Value, paged: int
 ) -> tuple[ir.Value, ...]:
     if paged:
         key_pool, value_pool = _split_keys_and_values(op, cache)
@@ -137,7 +145,7 @@ def store_nodes(
         keys = write_to_pool(op, key_pool, new_keys)
         values = write_to_pool(op, value_pool, new_values)
     else:
-        keys, values = _append_keys_and_values(op, cache, new, lengths)
+        keys, values = _append_keys_and_values(op, cache, new, lengths, PackingValues(*packing))
     return (_join_keys_and_values(op, keys, values, cache),)
 
 
@@ -149,6 +157,13 @@ def read_context(
     keys = gather_rows(op, key_cache, rows, slots)
     values = gather_rows(op, value_cache, rows, slots)
     return (op("Concat", keys, values, axis=1),)
+
+
+def _attend_on_grid(
+    op: Emitter, operands: AttentionOperands, packing: PackingValues, sizes: AttentionSizes
+) -> ir.Value:
+    """Attend from packed queries to a copy of each request's S positions."""
+    return from_grid(op, _attend(op, on_grid(op, operands, packing.grid), sizes), packing)
 
 
 def _attend(op: Emitter, operands: AttentionOperands, sizes: AttentionSizes) -> ir.Value:
@@ -180,7 +195,7 @@ def _can_read_in_place(operands: AttentionOperands, sizes: AttentionSizes) -> bo
 def _attend_in_elementary_ops(
     op: Emitter, operands: AttentionOperands, sizes: AttentionSizes
 ) -> ir.Value:
-    """The scores are fp32, [B, key-value heads, heads in a group, N, S]."""
+    """The scores are fp32, [B, key-value heads, heads in a group, Q, S]."""
     query = op("Cast", operands.query, to=ir.DataType.FLOAT)
     keys = op("Cast", operands.keys, to=ir.DataType.FLOAT)
     values = op("Cast", operands.values, to=ir.DataType.FLOAT)
@@ -198,62 +213,78 @@ def _attend_in_elementary_ops(
     return weighted_values(op, scores, values, operands, sizes)
 
 
-def _attend_to_rows(op: Emitter, operands: AttentionOperands, sizes: AttentionSizes) -> ir.Value:
+def _attend_to_rows(
+    op: Emitter, operands: AttentionOperands, packing: PackingValues, sizes: AttentionSizes
+) -> ir.Value:
     """Attend in place to whole caches that have a row for each request.
 
-    The nodes are padded to _LEAST_NODES with copies of the last, and the mask to the capacity.
+    The grid is padded to a width of _LEAST_NODES, and the mask to the capacity.
     """
-    nodes = size_of(op, operands.mask, 2)
-    padded_nodes = _hide_upper_bound(op, op("Max", nodes, [_LEAST_NODES]), operands.mask)
-    source_nodes = op("Min", arange(op, padded_nodes), op("Sub", nodes, [1]))
-    query = op("Gather", operands.query, source_nodes, axis=2)
-    mask = op("Gather", operands.mask, source_nodes, axis=2)
-    mask = _mask_over_capacity(op, mask, cache_shape(operands.keys).capacity)
+    width = size_of(op, packing.grid, 1)
+    places = arange(op, _hide_upper_bound(op, op("Max", width, [_LEAST_NODES]), operands.mask))
+    grid = op("Gather", packing.grid, op("Min", places, op("Sub", width, [1])), axis=1)
+    is_real = op("Less", places, op("Unsqueeze", packing.sizes, [1]))
 
-    padded = operands._replace(query=query, mask=mask)
-    attended = _attend_in_place(op, padded, sizes, batch_axis="batch", node_axis="padded_nodes")
-    return op("Gather", attended, arange(op, nodes), axis=2)
+    capacity = cache_shape(operands.keys).capacity
+    mask = to_grid(op, _mask_over_capacity(op, operands.mask, capacity), grid)
+    mask = _blind_padding(op, mask, op("Unsqueeze", is_real, [1, 3]), capacity)
+    padded = operands._replace(query=to_grid(op, operands.query, grid), mask=mask)
+    attended = _attend_in_place(op, padded, sizes, batch_axis="batch", node_axis="padded_width")
+    return from_grid(op, attended, packing)
 
 
 def _attend_to_pool(
-    op: Emitter, operands: AttentionOperands, slots: ir.Value, sizes: AttentionSizes
+    op: Emitter,
+    operands: AttentionOperands,
+    slots: ir.Value,
+    packing: PackingValues,
+    sizes: AttentionSizes,
 ) -> ir.Value:
-    """Attend in place to whole pools.
-
-    All the requests' nodes are packed as the queries of one row, with a mask over the whole pool.
-    """
+    """Attend in place to whole pools: all the tokens are one row, with a mask over the pool."""
     pool_size = cache_shape(operands.keys).capacity
-    node_of_query, query_of_node = _packing_indices(op, operands.mask)
-    query = merge_requests(op, operands.query, sizes.heads, sizes.head_size)
-    mask = _mask_over_pool(op, operands.mask, slots, pool_size)
-    mask = op("Reshape", mask, [1, 1, -1, pool_size])
-    query = op("Gather", query, node_of_query, axis=2)
-    mask = op("Gather", mask, node_of_query, axis=2)
+    spread = _spread_queries(op, packing, operands.mask)
+    query = as_one_row(op, op("Gather", operands.query, spread.token_of_query))
+    mask = _mask_over_pool(op, operands.mask, slots, packing.rows, pool_size)
+    mask = as_one_row(op, op("Gather", mask, spread.token_of_query))
+    mask = _blind_padding(op, mask, op("Unsqueeze", spread.is_real, [0, 1, 3]), pool_size)
 
-    packed = operands._replace(query=query, mask=mask)
-    attended = _attend_in_place(op, packed, sizes, batch_axis=1, node_axis="packed_nodes")
-    attended = op("Reshape", attended, [sizes.heads, -1, sizes.head_size])
-    by_head = op("Gather", attended, query_of_node, axis=1)  # [heads, B, N, head size]
-    return op("Transpose", by_head, perm=[1, 0, 2, 3])
+    one_row = operands._replace(query=query, mask=mask)
+    attended = _attend_in_place(op, one_row, sizes, batch_axis=1, node_axis="spread_tokens")
+    attended = op("Transpose", op("Squeeze", attended, [0]), perm=[1, 0, 2])
+    return op("Gather", attended, spread.query_of_token)
 
 
-def _packing_indices(op: Emitter, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Return each packed query's node among the B * N, and each node's packed query, [B, N].
+class _SpreadQueries(NamedTuple):
+    """The T tokens, with a gap of _POOL_GAP queries after each request's."""
 
-    A request is padded to _LEAST_POOL_NODES with copies of its last node. The packing is done by
-    gathers, since TensorRT finds no kernel after a reshape that merges B with a fixed size.
-    """
-    batch = size_of(op, mask, 0)
-    nodes = size_of(op, mask, 2)
-    stride = op("Max", nodes, [_LEAST_POOL_NODES])
-    queries = arange(op, _hide_upper_bound(op, op("Mul", batch, stride), mask))
-    request = op("Div", queries, stride)
-    padded_node = op("Sub", queries, op("Mul", request, stride))
-    node = op("Min", padded_node, op("Sub", nodes, [1]))
-    first_queries = op("Unsqueeze", op("Mul", arange(op, batch), stride), [1])
-    node_of_query = op("Add", op("Mul", request, nodes), node)
-    query_of_node = op("Add", first_queries, arange(op, nodes))
-    return node_of_query, query_of_node
+    token_of_query: ir.Value
+    is_real: ir.Value  # False in a gap
+    query_of_token: ir.Value
+
+
+def _spread_queries(op: Emitter, packing: PackingValues, mask: ir.Value) -> _SpreadQueries:
+    batch = size_of(op, packing.starts, 0)
+    count = op("Add", size_of(op, packing.rows, 0), op("Mul", batch, [_POOL_GAP]))
+    queries = arange(op, _hide_upper_bound(op, count, mask))
+    first_queries = op("Add", packing.starts, op("Mul", arange(op, batch), [_POOL_GAP]))
+
+    has_begun = op("GreaterOrEqual", op("Unsqueeze", queries, [1]), first_queries)
+    begun = op("ReduceSum", op("Cast", has_begun, to=ir.DataType.INT64), [1], keepdims=0)
+    rows = op("Sub", begun, [1])
+    offsets = op("Sub", queries, op("Gather", first_queries, rows))
+    is_real = op("Less", offsets, op("Gather", packing.sizes, rows))
+    tokens = op("Add", op("Gather", packing.starts, rows), offsets)
+    return _SpreadQueries(
+        token_of_query=op("Where", is_real, tokens, [0]),
+        is_real=is_real,
+        query_of_token=op("Add", op("Gather", first_queries, packing.rows), packing.offsets),
+    )
+
+
+def _blind_padding(op: Emitter, mask: ir.Value, is_real: ir.Value, capacity: int) -> ir.Value:
+    """Show the queries that are not real only the first slot, so that they keep no tile alive."""
+    is_first = op("Equal", arange(op, op("Identity", [capacity])), [0])
+    return op("Or", op("And", is_real, mask), op("And", op("Not", is_real), is_first))
 
 
 def _attend_in_place(
@@ -283,30 +314,30 @@ def _attend_in_place(
 
 
 def _mask_over_capacity(op: Emitter, mask: ir.Value, capacity: int) -> ir.Value:
-    """Pad a mask with False: [B, 1, N, S] -> [B, 1, N, capacity]."""
-    pads = op("Concat", [0], op("Sub", [capacity], size_of(op, mask, 3)), axis=0)
-    padded = op("Pad", op("Cast", mask, to=ir.DataType.INT32), pads, None, [3])
-    return op("Cast", op("Reshape", padded, [0, 1, 0, capacity]), to=ir.DataType.BOOL)
+    """Pad a mask with False: [T, 1, S] -> [T, 1, capacity]."""
+    pads = op("Concat", [0], op("Sub", [capacity], size_of(op, mask, 2)), axis=0)
+    padded = op("Pad", op("Cast", mask, to=ir.DataType.INT32), pads, None, [2])
+    return op("Cast", op("Reshape", padded, [0, 1, capacity]), to=ir.DataType.BOOL)
 
 
-def _mask_over_pool(op: Emitter, mask: ir.Value, slots: ir.Value, pool_size: int) -> ir.Value:
-    """Turn a mask over positions, [B, 1, N, S], into one over slots, [B, 1, N, pool size].
+def _mask_over_pool(
+    op: Emitter, mask: ir.Value, slots: ir.Value, rows: ir.Value, pool_size: int
+) -> ir.Value:
+    """Turn a mask over positions, [T, 1, S], into one over slots, [T, 1, pool size].
 
     Each slot looks up the position that it holds. A slot that a request does not use looks up
     position S, a column of False that is added to the mask.
     """
-    width = size_of(op, mask, 3)
-    all_unused = op("Expand", width, op("Concat", size_of(op, mask, 0), [pool_size], axis=0))
+    width = size_of(op, mask, 2)
+    all_unused = op("Expand", width, op("Concat", size_of(op, slots, 0), [pool_size], axis=0))
     positions = op("Expand", arange(op, width), op("Shape", slots))
     all_unused = op("Cast", all_unused, to=ir.DataType.INT32)
     positions = op("Cast", positions, to=ir.DataType.INT32)
     position_of_slot = op("ScatterElements", all_unused, slots, positions, axis=1)
 
-    position_of_slot = op("Unsqueeze", position_of_slot, [1, 2])
-    result_shape = op("Concat", op("Shape", mask, end=3), [pool_size], axis=0)
-    position_of_slot = op("Expand", position_of_slot, result_shape)
-    padded_mask = op("Pad", op("Cast", mask, to=ir.DataType.INT32), [0, 1], None, [3])
-    pool_mask = op("GatherElements", padded_mask, position_of_slot, axis=3)
+    position_of_slot = op("Unsqueeze", op("Gather", position_of_slot, rows), [1])
+    padded_mask = op("Pad", op("Cast", mask, to=ir.DataType.INT32), [0, 1], None, [2])
+    pool_mask = op("GatherElements", padded_mask, position_of_slot, axis=2)
     return op("Cast", pool_mask, to=ir.DataType.BOOL)
 
 
@@ -314,7 +345,7 @@ def _confine_overflows(op: Emitter, operands: AttentionOperands) -> AttentionOpe
     """Keep one request's overflow from reaching the others.
 
     A NaN spreads even where it is masked, and every request reads the pool. So new keys and values
-    that are not finite become zero, and their own request's queries become NaN instead.
+    that are not finite become zero, and their own token's queries become NaN instead.
     """
     query, keys, values, _, _ = operands
     zero = op("Cast", 0.0, to=query.dtype)
@@ -323,9 +354,9 @@ def _confine_overflows(op: Emitter, operands: AttentionOperands) -> AttentionOpe
     key_is_finite = op("Less", op("Abs", keys), infinity)
     value_is_finite = op("Less", op("Abs", values), infinity)
     overflows = op("Where", op("And", key_is_finite, value_is_finite), 0.0, 1.0)
-    request_overflows = op("Greater", op("ReduceMax", overflows, [1, 2, 3]), 0.0)
+    token_overflows = op("Greater", op("ReduceMax", overflows, [1, 2]), 0.0)
     return operands._replace(
-        query=op("Where", request_overflows, nan, query),
+        query=op("Where", token_overflows, nan, query),
         keys=op("Where", key_is_finite, keys, zero),
         values=op("Where", value_is_finite, values, zero),
     )
@@ -338,7 +369,7 @@ def _hide_upper_bound(op: Emitter, query_count: ir.Value, mask: ir.Value) -> ir.
     as with --max-batch-size 1. Its table of tiles then has two ops of one name. So this adds
     TILE * (S // 2 + (S + 1) // 2 - S), which TensorRT cannot tell is always zero.
     """
-    width = size_of(op, mask, 3)
+    width = size_of(op, mask, 2)
     lower_half = op("Div", width, [2])
     upper_half = op("Div", op("Add", width, [1]), [2])
     zero = op("Sub", op("Add", lower_half, upper_half), width)
@@ -347,14 +378,23 @@ def _hide_upper_bound(op: Emitter, query_count: ir.Value, mask: ir.Value) -> ir.
 
 
 def _append_keys_and_values(
-    op: Emitter, cache: ir.Value, new: ir.Value, lengths: ir.Value
+    op: Emitter, cache: ir.Value, new: ir.Value, lengths: ir.Value, packing: PackingValues
 ) -> tuple[ir.Value, ir.Value]:
-    """Put each row's nodes after its cached tokens. Return the keys' cache and the values'."""
+    """Put each row's tokens after its cached ones. Return the keys' cache and the values'.
+
+    Every row takes Q slots. Zeros fill those past its tokens, so no other row's NaN gets in.
+    """
+    places = arange(op, size_of(op, packing.grid, 1))
+    is_real = op("Unsqueeze", op("Less", places, op("Unsqueeze", packing.sizes, [1])), [1, 3])
+    zero = op("Cast", 0.0, to=new.dtype)
+
+    def append(half: ir.Value, new_half: ir.Value) -> ir.Value:
+        padded = op("Where", is_real, to_grid(op, new_half, packing.grid), zero)
+        return declare_like(half, op("TensorScatter", half, padded, lengths))
+
     key_cache, value_cache = _split_keys_and_values(op, cache)
     new_keys, new_values = _split_keys_and_values(op, new)
-    key_cache = append_to_rows(op, key_cache, new_keys, lengths)
-    value_cache = append_to_rows(op, value_cache, new_values, lengths)
-    return key_cache, value_cache
+    return append(key_cache, new_keys), append(value_cache, new_values)
 
 
 def _split_keys_and_values(op: Emitter, joined: ir.Value) -> tuple[ir.Value, ir.Value]:
@@ -363,8 +403,9 @@ def _split_keys_and_values(op: Emitter, joined: ir.Value) -> tuple[ir.Value, ir.
     for half in (keys, values):
         half.type = joined.type
         if joined.shape is not None:
-            shape = cache_shape(joined)
-            half.shape = ir.Shape([None, shape.heads // 2, shape.capacity, shape.head_size])
+            heads = joined.shape[1]
+            assert isinstance(heads, int)
+            half.shape = ir.Shape([None, heads // 2, *joined.shape[2:]])
     return keys, values
 
 

@@ -1,11 +1,11 @@
-"""Cached tree attention: put the nodes' keys and values after the cached ones, then attend.
+"""Cached tree attention: put the tokens' keys and values after the cached ones, then attend.
 
 A layer's cache is one tensor, [rows, 2 * key-value heads, slots, head size]: the keys' heads, then
 the values'. A linear cache has a row for each request. A paged cache has one row, cut into blocks.
-Its first slots belong to no request: each step leaves its B * N nodes there, and the runtime then
+Its first slots belong to no request: each step leaves its T tokens there, and the runtime then
 copies the accepted ones into their requests' blocks.
 
-B is the number of requests, N the nodes of each one's tree, and S the positions that a mask covers.
+The T tokens of a call belong to B requests, and a mask covers S positions of each.
 """
 
 from typing import Any
@@ -19,8 +19,8 @@ from redraft.plugins.context import AttentionContext
 
 
 def cached_attention(
-    query: Tensor,  # [B, heads, N, head size]
-    new: Tensor,  # [B, 2 * key-value heads, N, head size], the nodes' keys and then their values
+    query: Tensor,  # [T, heads, head size]
+    new: Tensor,  # [T, 2 * key-value heads, head size], the tokens' keys and then their values
     cache: Tensor,
     context: AttentionContext,
     soft_cap: float | None = None,
@@ -33,6 +33,7 @@ def cached_attention(
         if context.slots is not None:
             op_type = "redraft::PagedAttention"
             inputs.append(context.slots)
+        inputs += context.packing
         if sinks is not None:
             inputs.append(sinks)
         attended, updated_cache = torch.onnx.ops.symbolic_multi_out(
@@ -64,7 +65,7 @@ def soft_capped(x: Tensor, cap: float | None) -> Tensor:
 
 
 def store_nodes(new: Tensor, cache: Tensor, context: AttentionContext) -> Tensor:
-    """Write the nodes' keys and values to the cache, and return the cache.
+    """Write the tokens' keys and values to the cache, and return the cache.
 
     This is the first half of `cached_attention`, for a drafter that attends only when it drafts.
     """
@@ -72,7 +73,7 @@ def store_nodes(new: Tensor, cache: Tensor, context: AttentionContext) -> Tensor
         is_paged = context.slots is not None
         return torch.onnx.ops.symbolic(
             "redraft::StoreNodes",
-            (new, cache, context.lengths),
+            (new, cache, context.lengths, *context.packing),
             {"paged": int(is_paged)},  # ONNX has no boolean attributes
             dtype=cache.dtype,
             shape=cache.shape,
@@ -114,17 +115,34 @@ def attend_to_cache(
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend to a cache that already holds the nodes. This is the reference for the kernels.
+    """Attend to a cache that already holds the tokens. This is the reference for the kernels.
 
-    It gathers one copy of a paged cache's live context, where the kernels make none.
+    It pads the requests to one size and copies a paged cache's live context, which they do not.
     """
     if context.slots is None:
-        live = cache[:, :, : context.mask.shape[3]]
+        live = cache[:, :, : context.mask.shape[2]]
     else:
         live = cache[0].index_select(1, context.slots.flatten())
         live = live.unflatten(1, context.slots.shape).transpose(0, 1)
     keys, values = live.chunk(2, dim=1)
-    return attend(query, keys, values, mask=context.mask, soft_cap=soft_cap, sinks=sinks)
+    return attend_on_grid(query, keys, values, context, soft_cap, sinks)
+
+
+def attend_on_grid(
+    query: Tensor,  # [T, heads, head size]
+    keys: Tensor,  # [B, key-value heads, S, head size]
+    values: Tensor,
+    context: AttentionContext,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Attend from each token to its own request's keys. The result is shaped as `query`."""
+    packing = context.packing
+    padded = packing.to_grid(query)
+    mask = packing.to_grid(context.mask)
+    return packing.from_grid(
+        attend(padded, keys, values, mask=mask, soft_cap=soft_cap, sinks=sinks)
+    )
 
 
 def attend(
@@ -178,18 +196,15 @@ def _onnx_attributes(query: Tensor, kv_heads: int, soft_cap: float | None) -> di
     return {
         "heads": query.shape[1],
         "kv_heads": kv_heads,
-        "head_size": query.shape[3],
+        "head_size": query.shape[-1],
         "soft_cap": float(soft_cap or 0),
     }
 
 
 def _store(new: Tensor, cache: Tensor, context: AttentionContext) -> None:
-    """Write the nodes after each row's cached tokens, or to a paged cache's first B * N slots."""
-    batch, _, nodes, _ = new.shape
+    """Write the tokens after each row's cached ones, or to a paged cache's first T slots."""
+    packing = context.packing
     if context.slots is None:
-        rows = torch.arange(batch, device=new.device)[:, None]
-        positions = context.lengths[:, None] + torch.arange(nodes, device=new.device)
-        cache[rows, :, positions] = new.transpose(1, 2)
+        cache[packing.rows, :, context.lengths[packing.rows] + packing.offsets] = new
     else:
-        node_slots = cache[0, :, : batch * nodes].unflatten(1, (batch, nodes))
-        node_slots.copy_(new.transpose(0, 1))
+        cache[0, :, : len(new)] = new.transpose(0, 1)

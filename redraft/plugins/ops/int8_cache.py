@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.plugins.context import AttentionContext
-from redraft.plugins.ops.attention import attend, cached_attention, uses_triton
+from redraft.plugins.ops.attention import attend_on_grid, cached_attention, uses_triton
 
 SCALES = 4  # for each head
 # The exponent e stands for the scale 2^(e / 8 - 4), from 2^-20 to nearly 2^12. The Triton kernel
@@ -38,8 +38,8 @@ def decode(stored: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def int8_attention(
-    query: Tensor,  # [B, heads, N, head size]
-    new: Tensor,  # [B, 2 * key-value heads, N, head size], the nodes' keys and then their values
+    query: Tensor,  # [T, heads, head size]
+    new: Tensor,  # [T, 2 * key-value heads, head size], the tokens' keys and then their values
     pool: Tensor,  # [1, 2 * key-value heads, slots, head size + SCALES]
     context: AttentionContext,
     soft_cap: float | None,
@@ -58,13 +58,14 @@ def int8_attention(
     live = decode(F.embedding(slots + head_starts, pool.reshape(-1, stored_size)), new.dtype)
 
     # A node sees the others as they will be stored, or the text would depend on the tree.
-    positions = context.lengths[:, None] + torch.arange(new.shape[2], device=pool.device)
-    positions = positions[:, None, :, None].expand(new.shape)
-    live = live.scatter(2, positions, decode(codes, new.dtype))
+    packing = context.packing
+    stored = packing.to_grid(decode(codes, new.dtype))
+    offsets = (packing.grid - packing.starts[:, None]).clamp(min=0)
+    positions = (context.lengths[:, None] + offsets)[:, None, :, None].expand(stored.shape)
+    live = live.scatter(2, positions, stored)
 
     keys, values = live.split([heads // 2, heads // 2], dim=1)
-    attended = attend(query, keys, values, mask=context.mask, soft_cap=soft_cap, sinks=sinks)
-    return attended, codes
+    return attend_on_grid(query, keys, values, context, soft_cap, sinks), codes
 
 
 def _split_into_quarters(x: Tensor) -> Tensor:

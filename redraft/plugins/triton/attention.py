@@ -5,8 +5,8 @@ several programs, and a second kernel joins their softmaxes. The heads of a grou
 which reads their keys once. Both kinds of cache are read in place, and int8 is expanded as it is
 read.
 
-There are B requests with N nodes each, and the mask covers their first S positions. A row is one
-query: a node's, in one of the heads of a group. A lane is one of a head's values. Scores are in
+The T tokens of a call belong to B requests, and the mask covers S positions of each. A row is one
+query: a token's, in one of the heads of a group. A lane is one of a head's values. Scores are in
 bits, so that exp2 gives their weights.
 """
 
@@ -54,19 +54,20 @@ def _load_heads(
 
 @triton.jit
 def attend_to_a_split(
-    query,  # [B, key-value heads, rows, head size]
+    query,  # [T, heads, head size]
     cache,  # [B or 1, 2 * key-value heads, capacity, head size]
-    mask,  # [B, N, S]
+    mask,  # [T, S]
     lengths,  # [B], the cached tokens
+    starts,  # [B], each request's first token among the T
+    sizes,  # [B], how many it has
     slots,  # [B, S] if the cache is paged, and otherwise None
-    partial,  # out: [B, key-value heads, rows, splits, head size], each split's own average
-    log_weights,  # out: [B, key-value heads, rows, splits], log2 of each split's total weight
-    nodes,  # N
-    rows,  # the heads in a group * N
+    partial,  # out: [T, heads, splits, head size], each split's own average
+    log_weights,  # out: [T, heads, splits], log2 of each split's total weight
     width,  # S
     window,
     scale,  # from a product of query and key to a score in bits
     KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,  # the heads that share a key-value head
     HEAD_SIZE: tl.constexpr,
     CAPACITY: tl.constexpr,
     PAGED: tl.constexpr,
@@ -82,14 +83,19 @@ def attend_to_a_split(
     splits = tl.num_programs(2)
     request = request_head // KV_HEADS
     head = request_head % KV_HEADS
-    row = tl.program_id(1) * ROW_TILE + tl.arange(0, ROW_TILE)
+    nodes = tl.load(sizes + request).to(tl.int32)
+    first_row = tl.program_id(1) * ROW_TILE
+    if first_row >= nodes * GROUP:  # the grid has room for the largest request
+        return
+    row = first_row + tl.arange(0, ROW_TILE)
     lane = tl.arange(0, HEAD_TILE)
-    is_real_row = row < rows
+    is_real_row = row < nodes * GROUP
     is_real_lane = lane < HEAD_SIZE
     is_real = is_real_row[:, None] & is_real_lane[None, :]
-    query_rows = query + (request_head * rows + row[:, None]) * HEAD_SIZE
-    q = tl.load(query_rows + lane[None, :], mask=is_real, other=0.0)
-    mask_rows = mask + (request * nodes + row % nodes) * width
+    token = tl.load(starts + request) + tl.minimum(row // GROUP, nodes - 1)
+    token_head = (token * KV_HEADS + head) * GROUP + row % GROUP
+    q = tl.load(query + token_head[:, None] * HEAD_SIZE + lane[None, :], mask=is_real, other=0.0)
+    mask_rows = mask + token * width
 
     # The positions from the oldest in the window to the last node are shared among the splits.
     length = tl.load(lengths + request).to(tl.int32)
@@ -131,7 +137,7 @@ def attend_to_a_split(
         weighted_sum += tl.dot(weights.to(v.dtype), v, input_precision="ieee")
 
     total_weight = tl.where(total_weight == 0, 1.0, total_weight)
-    out_row = (request_head * rows + row) * splits + split
+    out_row = token_head * splits + split
     average = (weighted_sum / total_weight[:, None]).to(partial.dtype.element_ty)
     tl.store(partial + out_row[:, None] * HEAD_SIZE + lane[None, :], average, mask=is_real)
     tl.store(log_weights + out_row, max_score + tl.log2(total_weight), mask=is_real_row)
@@ -139,19 +145,26 @@ def attend_to_a_split(
 
 @triton.jit
 def join_splits(
-    partial,  # [B * heads * N, splits, head size]
-    log_weights,  # [B * heads * N, splits]
-    sinks,  # [SINKS], in nats, or None
-    attended,  # out: [B * heads * N, head size]
+    partial,  # [T, heads, splits, head size]
+    log_weights,  # [T, heads, splits]
+    sinks,  # [heads], in nats, or None
+    starts,  # [B], each request's first token
+    requests,  # [T], each token's request
+    offsets,  # [T], its index among that request's tokens
+    attended,  # out: [T, heads, head size]
     splits,
-    nodes,
+    HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
-    SINKS: tl.constexpr,  # one for each head, or 0
+    SINKS: tl.constexpr,
     SPLIT_TILE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
 ):
     """Average one row's splits by their total weights. A sink adds a weight with no value."""
-    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    # A token that only pads T gets the result of the real one that it is a copy of.
+    real_token = tl.load(starts + tl.load(requests + token)) + tl.load(offsets + token)
+    row = real_token * HEADS + head
     split = tl.arange(0, SPLIT_TILE)
     lane = tl.arange(0, HEAD_TILE)
     log_weight = tl.load(
@@ -163,12 +176,12 @@ def join_splits(
         partial + cells, mask=(split < splits)[:, None] & (lane < HEAD_SIZE)[None, :], other=0.0
     )
     total_weight = tl.sum(weights, 0)
-    if SINKS > 0:
-        sink = tl.load(sinks + row // nodes % SINKS).to(tl.float32)
+    if SINKS:
+        sink = tl.load(sinks + head).to(tl.float32)
         max_in_nats = tl.max(log_weight, 0) * 0.6931471805599453
         total_weight += tl.exp(sink - max_in_nats)
-    joined = tl.sum(averages * weights[:, None], 0) / total_weight
-    out = attended + row * HEAD_SIZE + lane
+    joined = tl.sum(averages.to(tl.float32) * weights[:, None], 0) / total_weight
+    out = attended + (token * HEADS + head) * HEAD_SIZE + lane
     tl.store(out, joined.to(attended.dtype.element_ty), mask=lane < HEAD_SIZE)
 
 
@@ -195,47 +208,49 @@ def tiles(rows: int, head_size: int, element_size: int, *, int8: bool) -> dict[s
 
 
 def attend_to_cache(
-    query: Tensor,  # [B, heads, N, head size]
+    query: Tensor,  # [T, heads, head size]
     cache: Tensor,  # [B or 1, 2 * key-value heads, capacity, head size]: the keys, then the values
     context: AttentionContext,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend to a cache that already holds the nodes. The result is shaped as `query`.
+    """Attend to a cache that already holds the tokens. The result is shaped as `query`.
 
-    It reads no slot past a request's own nodes, nor before its window.
+    It reads no slot past a request's own tokens, nor before its window.
     """
-    batch, heads, nodes, head_size = query.shape
+    tokens, heads, head_size = query.shape
+    packing = context.packing
+    batch, most_tokens = packing.grid.shape
     kv_heads = cache.shape[1] // 2
-    rows = heads // kv_heads * nodes
-    width = context.mask.shape[3]
+    group = heads // kv_heads
+    width = context.mask.shape[2]
     is_int8 = cache.dtype == torch.int8
 
-    tiling: dict[str, Any] = tiles(rows, head_size, query.element_size(), int8=is_int8)
-    row_tiles = math.ceil(rows / tiling["ROW_TILE"])
+    mean_rows = group * math.ceil(tokens / batch)  # of one request
+    tiling: dict[str, Any] = tiles(mean_rows, head_size, query.element_size(), int8=is_int8)
+    busy_programs = batch * kv_heads * math.ceil(mean_rows / tiling["ROW_TILE"])
     slot_tiles = math.ceil(width / tiling["SLOT_TILE"])
-    splits_to_fill_gpu = math.ceil(_PROGRAMS / (batch * kv_heads * row_tiles))
-    splits = min(splits_to_fill_gpu, slot_tiles, _MOST_SPLITS)
+    splits = min(math.ceil(_PROGRAMS / busy_programs), slot_tiles, _MOST_SPLITS)
+    row_tiles = math.ceil(group * most_tokens / tiling["ROW_TILE"])
 
-    attended = query.new_empty(query.shape)
-    all_rows = batch * kv_heads * rows
-    log_weights = query.new_empty(all_rows, splits, dtype=torch.float32)
-    needs_joining = splits > 1 or sinks is not None
-    partial = log_weights.new_empty(all_rows, splits, head_size) if needs_joining else attended
+    log_weights = query.new_empty(tokens, heads, splits, dtype=torch.float32)
+    partial_dtype = torch.float32 if splits > 1 or sinks is not None else query.dtype
+    partial = query.new_empty(tokens, heads, splits, head_size, dtype=partial_dtype)
     attend_to_a_split[batch * kv_heads, row_tiles, splits](
         query=query.contiguous(),
         cache=cache,
         mask=context.mask.contiguous().view(torch.uint8),
         lengths=context.lengths,
+        starts=packing.starts,
+        sizes=packing.sizes,
         slots=context.slots,
         partial=partial,
         log_weights=log_weights,
-        nodes=nodes,
-        rows=rows,
         width=width,
         window=context.window or width,
         scale=head_size**-0.5 * _BITS_PER_NAT,
         KV_HEADS=kv_heads,
+        GROUP=group,
         HEAD_SIZE=head_size,
         CAPACITY=cache.shape[2],
         PAGED=context.slots is not None,
@@ -243,17 +258,20 @@ def attend_to_cache(
         SOFT_CAP=(soft_cap or 0) * _BITS_PER_NAT,
         **tiling,
     )
-    if needs_joining:
-        join_splits[(all_rows,)](
-            partial=partial,
-            log_weights=log_weights,
-            sinks=sinks,
-            attended=attended,
-            splits=splits,
-            nodes=nodes,
-            HEAD_SIZE=head_size,
-            SINKS=0 if sinks is None else heads,
-            SPLIT_TILE=_MOST_SPLITS,
-            HEAD_TILE=tiling["HEAD_TILE"],
-        )
+    attended = query.new_empty(query.shape)
+    join_splits[tokens, heads](
+        partial=partial,
+        log_weights=log_weights,
+        sinks=sinks,
+        starts=packing.starts,
+        requests=packing.rows,
+        offsets=packing.offsets,
+        attended=attended,
+        splits=splits,
+        HEADS=heads,
+        HEAD_SIZE=head_size,
+        SINKS=sinks is not None,
+        SPLIT_TILE=_MOST_SPLITS if splits > 1 else 1,
+        HEAD_TILE=tiling["HEAD_TILE"],
+    )
     return attended

@@ -81,7 +81,7 @@ def _serve(worker: Worker, group: Group) -> NoReturn:
         elif message == protocol.WARM_UP:
             worker.warm_up(Reporter(quiet=True))
         else:
-            worker.apply(message)
+            worker.apply(*message)
 
 
 def _beat_until_told_to_exit(heartbeat: Heartbeat) -> None:

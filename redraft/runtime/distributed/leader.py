@@ -19,9 +19,9 @@ from redraft.runtime.worker.batch import (
     Admit,
     Batch,
     ClearRow,
-    MoveRow,
     Reset,
     StepResult,
+    SwapRows,
     Update,
 )
 from redraft.runtime.worker.cores import limit_this_thread
@@ -84,11 +84,13 @@ class Leader(Worker):
         """The other ranks collect each batch by themselves, so they are sent nothing."""
         return self._run(super().collect)
 
-    def apply(self, update: Update) -> None:
-        if isinstance(update, Reset):
+    def apply(self, *updates: Update) -> None:
+        """The other ranks get all the updates in one message."""
+        if any(isinstance(update, Reset) for update in updates):
             # The other ranks have collected any batch that is under way, so this one must too.
             self._run(self._collect_if_pending)
-        self._run(partial(super().apply, update), _for_other_ranks(update))
+        shared = [_for_other_ranks(update) for update in updates if not _is_draft_models(update)]
+        self._run(partial(super().apply, *updates), shared or None)
 
     def warm_up(self, reporter: Reporter) -> None:
         work = partial(super().warm_up, reporter)
@@ -143,10 +145,12 @@ class Leader(Worker):
             ) from None
 
 
-def _for_other_ranks(update: Update) -> Update | None:
-    """Return the form of an update that the other ranks get, or None if they need none."""
-    if isinstance(update, MoveRow | ClearRow) and update.draft_model:
-        return None
+def _is_draft_models(update: Update) -> bool:
+    return isinstance(update, SwapRows | ClearRow) and update.draft_model
+
+
+def _for_other_ranks(update: Update) -> Update:
+    """Return the form of an update that the other ranks get."""
     if isinstance(update, Admit) and update.params.logits_processors:
         # Processors may not be picklable, and the other ranks need only know that there are some.
         params = replace(update.params, logits_processors=None)

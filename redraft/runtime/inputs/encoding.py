@@ -13,7 +13,7 @@ from redraft.errors import ContextError, PromptError
 from redraft.format.manifest import Manifest
 from redraft.runtime.inputs.messages import read_message
 from redraft.runtime.inputs.prompt_fields import is_chat, read_fields
-from redraft.runtime.kv_blocks import salt_of
+from redraft.runtime.kv_manager.prefixes import salt_of
 from redraft.runtime.thinking import Phase, Thinking, thinking_after
 from redraft.runtime.virtual_tokens import NO_VIRTUAL_TOKENS, VirtualTokens, virtual_tokens
 

@@ -1,4 +1,4 @@
-"""What a plan is tried on: prompts, plain decoding and a tree, for a batch of requests."""
+"""What a plan is tried on: prompts, plain decoding, a tree and a packed step, for a batch of requests."""
 
 import math
 import random
@@ -10,7 +10,7 @@ from torch import Tensor
 from redraft.errors import UnprovedError
 from redraft.format.manifest import Manifest
 from redraft.runtime.params import SamplingParams
-from redraft.runtime.worker.batch import Admit, Batch, HostTree, Output, Place, Reset
+from redraft.runtime.worker.batch import Admit, Batch, Feed, HostTree, Output, Place, Reset
 from redraft.runtime.worker.worker import Worker
 
 SEED = 0
@@ -19,7 +19,7 @@ _GREEDY = SamplingParams(temperature=0.0)
 # After a short prompt a wrong mask shows most. A long one crosses a tile of attention.
 _PROMPT_LENGTHS = (3, 70, 21)
 _TREE_DEPTH = 3
-_NEW_TOKENS = _TREE_DEPTH + 3  # the root, the tree's drafts, the model's own token, and one more
+_NEW_TOKENS = _TREE_DEPTH + 4  # the root, the tree's drafts, the model's own token, and two more
 
 
 class Observation(NamedTuple):
@@ -95,6 +95,8 @@ class _PlanTrial:
             ]
             self._decode("a tree", trees)
             self._decode_plainly("the step after a tree")
+        if len(self._requests) > 1:
+            self._pack_prompt_beside_roots()
         draft_model = self._manifest.draft_model
         if draft_model is not None:
             prompt = self._requests[0].prompt
@@ -150,7 +152,6 @@ class _PlanTrial:
         rows = [request.row for request in self._requests]
         has_drafter = "draft_rows" in self._manifest.signature.tensors
         batch = Batch(
-            "decode",
             places=[request.place for request in self._requests],
             seq_slots=rows,
             sizes=[len(tree.tokens) for tree in trees],
@@ -167,8 +168,34 @@ class _PlanTrial:
             for node, path in enumerate(paths):
                 was_accepted = path == new_tokens[: len(path)]
                 pick = new_tokens[len(path)] if was_accepted else None
-                self._observe(part, request, request.tokens + path, logits[request.row, node], pick)
+                self._observe(part, request, request.tokens + path, logits[request.row][node], pick)
             request.tokens = request.tokens + new_tokens
+
+    def _pack_prompt_beside_roots(self) -> None:
+        """Run one call in which the second request reads its prompt anew, and the others decode."""
+        reader = self._requests[1]
+        prompt = reader.prompt[: self._worker.padding.shared_chunk]
+        others = [request for request in self._requests if request is not reader]
+        places = [request.place for request in self._requests]
+        places[reader.row] = reader.place._replace(start=0)
+        sizes = [1] * len(places)
+        sizes[reader.row] = len(prompt)
+        batch = Batch(
+            places,
+            seq_slots=range(len(places)),
+            sizes=sizes,
+            feeds={reader.row: Feed(prompt)},
+            trees={other.row: self._tree(other.tokens[-1], drafts=[]) for other in others},
+        )
+        outputs, logits = _run(self._worker, batch)
+        for request, output in zip(self._requests, outputs, strict=True):
+            (pick,) = _tokens_of(output)
+            if request is reader:  # its noise is for later positions, so its pick is not judged
+                self._observe("a packed step", request, prompt, logits[request.row][0], pick=None)
+            else:
+                self._observe(
+                    "a packed step", request, request.tokens, logits[request.row][0], pick
+                )
 
     def _observe(
         self, part: str, request: _TrialRequest, tokens: list[int], logits: Tensor, pick: int | None
@@ -189,18 +216,10 @@ def prefill(
     """Read `tokens` into an empty row, chunk by chunk. `graph` is the manifest of what runs."""
     for start in range(0, len(tokens), graph.prompt_chunk):
         end = min(start + graph.prompt_chunk, len(tokens))
-        batch = Batch(
-            "prefill",
-            places=[Place(row, blocks, start)],
-            seq_slots=[row],
-            sizes=[end - start],
-            tokens=[tokens[start:end]],
-            picks=end == len(tokens) and not draft_model,
-            next_tokens=tokens[end : end + 1],
-            draft_model=draft_model,
-        )
-        outputs, logits = _run(worker, batch)
-    return PrefillResult(outputs[0], logits[0, 0])
+        feed = Feed(tokens[start:end], next_token=tokens[end] if end < len(tokens) else None)
+        batch = Batch.of_feed(Place(row, blocks, start), seq_slot=row, feed=feed)
+        outputs, logits = _run(worker, batch._replace(draft_model=draft_model))
+    return PrefillResult(outputs[0], logits[0][0])
 
 
 def blocks_needed(manifest: Manifest) -> int:
@@ -209,14 +228,13 @@ def blocks_needed(manifest: Manifest) -> int:
     return math.ceil((longest + manifest.lookahead) / manifest.block_size)
 
 
-def _run(worker: Worker, batch: Batch) -> tuple[list[Output], Tensor]:
-    """Run one call. Return each request's output, and a copy of the logits, [B, N, V]."""
+def _run(worker: Worker, batch: Batch) -> tuple[list[Output], list[Tensor]]:
+    """Run one call. Return each request's output, and a copy of its logits, [its nodes, V]."""
     worker.submit(batch)
-    result = worker.collect()
+    outputs = worker.collect().outputs
     runner = worker.runner_for(batch.draft_model)
     with worker.device.scope():
-        logits = runner.buffers.results["logits"].view(runner.padding.axes(result.shape))
-        return result.outputs, logits.to("cpu", copy=True)
+        return outputs, [runner.logits(row).to("cpu", copy=True) for row in range(len(outputs))]
 
 
 def _tokens_of(output: Output) -> list[int]:

@@ -9,11 +9,9 @@ from typing import NamedTuple
 from redraft.format.manifest import Manifest
 from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Budget, Proposal
-from redraft.runtime.speculation.stepwise import Feed, StepwiseDrafter
-from redraft.runtime.worker.batch import Batch, ClearRow, MoveRow, Place
+from redraft.runtime.speculation.stepwise import DraftInput, StepwiseDrafter
+from redraft.runtime.worker.batch import Batch, ClearRow, Feed, Place, SwapRows
 from redraft.runtime.worker.worker import Worker
-
-_FILLER_TOKEN = 0
 
 
 class _CacheRow(NamedTuple):
@@ -53,21 +51,20 @@ class DraftModel:
             if self._catch_up(requests[row], row, budget):
                 ready_budgets[row] = budget
 
-        # A call runs every row. One that is not to draft is fed a filler, which is not recorded.
         feeds = []
         for row, request in enumerate(requests):
             cached = self._rows[row].length
-            tokens = request.tokens[cached:] if row in ready_budgets else [_FILLER_TOKEN]
-            feeds.append(Feed(request, cached, tokens))
+            tokens = request.tokens[cached:] if row in ready_budgets else []
+            feeds.append(DraftInput(request, cached, tokens))
         proposal = self._drafter.draft(feeds, ready_budgets)
 
         for row, chains in proposal.chains.items():
             if not chains:  # its logits were not finite
                 self._clear(row)
                 continue
-            # `draft` has left in `feeds` the position of the last token that the row has cached.
+            # `draft` has left in `feeds` how many tokens the row has cached.
             text_length = len(requests[row].tokens)
-            cached_draft = chains[0].tokens[: feeds[row].start + 1 - text_length]
+            cached_draft = chains[0].tokens[: feeds[row].start - text_length]
             self._rows[row] = _CacheRow(requests[row], text_length, cached_draft)
         return proposal
 
@@ -79,17 +76,13 @@ class DraftModel:
         for row, request in enumerate(requests):
             if self._rows[row].request is not request:
                 self._move_cache_to(row, request)
-        # A call that is padded with a stale row would need a longer context.
-        for row in range(len(requests), len(self._rows)):
-            if self._rows[row].request is not None:
-                self._clear(row)
 
     def _move_cache_to(self, row: int, request: RequestState) -> None:
         """Clear the row, and move into it whatever another row has cached for the request."""
         self._clear(row)
         for source, cache_row in enumerate(self._rows):
             if cache_row.request is request:
-                self._worker.apply(MoveRow(source, row, cache_row.length, draft_model=True))
+                self._worker.apply(SwapRows(source, row, draft_model=True))
                 self._rows[row] = cache_row
                 self._rows[source] = _CacheRow()
                 return
@@ -114,16 +107,9 @@ class DraftModel:
         return len(tokens) - cached <= self._max_feed
 
     def _prefill(self, request: RequestState, row: int, start: int, end: int) -> None:
-        batch = Batch(
-            kind="prefill",
-            places=[Place(row, blocks=(), start=start)],
-            seq_slots=[request.seq_slot],
-            sizes=[end - start],
-            tokens=[request.tokens[start:end]],
-            picks=False,
-            draft_model=True,
-        )
-        self._worker.submit(batch)
+        feed = Feed(request.tokens[start:end], next_token=request.tokens[end])
+        batch = Batch.of_feed(Place(row, blocks=(), start=start), request.seq_slot, feed)
+        self._worker.submit(batch._replace(draft_model=True))
         self._worker.collect()
 
     def _clear(self, row: int) -> None:

@@ -4,7 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from redraft.runtime.request_state import RequestState
-from redraft.runtime.worker.batch import Chain
+
+
+class Chain(NamedTuple):
+    """A run of D draft tokens. Tokens that only pad it to D score -inf."""
+
+    tokens: list[int]
+    scores: list[float]  # the log-probability of each prefix
 
 
 class Budget(NamedTuple):
@@ -27,7 +33,8 @@ class Proposal(NamedTuple):
 
 class HostDrafter(Protocol):
     def propose(self, requests: Sequence[RequestState], budgets: Mapping[int, Budget]) -> Proposal:
-        """Propose for the rows that have a budget. `requests` are rows 0 to B-1."""
+        """Propose for the rows that have a budget. `requests` are rows 0 to B-1, some of which
+        may still be reading their prompts."""
 
     def reset(self) -> None:
         """Forget what is cached, since the worker has dropped all that its caches held."""

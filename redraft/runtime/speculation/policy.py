@@ -1,8 +1,9 @@
 """How much to speculate in each step, so as to write the most tokens a second.
 
 Each step makes two choices, and neither changes the text. Whether to draft follows what drafting
-has lately gained at this batch size. The size of the tree is the one with the most expected tokens
-for its time: the path scores give the expectation, and `StepCost` the time.
+has lately gained at this batch size. Then the likeliest draft nodes of all the requests are
+verified, as many as give the most expected tokens for their time: the path scores give the
+expectation, and `StepCost` the time.
 
 A node's score is the log-probability that its whole path is accepted. A request is "adaptive" if it
 leaves its `tree_size` to this policy.
@@ -11,25 +12,27 @@ leaves its `tree_size` to this policy.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate
+from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from redraft.format.manifest import Manifest
 from redraft.runtime.request_state import RequestState
+from redraft.runtime.speculation.allocation import Allocator
+from redraft.runtime.speculation.chains import chains_of, path_scores, put_chains
 from redraft.runtime.speculation.host_drafter import Budget, HostDrafter, Proposal
 from redraft.runtime.speculation.host_tree import HostNode, host_tree, merge
 from redraft.runtime.speculation.ngrams import NgramDrafter
-from redraft.runtime.speculation.step_cost import Sparsity, StepCost
-from redraft.runtime.worker.batch import Batch, Chain, Output, Place, StepResult, TokenPath
-from redraft.runtime.worker.shapes import Padding, round_up
+from redraft.runtime.speculation.step_cost import Load, StepCost
+from redraft.runtime.worker.batch import Batch, Chains, Floats, Ints, StepResult, TokenPath
+from redraft.runtime.worker.shapes import Padding
 
 # `python -m benchmarks.policy` varies these three on simulated machines and drafters. Halving or
 # doubling any of them moves the mean speed there by less than 1%.
 MEMORY = 32  # the steps after which old evidence counts for 1/e of its weight
 PROBE_SHARE = 0.005  # the share of the time that may go to retrying a drafter that does not pay
-EXPLORE_EVERY = 32  # one tree in this many is halved, since only varied sizes show a node's cost
+EXPLORE_EVERY = 32  # one step in this many has half the nodes, which shows what a node costs
 
 # The host's drafter is not run for a row whose best n-gram scores this. Not tuned: it is the score
 # of a match of nine tokens, and a draft model seldom does better.
@@ -37,27 +40,24 @@ _SURE_MATCH = math.log(0.75)
 
 _NO_PROPOSAL = Proposal({})
 
-# A row's weight, and the draft tokens that it expects to keep from trees of 1, 2, ... nodes.
-_Forecast = tuple[float, list[float]]
 
+class _Lineup:
+    """A call's requests, sorted by what they need. It serves until one comes, goes or moves."""
 
-@dataclass
-class _DraftState:
-    """One request's next tree, and how its draft tokens have fared of late."""
+    def __init__(self, requests: Sequence[RequestState], tree_sizes: list[int]) -> None:
+        self.requests = list(requests)
+        self.tree_sizes = tree_sizes  # 1 for a generating request, and 0 for a prompt
+        self.seq_slots = np.array([request.seq_slot for request in requests])
+        generating = {row: requests[row] for row, size in enumerate(tree_sizes) if size}
+        self.load = Load.of(list(generating.values()))
 
-    node_scores: Sequence[float]  # the root's first
-    node_paths: Sequence[TokenPath]  # known only if the host makes the request's trees
-    # The draft tokens that the scores expect to be accepted from trees of 1, 2, ... nodes. Its
-    # length is therefore the size of the largest tree that the request can fill.
-    expected: list[float] = field(default_factory=list)
-    # Decaying sums over past steps, of the draft tokens that were expected and that were accepted.
-    past_expected: float = 0.0
-    past_accepted: float = 0.0
-
-    @property
-    def calibration(self) -> float:
-        """The factor that corrects `expected`. With no evidence it is 1."""
-        return (self.past_accepted + 1) / (self.past_expected + 1)
+        self.speculating = [row for row, request in generating.items() if request.tree_size != 1]
+        self.with_host_tree = [row for row, request in generating.items() if request.has_host_tree]
+        self.with_ngrams = [row for row in self.speculating if requests[row].uses_ngrams]
+        self.fixed = [row for row in self.speculating if requests[row].tree_size]
+        self.fixed_sizes = np.array([requests[row].tree_size for row in self.fixed])
+        self.is_adaptive = np.zeros(len(requests), bool)
+        self.is_adaptive[[row for row in self.speculating if row not in self.fixed]] = True
 
 
 @dataclass
@@ -74,307 +74,273 @@ class _DraftingPayoff:
 
 
 class _PlannedStep(NamedTuple):
-    requests: Sequence[RequestState]
+    lineup: _Lineup
     batch: Batch
+    drafting: list[int]  # the generating rows for which a drafter runs
     proposal: Proposal  # from the host's drafter
-
-
-class _FinishedStep(NamedTuple):
-    plan: _PlannedStep
-    result: StepResult
-    # For each adaptive row that drafted: its calibration, and the scores of its draft nodes.
-    drafts: list[tuple[float, list[float]]]
+    probabilities: Floats | None  # [rows, M - 1], of the draft nodes, the best first
 
 
 class Speculator:
-    """Plans each decode step, and learns from its result.
+    """Adds the drafts to each step, and learns from its result.
 
-    Each step calls `decode_batch`, `learn` and `reflect`, in that order. The last is the slowest,
+    Each step calls `add_drafts`, `learn` and `reflect`, in that order. The last is the slowest,
     and may wait until the next step has been launched.
     """
 
     _planned: _PlannedStep
 
     def __init__(self, manifest: Manifest, padding: Padding, drafter: HostDrafter | None) -> None:
+        requests = manifest.max_batch_size
         self._max_nodes = manifest.max_nodes
         self._draft_len = manifest.draft_len
         self._max_chains = manifest.chains  # that the graph can merge into one row's tree
-        self._padded_sizes = padding.tree_sizes
 
         self._has_graph_drafter = "draft_rows" in manifest.signature.tensors
         self._host_drafter = drafter
-        self._ngrams = NgramDrafter(manifest.chains)
-        self._ngram_budget = Budget(manifest.draft_len, threshold=None)
+        self._ngrams = None
+        if manifest.chains:
+            longest = manifest.max_seq_len + manifest.draft_len
+            self._ngrams = NgramDrafter(requests, longest, manifest.chains, manifest.draft_len)
 
-        self._cost = StepCost(padding, Sparsity.of(manifest))
-        self._states: dict[int, _DraftState] = {}  # by seq_slot
+        # By seq_slot: each request's next tree, whose paths are known if the host makes its trees.
+        self._node_scores = np.zeros((requests, manifest.max_nodes), np.float32)
+        self._node_paths: dict[int, Sequence[TokenPath]] = {}
+        # By seq_slot: decaying sums of the draft tokens that were accepted, and that were expected.
+        self._past = np.zeros((2, requests))
+        self._calibration = np.ones(requests)  # their ratio, which corrects the scores
+
+        self._cost = StepCost(manifest, padding)
+        self._allocator = Allocator(padding)
         self._payoffs: dict[int, _DraftingPayoff] = defaultdict(_DraftingPayoff)  # by batch size
-        self._finished: _FinishedStep | None = None  # which awaits `reflect`
+        self._lineup = _Lineup([], [])
+        self._finished: tuple[_PlannedStep, StepResult] | None = None  # which awaits `reflect`
         self._sizes_chosen = 0
 
-    def drafts_after_prefill(self, request: RequestState, batch: int) -> bool:
-        """Whether the graph should draft in a prompt's last chunk. `batch` counts this request."""
-        return self._has_graph_drafter and bool(self._rows_to_draft([request], batch))
-
-    def start(self, request: RequestState, prefill: Output) -> None:
-        """Take the first tree of a request whose prefill has just ended."""
-        self._states[request.seq_slot] = _DraftState(prefill.node_scores, prefill.node_paths)
-
-    def decode_batch(self, requests: Sequence[RequestState]) -> Batch:
-        """Draft on the host, choose the size of each row's tree, and describe the step."""
-        states = [self._states[request.seq_slot] for request in requests]
-        rows_to_draft = self._rows_to_draft(requests, len(requests))
-        graph_draft_rows = rows_to_draft if self._has_graph_drafter else []
-
-        chains = self._ngram_chains(requests)
-        proposal = self._run_host_drafter(requests, rows_to_draft, chains)
-        for row, proposed in proposal.chains.items():
-            chains[row] = _best_chains([*proposed, *chains[row]], self._max_chains)
+    def add_drafts(self, batch: Batch, requests: Sequence[RequestState]) -> Batch:
+        """Draft on the host, and grow the roots in `batch` into trees of the best sizes."""
+        tree_sizes = batch.tree_sizes
+        if requests != self._lineup.requests or tree_sizes != self._lineup.tree_sizes:
+            self._lineup = _Lineup(requests, tree_sizes)
+        lineup = self._lineup
+        starting = [row for row, feed in batch.feeds.items() if feed.next_token is None]
+        should_draft = self._payoffs[sum(tree_sizes) + len(starting)].should_draft
+        drafting = lineup.speculating if should_draft else lineup.fixed
+        draft_rows = []
+        if self._has_graph_drafter:
+            draft_rows = drafting + [
+                row for row in starting if _drafts(requests[row], should_draft)
+            ]
 
         # The graph merges a row's chains into its tree, unless the host has to know that tree.
-        host_nodes: dict[int, list[HostNode]] = {}
-        for row, request in enumerate(requests):
-            state = states[row]
-            if request.has_host_tree:
-                nodes = self._merge_on_host(request, state, chains.pop(row, ()))
-                host_nodes[row] = nodes
-                state.expected = self._expected_by_size([node.score for node in nodes[1:]])
-            elif request.tree_size is None or len(state.node_scores) < request.tree_size:
-                scores = _draft_scores(state.node_scores, chains.get(row, ()))
-                state.expected = self._expected_by_size(scores)
-            else:  # The size is fixed and there are enough nodes, so only the length matters.
-                state.expected = [0.0] * request.tree_size
+        host_rows = lineup.with_host_tree + [row for row in starting if requests[row].has_host_tree]
+        host_nodes = {row: [HostNode((), 0.0, requests[row].constraint)] for row in host_rows}
+        proposal = _NO_PROPOSAL
+        probabilities = None
+        if lineup.speculating and self._max_nodes > 1:
+            chains = self._ngram_chains(lineup)
+            proposal = self._run_host_drafter(lineup, drafting, chains)
+            scores = self._draft_scores(lineup, chains, proposal, host_nodes)
+            probabilities = self._best_probabilities(scores)
+            sizes = self._sizes(lineup, batch, probabilities, len(draft_rows))
+            has_chains = (chains.scores[:, 0, 0] > -np.inf) & (sizes > 1)
+            chain_rows = has_chains.nonzero()[0].tolist()
+            batch = batch._replace(sizes=sizes.tolist(), chain_rows=chain_rows, chains=chains)
 
-        sizes = self._tree_sizes(requests, states, len(graph_draft_rows))
-        batch = Batch(
-            kind="decode",
-            places=[
-                Place(row, request.blocks, request.cached) for row, request in enumerate(requests)
-            ],
-            seq_slots=[request.seq_slot for request in requests],
-            sizes=sizes,
-            draft_rows=graph_draft_rows,
-            chains={row: chains[row] for row in chains if chains[row] and sizes[row] > 1},
-            node_scores=[state.node_scores for state in states],
-            trees={
-                row: host_tree(requests[row].tokens[-1], nodes[: sizes[row]])
-                for row, nodes in host_nodes.items()
-            },
-        )
-        self._planned = _PlannedStep(requests, batch, proposal)
+        trees = {
+            row: host_tree(requests[row].tokens[-1], nodes[: batch.sizes[row]])
+            for row, nodes in host_nodes.items()
+        }
+        batch = batch._replace(draft_rows=draft_rows, trees=trees)
+        self._planned = _PlannedStep(lineup, batch, drafting, proposal, probabilities)
         return batch
 
     def learn(self, result: StepResult) -> None:
-        """Take each row's next tree, and compare what it accepted with what was expected."""
-        requests, batch, proposal = self._planned
-        decay = math.exp(-1 / MEMORY)
-        drafts = []
-        for row, (request, output) in enumerate(zip(requests, result.outputs, strict=True)):
-            state = self._states[request.seq_slot]
-            state.node_scores = output.node_scores
-            state.node_paths = output.node_paths
-            if request.tree_size is not None or not output.finite:
-                continue
-            state.past_expected = decay * state.past_expected + state.expected[batch.sizes[row] - 1]
-            state.past_accepted = decay * state.past_accepted + len(output.tokens) - 1
-            if row in batch.draft_rows or row in proposal.chains:
-                scores = _draft_scores(output.node_scores, proposal.chains.get(row, ()))
-                drafts.append((state.calibration, scores))
-        self._finished = _FinishedStep(self._planned, result, drafts)
+        """Take each row's next tree."""
+        batch = self._planned.batch
+        self._node_scores[self._planned.lineup.seq_slots] = result.node_scores
+        for row in batch.trees:
+            self._node_paths[batch.seq_slots[row]] = result.outputs[row].node_paths
+        for row in batch.feeds:  # a request starts with no evidence
+            self._past[:, batch.seq_slots[row]] = 0
+            self._calibration[batch.seq_slots[row]] = 1
+        self._finished = (self._planned, result)
 
     def reflect(self) -> None:
-        """Bring the costs, and what drafting is thought to gain, up to date with the last step."""
-        step = self._finished
-        if step is None:
+        """Bring the calibrations, the costs and the gain of drafting up to date with the last step."""
+        if self._finished is None:
             return
+        step, result = self._finished
         self._finished = None
+        lineup = step.lineup
+        if not any(lineup.tree_sizes):
+            return
+        if self._ngrams is not None:
+            self._ngrams.index_new_tokens()
+        if result.is_typical and not step.batch.feeds:
+            self._cost.record(result.shape, result.seconds)
+            if step.proposal.calls and step.proposal.is_typical:
+                self._cost.record_draft_call(
+                    lineup.load, step.proposal.seconds / step.proposal.calls
+                )
+        if step.probabilities is None:
+            return
 
-        requests, _, proposal = step.plan
-        if step.result.is_typical:
-            self._cost.record(step.result.shape, step.result.seconds)
-            if proposal.calls and proposal.is_typical:
-                self._cost.record_draft_call(requests, proposal.seconds / proposal.calls)
-
-        payoff = self._payoffs[len(requests)]
+        is_judged = lineup.is_adaptive & [output.finite for output in result.outputs]
+        self._calibrate(step, result, is_judged)
+        payoff = self._payoffs[lineup.load.rows]
         payoff.steps_since_draft += 1
-        if step.drafts:
+        drafted = step.drafting if self._has_graph_drafter else step.proposal.chains
+        drafted_rows = [row for row in drafted if is_judged[row]]
+        if drafted_rows:
             # After a long pause this draft is the only recent evidence, so it counts for more.
             weight = 1 - math.exp(-payoff.steps_since_draft / MEMORY)
-            payoff.gain += weight * (self._drafting_gain(step) - payoff.gain)
+            payoff.gain += weight * (self._drafting_gain(step, result, drafted_rows) - payoff.gain)
             payoff.steps_since_draft = 0
 
-    def _drafting_gain(self, step: _FinishedStep) -> float:
-        """The tokens that a row can expect from the step's drafts, at their best tree size, less
-        those that plain decoding would have written in the extra time."""
-        requests, _, proposal = step.plan
-        graph_draft_rows = len(requests) if self._has_graph_drafter else 0
-        prices = self._cost.prices(requests, drafted=graph_draft_rows)
-        plain_step = self._cost.prices(requests, drafted=0).plain
-        host_drafting = proposal.calls * prices.draft_call
-        forecasts = [
-            (calibration, self._expected_by_size(scores)) for calibration, scores in step.drafts
-        ]
-
-        def gain(nodes: int) -> float:
-            lost = (host_drafting + prices.of(nodes)) / plain_step - 1
-            return _expected_accepted(forecasts, nodes) / len(forecasts) - lost
-
-        largest = max(len(expected) for _, expected in forecasts)
-        return max(map(gain, self._sizes_between(1, largest)))
-
-    def _rows_to_draft(self, requests: Sequence[RequestState], batch: int) -> list[int]:
-        """Every row pays for the widest tree, so the adaptive rows draft together or not at all."""
-        adaptive_size = self._max_nodes if self._payoffs[batch].should_draft else 1
-        return [
-            row for row, request in enumerate(requests) if (request.tree_size or adaptive_size) > 1
-        ]
-
-    def _ngram_chains(self, requests: Sequence[RequestState]) -> dict[int, list[Chain]]:
+    def _ngram_chains(self, lineup: _Lineup) -> Chains:
         """The n-gram chains of each row that may speculate. They are cheap, so they never pause."""
-        budgets = {
-            row: self._ngram_budget
-            for row, request in enumerate(requests)
-            if self._max_chains > 0 and request.tree_size != 1
-        }
-        return dict(self._ngrams.propose(requests, budgets).chains)
+        shape = (len(lineup.requests), self._max_chains, self._draft_len)
+        chains = Chains(
+            tokens=np.zeros(shape, np.int64),
+            scores=np.full(shape, -np.inf, np.float32),
+            node_scores=self._node_scores[lineup.seq_slots],
+        )
+        rows = lineup.with_ngrams
+        if rows and self._ngrams is not None:
+            index = slice(None) if len(rows) == len(lineup.requests) else rows
+            requests = [lineup.requests[row] for row in rows]
+            tokens, scores = self._ngrams.propose(requests, lineup.seq_slots[index])
+            chains.tokens[index, : tokens.shape[1]] = tokens
+            chains.scores[index, : tokens.shape[1]] = scores
+        return chains
 
-    def _run_host_drafter(
-        self,
-        requests: Sequence[RequestState],
-        rows: list[int],
-        ngram_chains: dict[int, list[Chain]],
-    ) -> Proposal:
+    def _run_host_drafter(self, lineup: _Lineup, rows: list[int], chains: Chains) -> Proposal:
+        """Let it draft for these rows, and add what it proposes to their `chains`."""
         if self._host_drafter is None:
             return _NO_PROPOSAL
         budgets = {}
         for row in rows:
-            budget = self._budget(requests, requests[row], ngram_chains[row])
-            if budget is not None:
-                budgets[row] = budget
-        return self._host_drafter.propose(requests, budgets) if budgets else _NO_PROPOSAL
+            request = lineup.requests[row]
+            length = min(self._draft_len, (request.tree_size or self._max_nodes) - 1)
+            if request.tree_size is not None:
+                budgets[row] = Budget(length, threshold=None)
+            elif chains.scores[row, 0, 0] < _SURE_MATCH:
+                threshold = self._break_even(lineup.load) / self._calibration[request.seq_slot]
+                budgets[row] = Budget(length, float(threshold))
+        if not budgets:
+            return _NO_PROPOSAL
+        proposal = self._host_drafter.propose(lineup.requests, budgets)
+        for row, proposed in proposal.chains.items():
+            put_chains(chains, row, [*proposed, *chains_of(chains, row)])
+        return proposal
 
-    def _budget(
-        self, requests: Sequence[RequestState], request: RequestState, ngram_chains: list[Chain]
-    ) -> Budget | None:
-        """How far the host's drafter may go for `request`. None if an n-gram will do as well."""
-        length = min(self._draft_len, (request.tree_size or self._max_nodes) - 1)
-        if request.tree_size is not None:
-            return Budget(length, threshold=None)
-        if ngram_chains and ngram_chains[0].scores[0] >= _SURE_MATCH:
-            return None
-        # A draft token must be likely enough to repay its call and its node in the tree.
-        prices = self._cost.prices(requests, drafted=0)
-        tokens_per_time = (1 + max(self._payoffs[len(requests)].gain, 0)) / prices.plain
-        break_even = tokens_per_time * (prices.draft_call + prices.next_node)
-        return Budget(length, threshold=break_even / self._states[request.seq_slot].calibration)
+    def _break_even(self, load: Load) -> float:
+        """How likely a host's draft token must be, to repay its call and its node in the tree."""
+        prices = self._cost.prices(load, drafted=0)
+        next_nodes = (prices[2 * load.rows] - prices[load.rows]) / prices[load.rows]
+        tokens_per_step = 1 + max(self._payoffs[load.rows].gain, 0)
+        return float(tokens_per_step * (self._cost.draft_call_share + next_nodes))
 
-    def _merge_on_host(
-        self, request: RequestState, state: _DraftState, chains: Iterable[Chain]
-    ) -> list[HostNode]:
-        """One tree of the graph's draft and the chains, within the constraint, best nodes first."""
-        if request.tree_size == 1 or self._max_nodes == 1:
-            return [HostNode((), 0.0, request.constraint)]
-        path_scores = _path_scores(chains)
-        for path, score in zip(state.node_paths[1:], state.node_scores[1:], strict=True):
-            path_scores[path] = max(score, path_scores.get(path, score))
-        return merge(path_scores, request.constraint, self._draft_len)
-
-    def _tree_sizes(
-        self, requests: Sequence[RequestState], states: list[_DraftState], graph_draft_rows: int
-    ) -> list[int]:
-        """Each row's fixed size, or else the one that is best for the batch, if it can fill it."""
-        adaptive = []
-        unconstrained = []  # of the adaptive rows
-        widest_fixed = 1
-        for request, state in zip(requests, states, strict=True):
-            if request.tree_size is None:
-                adaptive.append(state)
-                if request.constraint is None:
-                    unconstrained.append(state)
-            else:
-                widest_fixed = max(widest_fixed, min(request.tree_size, len(state.expected)))
-
-        adaptive_size = 1
-        if adaptive:
-            # Forced tokens make large trees pay, but the unconstrained rows should not wait for
-            # those. So they decide, and stand for all the adaptive rows.
-            deciding = unconstrained or adaptive
-            forecasts = [
-                (state.calibration * len(adaptive) / len(deciding), state.expected)
-                for state in deciding
-            ]
-            adaptive_size = self._best_size(requests, forecasts, widest_fixed, graph_draft_rows)
-        return [
-            min(request.tree_size or adaptive_size, len(state.expected))
-            for request, state in zip(requests, states, strict=True)
-        ]
-
-    def _best_size(
+    def _draft_scores(
         self,
-        requests: Sequence[RequestState],
-        forecasts: list[_Forecast],
-        smallest: int,
-        graph_draft_rows: int,
-    ) -> int:
-        """The tree size, from `smallest` up, that gives the batch the most tokens for its time."""
-        largest = max([len(expected) for _, expected in forecasts])
-        if largest <= smallest:
-            return smallest
-        prices = self._cost.prices(requests, drafted=graph_draft_rows)
+        lineup: _Lineup,
+        chains: Chains,
+        proposal: Proposal,
+        host_nodes: dict[int, list[HostNode]],
+    ) -> Floats:
+        """The scores of each row's draft nodes, in any order, and -inf.
 
-        def tokens_per_time(nodes: int) -> float:
-            return (len(requests) + _expected_accepted(forecasts, nodes)) / prices.of(nodes)
+        The host merges the trees of the rows in `host_nodes`, and those rows give up their chains.
+        """
+        rows = len(lineup.requests)
+        scores = np.concatenate(
+            [chains.node_scores[:, 1:], chains.scores.reshape(rows, -1)], axis=1
+        )
+        for row in proposal.chains:  # whose chains share prefixes, as n-grams' do not
+            chain_scores = path_scores(chains_of(chains, row)).values()
+            _fill(scores[row, self._max_nodes - 1 :], chain_scores)
+        for row in lineup.with_host_tree:
+            if lineup.requests[row].tree_size != 1:
+                host_nodes[row] = self._merge_on_host(lineup.requests[row], chains, row)
+                _fill(scores[row], [node.score for node in host_nodes[row][1 : self._max_nodes]])
+                put_chains(chains, row, [])
+        return scores
 
-        best = max(self._sizes_between(smallest, largest), key=tokens_per_time)
-        self._sizes_chosen += 1
-        if self._sizes_chosen % EXPLORE_EVERY == 0:
-            return round_up(max(smallest, best // 2), self._padded_sizes)
-        return best
+    def _merge_on_host(self, request: RequestState, chains: Chains, row: int) -> list[HostNode]:
+        """One tree of the graph's draft and the chains, within the constraint, best nodes first."""
+        scores = path_scores(chains_of(chains, row))
+        paths = self._node_paths[request.seq_slot]
+        for path, score in zip(paths[1:], chains.node_scores[row, 1:].tolist(), strict=False):
+            scores[path] = max(score, scores.get(path, score))
+        return merge(scores, request.constraint, self._draft_len)
 
-    def _sizes_between(self, smallest: int, largest: int) -> list[int]:
-        """Only the sizes that a step is padded to, since any other costs as much as the next."""
-        largest = round_up(largest, self._padded_sizes)
-        return [nodes for nodes in self._padded_sizes if smallest <= nodes <= largest]
+    def _best_probabilities(self, scores: Floats) -> Floats:
+        """Those of as many of each row's nodes as a tree can hold, the best first. 0 is no node."""
+        scores.sort()
+        return np.exp(scores[:, : -self._max_nodes : -1], dtype=float)
 
-    def _expected_by_size(self, draft_scores: list[float]) -> list[float]:
-        """The accepted draft tokens to expect from the root alone, and with each next best node."""
-        best = sorted(draft_scores, reverse=True)[: self._max_nodes - 1]
-        return list(accumulate(map(math.exp, best), initial=0.0))
+    def _sizes(self, lineup: _Lineup, batch: Batch, probabilities: Floats, drafted: int) -> Ints:
+        """Each row's tokens: its chunk, its fixed tree, or its root and the nodes that pay."""
+        sizes = np.array(batch.sizes)
+        if lineup.fixed:
+            available = 1 + np.count_nonzero(probabilities[lineup.fixed], axis=1)
+            sizes[lineup.fixed] = np.minimum(lineup.fixed_sizes, available)
+        if len(lineup.fixed) == len(lineup.speculating):
+            return sizes
+
+        weights = self._calibration[lineup.seq_slots] * lineup.is_adaptive
+        allocations = self._allocator.allocations(probabilities * weights[:, None], sizes)
+        prices = self._cost.prices(lineup.load, drafted)[allocations.tokens]
+        best = int(((lineup.load.rows + allocations.gains) / prices).argmax())
+        if len(prices) > 1:
+            self._sizes_chosen += 1
+            if self._sizes_chosen % EXPLORE_EVERY == 0:
+                best //= 2
+        return sizes + allocations.counts(best)
+
+    def _calibrate(self, step: _PlannedStep, result: StepResult, is_judged: np.ndarray) -> None:
+        """Compare what each adaptive row accepted with what its scores led it to expect."""
+        assert step.probabilities is not None
+        was_verified = np.arange(1, self._max_nodes) < np.array(step.batch.sizes)[:, None]
+        expected = (step.probabilities * was_verified).sum(1)
+        accepted = [len(output.tokens) - 1 for output in result.outputs]
+        seq_slots = step.lineup.seq_slots[is_judged]
+        evidence = np.array([accepted, expected])[:, is_judged]
+        past = math.exp(-1 / MEMORY) * self._past[:, seq_slots] + evidence
+        self._past[:, seq_slots] = past
+        self._calibration[seq_slots] = (past[0] + 1) / (past[1] + 1)
+
+    def _drafting_gain(self, step: _PlannedStep, result: StepResult, rows: list[int]) -> float:
+        """The tokens that each of `rows` can expect from the step's drafts, at their best sizes,
+        less those that plain decoding would have written in the extra time."""
+        lineup = step.lineup
+        load = lineup.load
+        chain_nodes = self._max_chains * self._draft_len
+        scores = np.full((len(lineup.requests), self._max_nodes - 1 + chain_nodes), -np.inf)
+        scores[rows, : self._max_nodes - 1] = result.node_scores[rows, 1:]
+        for row, chains in step.proposal.chains.items():
+            best = sorted(path_scores(chains).values(), reverse=True)[:chain_nodes]
+            _fill(scores[row, self._max_nodes - 1 :], best if row in rows else [])
+        odds = self._best_probabilities(scores) * self._calibration[lineup.seq_slots, None]
+        allocations = self._allocator.allocations(odds, np.array(lineup.tree_sizes))
+
+        graph_draft_rows = len(step.drafting) if self._has_graph_drafter else 0
+        plain_step = self._cost.prices(load, drafted=0)[allocations.tokens[0]]
+        prices = self._cost.prices(load, graph_draft_rows)[allocations.tokens]
+        lost = prices / plain_step - 1 + step.proposal.calls * self._cost.draft_call_share
+        return float((allocations.gains / len(rows) - lost).max())
 
 
-def _expected_accepted(forecasts: list[_Forecast], nodes: int) -> float:
-    """The draft tokens that all the rows together can expect to keep from trees of this size."""
-    return sum([weight * expected[min(nodes, len(expected)) - 1] for weight, expected in forecasts])
+def _drafts(request: RequestState, should_draft: bool) -> bool:
+    """Whether the graph should draft for a request whose prompt ends in this step."""
+    if request.tree_size is not None:
+        return request.tree_size > 1
+    return should_draft and request.output_processor.max_tokens - request.generated > 2
 
 
-def _draft_scores(node_scores: Sequence[float], chains: Iterable[Chain]) -> list[float]:
-    """The scores of a tree's nodes, less its root, and those of the nodes that the chains make."""
-    return [*node_scores[1:], *_path_scores(chains).values()]
-
-
-def _path_scores(chains: Iterable[Chain]) -> dict[TokenPath, float]:
-    """The score of each node of the tree that the chains make. Equal prefixes are one node."""
-    best: dict[TokenPath, float] = {}
-    for tokens, scores in chains:
-        for depth, score in enumerate(scores, start=1):
-            path = tuple(tokens[:depth])
-            if score > best.get(path, -math.inf):
-                best[path] = score
-    return best
-
-
-def _best_chains(chains: list[Chain], count: int) -> list[Chain]:
-    """At most `count` of them: the first, which is the main chain, and its likeliest branches."""
-    if not chains:
-        return []
-    main = chains[0]
-    branches = sorted(chains[1:], key=partial(_branch_score, main), reverse=True)
-    return [main, *branches][:count]
-
-
-def _branch_score(main: Chain, branch: Chain) -> float:
-    """The score of the branch's first node that the main chain lacks, or else of its last."""
-    for token, main_token, score in zip(branch.tokens, main.tokens, branch.scores, strict=True):
-        if token != main_token:
-            return score
-    return branch.scores[-1]
+def _fill(scores: Floats, values: Iterable[float]) -> None:
+    """Overwrite `scores` with these values, and then with -inf."""
+    values = list(values)
+    scores[: len(values)] = values
+    scores[len(values) :] = -np.inf

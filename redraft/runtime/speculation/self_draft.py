@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from redraft.format.manifest import Manifest
 from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Budget, Proposal
-from redraft.runtime.speculation.stepwise import Feed, StepwiseDrafter
+from redraft.runtime.speculation.stepwise import DraftInput, StepwiseDrafter
 from redraft.runtime.worker.worker import Worker
 
 
@@ -18,7 +18,10 @@ class SelfDraft:
 
     def propose(self, requests: Sequence[RequestState], budgets: Mapping[int, Budget]) -> Proposal:
         # The cache holds all of a request's tokens but the last.
-        feeds = [Feed(request, request.cached, request.tokens[-1:]) for request in requests]
+        feeds = [
+            DraftInput(request, request.cached, request.tokens[-1:] if row in budgets else [])
+            for row, request in enumerate(requests)
+        ]
         return self._drafter.draft(feeds, budgets)
 
     def reset(self) -> None:

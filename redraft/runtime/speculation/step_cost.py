@@ -3,6 +3,7 @@
 A step's time is modelled as the sum of a few terms, each an amount of work times a coefficient.
 """
 
+import math
 from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
@@ -12,7 +13,8 @@ import numpy as np
 from redraft.format.manifest import Manifest
 from redraft.runtime.params import is_sampled
 from redraft.runtime.request_state import RequestState
-from redraft.runtime.worker.shapes import Padding, Shape, Stages
+from redraft.runtime.worker.batch import Floats
+from redraft.runtime.worker.shapes import Padding, Shape, context_load, round_up
 
 
 class CostTerms(NamedTuple):
@@ -20,6 +22,7 @@ class CostTerms(NamedTuple):
 
     call: float  # always 1
     several_nodes: float  # 1 if there are, since a matmul is then no longer a matrix times a vector
+    rows: float  # each reads its own context, and has its own tree to verify
     nodes: float  # over the whole batch
     drafted_rows: float
     sampled_nodes: float
@@ -35,23 +38,20 @@ class CostTerms(NamedTuple):
     past_third_knee: float = 0
 
 
-class Prices(NamedTuple):
-    """The times that one batch would take. Their unit is arbitrary, so only ratios matter."""
+class Load(NamedTuple):
+    """What a step's price depends on, besides its tokens and its drafting."""
 
-    plain: float  # a step whose trees have one node
-    base: float  # a larger step is this, plus `node` for each node of a tree, plus `nonlinear`
-    node: float
-    nonlinear: Sequence[float]  # what the experts and the knees add, by the size of the tree
-    draft_call: float  # one call of the host's drafter
+    rows: int
+    sampled: float  # the share of the requests that sample
+    truncated: float  # the truncations of one request, on average
 
-    def of(self, nodes: int) -> float:
-        """The time of a step whose trees have this many nodes."""
-        return self.plain if nodes == 1 else self.base + self.node * nodes + self.nonlinear[nodes]
-
-    @property
-    def next_node(self) -> float:
-        """What one more node adds to a small tree."""
-        return self.node + self.nonlinear[2] - self.nonlinear[1]
+    @classmethod
+    def of(cls, requests: Sequence[RequestState]) -> "Load":
+        sampled = [request.params for request in requests if is_sampled(request.params)]
+        top_k = [params for params in sampled if params.top_k > 0]
+        top_p = [params for params in sampled if params.top_p < 1]
+        rows = max(len(requests), 1)
+        return cls(rows, len(sampled) / rows, (len(top_k) + len(top_p)) / rows)
 
 
 class Sparsity(NamedTuple):
@@ -79,6 +79,7 @@ class Sparsity(NamedTuple):
 _CPU_PRIOR = CostTerms(
     call=1,
     several_nodes=0.05,
+    rows=0.01,
     nodes=0.05,
     drafted_rows=0.06,
     sampled_nodes=0.01,
@@ -89,6 +90,7 @@ _CPU_PRIOR = CostTerms(
 _GPU_PRIOR = CostTerms(
     call=1,
     several_nodes=0.02,
+    rows=0.001,
     nodes=0.002,
     drafted_rows=0.03,
     sampled_nodes=0.001,
@@ -100,6 +102,7 @@ _GPU_PRIOR = CostTerms(
 _PRIOR_WEIGHTS = CostTerms(
     call=0.3,
     several_nodes=0.5,
+    rows=0.4,
     nodes=0.4,
     drafted_rows=3,
     sampled_nodes=20,
@@ -113,9 +116,8 @@ _PRIOR_WEIGHTS = CostTerms(
 _FIRST_NONLINEAR = CostTerms._fields.index("experts")
 _CPU_KNEES = (4, 6, 8)  # in nodes over the whole batch
 _GPU_KNEES = (64, 128, 256)
-_GPU_ROW_SHARE = (
-    1 / 16
-)  # each further drafted row costs this much of the first, sharing its weights
+# Each further drafted row costs this much of the first, since they share the drafter's weights.
+_GPU_ROW_SHARE = 1 / 16
 
 # The rates from here on were chosen, not tuned. tests/runtime/test_speculation.py shows that with
 # them the policy comes within 7% of the best fixed tree, when step times vary by 15%.
@@ -136,11 +138,13 @@ class StepCost:
     is taken for a part of that drift.
     """
 
-    def __init__(self, padding: Padding, sparsity: Sparsity | None = None) -> None:
+    def __init__(self, manifest: Manifest, padding: Padding) -> None:
         self._padding = padding
-        self._sparsity = sparsity
         self._is_cpu = padding.exact
-        self._knees = _CPU_KNEES if self._is_cpu else _GPU_KNEES
+        self._is_packed = manifest.is_packed
+        self._tokens = np.arange(max(padding.token_counts[-1], 2) + 1)
+        knees = _CPU_KNEES if self._is_cpu else _GPU_KNEES
+        self._nonlinear_work = _nonlinear_work(self._tokens, Sparsity.of(manifest), knees)
 
         self._coefficients = _CPU_PRIOR if self._is_cpu else _GPU_PRIOR
         self._pace: float | None = None  # the seconds in the model's unit of time
@@ -153,23 +157,30 @@ class StepCost:
         self._moments = np.zeros(self._prior.shape)
         self._unfitted: list[list[float]] = []  # for each later step, its work and then its time
 
-        self._nonlinear_work_tables: dict[int, np.ndarray] = {}  # by batch size
-        self._cached_prices: dict[tuple[object, ...], Prices] = {}  # until a step is recorded
+        self._context = 0  # of the last step, which the next one's will be like
+        self._cached_prices: dict[tuple[Load, int], Floats] = {}  # until the model changes
 
-    def prices(self, requests: Sequence[RequestState], drafted: int) -> Prices:
-        """The prices of a step of these requests, in which the graph drafts for `drafted` rows.
+    @property
+    def draft_call_share(self) -> float:
+        """The time of one call of the host's drafter, as a share of a plain step's."""
+        return self._draft_call_share or _FIRST_DRAFT_CALL_SHARE
 
-        They are cached, so those asked for while a step ran are ready when the next is planned.
+    def prices(self, load: Load, drafted: int) -> Floats:
+        """The time of a step with 0, 1, 2, ... tokens, in which the graph drafts for `drafted` rows.
+
+        The unit is arbitrary, so only ratios matter. They are cached, so those that were asked for
+        while a step ran are ready when the next is planned.
         """
-        key = (drafted, *requests)
-        if key not in self._cached_prices:
-            self._cached_prices[key] = self._prices_of(self._padded_shape(requests, drafted))
-        return self._cached_prices[key]
+        if (load, drafted) not in self._cached_prices:
+            self._cached_prices[load, drafted] = self._prices(load, drafted)
+        return self._cached_prices[load, drafted]
 
     def record(self, shape: Shape, seconds: float) -> None:
-        """Learn from the time that a decode step took."""
-        self._cached_prices.clear()
-        work = self._work(shape, shape.nodes)
+        """Learn from the time that a step without prompts took."""
+        if shape.context != self._context and not self._is_cpu:
+            self._context = shape.context
+            self._cached_prices.clear()
+        work = self._work(shape)
         predicted = self._predict(work)
         if not self._pace:
             self._pace = seconds / predicted
@@ -181,10 +192,10 @@ class StepCost:
         if len(self._unfitted) == _FIT_EVERY or abs(time_ratio - 1) > _FIT_AT_ERROR:
             self._fit()
 
-    def record_draft_call(self, requests: Sequence[RequestState], seconds: float) -> None:
+    def record_draft_call(self, load: Load, seconds: float) -> None:
         """Learn from the time of one call of the host's drafter. `record` must come first."""
         assert self._pace is not None
-        plain_step = self._predict(self._work(self._padded_shape(requests, drafted=0), nodes=1))
+        plain_step = float(self.prices(load, drafted=0)[load.rows])
         share = seconds / self._pace / plain_step
         estimate = self._draft_call_share or share
         # The first calls are slow, so the estimate falls faster than it rises.
@@ -205,82 +216,58 @@ class StepCost:
             moments=self._moments + self._ridge @ self._prior,
         )
         self._coefficients = CostTerms._make(coefficients.tolist())
+        self._cached_prices.clear()
 
-    def _prices_of(self, shape: Shape) -> Prices:
-        plain = self._predict(self._work(shape, nodes=1))
-        # From two nodes on, the linear terms lie on a line, which these two points give.
-        at_two = self._predict(self._work(shape, nodes=2)[:_FIRST_NONLINEAR])
-        at_three = self._predict(self._work(shape, nodes=3)[:_FIRST_NONLINEAR])
-        nonlinear = self._nonlinear_work_table(shape.batch) @ self._coefficients[_FIRST_NONLINEAR:]
-        return Prices(
-            plain=plain,
-            base=3 * at_two - 2 * at_three,
-            node=at_three - at_two,
-            nonlinear=nonlinear.tolist(),
-            draft_call=(self._draft_call_share or _FIRST_DRAFT_CALL_SHARE) * plain,
-        )
+    def _prices(self, load: Load, drafted: int) -> Floats:
+        price = self._coefficients
+        rows = round_up(load.rows, self._padding.batches)
+        sampled = load.sampled
+        truncated = load.truncated
+        if not self._is_cpu:  # where a stage runs over all rows or none
+            sampled = math.ceil(sampled)
+            truncated = math.ceil(truncated)
+            drafted = rows if drafted else 0
+        fixed = price.call + price.rows * rows + price.drafted_rows * self._drafting_work(drafted)
+        fixed += price.context * self._context_work(rows, self._context)
+        node = price.nodes + price.sampled_nodes * sampled + price.truncated_nodes * truncated
+        prices = fixed + node * self._tokens + self._nonlinear_work @ price[_FIRST_NONLINEAR:]
+        prices[2:] += price.several_nodes
+        return prices
 
-    def _predict(self, work: Sequence[float]) -> float:
-        """The time that this work takes. It may hold only the first few terms."""
+    def _predict(self, work: CostTerms) -> float:
         return sum(map(mul, self._coefficients, work))
 
-    def _padded_shape(self, requests: Sequence[RequestState], drafted: int) -> Shape:
-        """The shape that a decode step of these requests would run in, with trees of one node."""
-        sampled = [request.params for request in requests if is_sampled(request.params)]
-        stages = Stages(
-            sample_rows=len(sampled),
-            top_k_rows=len([params for params in sampled if params.top_k > 0]),
-            top_p_rows=len([params for params in sampled if params.top_p < 1]),
-            draft_rows=drafted,
-        )
-        longest = max([request.cached for request in requests])
-        shape = Shape(
-            "decode", first_row=0, batch=len(requests), nodes=1, context=longest, stages=stages
-        )
-        return self._padding.pad(shape)
-
-    def _work(self, shape: Shape, nodes: int) -> CostTerms:
-        """The amounts of work in a step of this shape, if its trees had this many nodes."""
+    def _work(self, shape: Shape) -> CostTerms:
+        """The amounts of work in a step of this shape."""
         stages = shape.stages
-        batch_nodes = nodes * shape.batch
-        drafted_rows = float(stages.draft_rows)
-        context = 0.0
-        if not self._is_cpu:
-            drafted_rows = min(drafted_rows, 1 + (drafted_rows - 1) * _GPU_ROW_SHARE)
-            context = shape.context_load
-        experts, past_first, past_second, past_third = self._nonlinear_work(batch_nodes)
+        nodes_per_stage_row = 1 if self._is_packed else shape.width
+        experts, past_first, past_second, past_third = self._nonlinear_work[shape.tokens].tolist()
         return CostTerms(
             call=1,
-            several_nodes=1 if batch_nodes > 1 else 0,
-            nodes=batch_nodes,
-            drafted_rows=drafted_rows,
-            sampled_nodes=nodes * stages.sample_rows,
-            truncated_nodes=nodes * (stages.top_k_rows + stages.top_p_rows),
-            context=context,
+            several_nodes=1 if shape.tokens > 1 else 0,
+            rows=shape.batch,
+            nodes=shape.tokens,
+            drafted_rows=self._drafting_work(stages.draft_rows),
+            sampled_nodes=nodes_per_stage_row * stages.sample_rows,
+            truncated_nodes=nodes_per_stage_row * (stages.top_k_rows + stages.top_p_rows),
+            context=self._context_work(shape.batch, shape.context),
             experts=experts,
             past_first_knee=past_first,
             past_second_knee=past_second,
             past_third_knee=past_third,
         )
 
-    def _nonlinear_work(self, batch_nodes: int) -> tuple[float, float, float, float]:
-        """The amounts of the experts' term and of each knee's."""
-        experts = self._sparsity.experts_read(batch_nodes) - 1 if self._sparsity else 0.0
-        first, second, third = self._knees
-        return (
-            experts,
-            max(batch_nodes - first, 0),
-            max(batch_nodes - second, 0),
-            max(batch_nodes - third, 0),
-        )
+    def _drafting_work(self, rows: int) -> float:
+        return rows if self._is_cpu else min(rows, 1 + (rows - 1) * _GPU_ROW_SHARE)
 
-    def _nonlinear_work_table(self, batch: int) -> np.ndarray:
-        """`_nonlinear_work` for each size of tree from 0 up: [sizes, terms]."""
-        if batch not in self._nonlinear_work_tables:
-            largest = max(self._padding.tree_sizes[-1], 2)
-            table = [self._nonlinear_work(nodes * batch) for nodes in range(largest + 1)]
-            self._nonlinear_work_tables[batch] = np.array(table)
-        return self._nonlinear_work_tables[batch]
+    def _context_work(self, rows: int, context: int) -> float:
+        return 0.0 if self._is_cpu else context_load(rows, context)
+
+
+def _nonlinear_work(tokens: np.ndarray, sparsity: Sparsity | None, knees: Sequence[int]) -> Floats:
+    """The amounts of the experts' term and of each knee's, for each of `tokens`: [sizes, terms]."""
+    experts = [sparsity.experts_read(count) - 1 if sparsity else 0.0 for count in tokens]
+    return np.column_stack([experts, *(np.maximum(tokens - knee, 0) for knee in knees)])
 
 
 def _solve_above(floors: np.ndarray, gram: np.ndarray, moments: np.ndarray) -> np.ndarray:

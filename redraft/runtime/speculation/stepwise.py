@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from redraft.runtime.outputs.results import TokenLogprobs
 from redraft.runtime.request_state import RequestState
-from redraft.runtime.speculation.host_drafter import Budget, Proposal
-from redraft.runtime.worker.batch import Batch, Chain, Place, StepResult
+from redraft.runtime.speculation.host_drafter import Budget, Chain, Proposal
+from redraft.runtime.worker.batch import Batch, Feed, Place, StepResult
 from redraft.runtime.worker.worker import Worker
 
 # Not tuned. Each tenth of confidence keeps its last hundred outcomes, after a prior worth four.
@@ -24,8 +24,8 @@ _FIRST_MEAN_ACCEPTANCE = 0.7
 _TIE_BREAK = 1e-6  # taken off a runner-up's score, so that a pick that scores the same comes first
 
 
-class Feed(NamedTuple):
-    """Tokens to run in order, after the first `start` of a request's cache."""
+class DraftInput(NamedTuple):
+    """Tokens to run in order, after the first `start` of a request's cache. There may be none."""
 
     request: RequestState
     start: int
@@ -74,10 +74,10 @@ class StepwiseDrafter:
         self._mean_acceptance = _FIRST_MEAN_ACCEPTANCE  # what to expect of a pick not yet made
         self._last_drafts: list[_RowDraft] = []
 
-    def draft(self, feeds: list[Feed], budgets: Mapping[int, Budget]) -> Proposal:
+    def draft(self, feeds: list[DraftInput], budgets: Mapping[int, Budget]) -> Proposal:
         """Draft for the rows that have a budget, starting from `feeds`, one for each row.
 
-        `feeds` is changed in place. After any call, each is the last token that its row has run.
+        `feeds` is changed in place. In the end, each starts after all that its row has run.
         """
         self._learn_from_last_drafts()
         drafts = {}
@@ -109,13 +109,13 @@ class StepwiseDrafter:
         seconds = time.perf_counter() - started
         return Proposal(chains, calls=calls, seconds=seconds, is_typical=is_typical)
 
-    def _run(self, feeds: list[Feed]) -> StepResult:
+    def _run(self, feeds: list[DraftInput]) -> StepResult:
         batch = Batch(
             kind="draft",
             places=[Place(row, feed.request.blocks, feed.start) for row, feed in enumerate(feeds)],
             seq_slots=[feed.request.seq_slot for feed in feeds],
             sizes=[len(feed.tokens) for feed in feeds],
-            tokens=[feed.tokens for feed in feeds],
+            feeds={row: Feed(feed.tokens) for row, feed in enumerate(feeds) if feed.tokens},
             draft_model=self._uses_draft_model,
         )
         self._worker.submit(batch)
@@ -167,12 +167,10 @@ class StepwiseDrafter:
         self._last_drafts = []
 
 
-def _next_feed(feed: Feed, next_token: int | None) -> Feed:
-    """A row that has stopped drafting runs its last token again, which changes nothing."""
-    end = feed.start + len(feed.tokens)
-    if next_token is None:
-        return Feed(feed.request, end - 1, feed.tokens[-1:])
-    return Feed(feed.request, end, [next_token])
+def _next_feed(feed: DraftInput, next_token: int | None) -> DraftInput:
+    """A row that has stopped drafting sits out the later calls."""
+    tokens = [] if next_token is None else [next_token]
+    return DraftInput(feed.request, feed.start + len(feed.tokens), tokens)
 
 
 def _runner_up(pick: TokenLogprobs) -> tuple[int, float]:

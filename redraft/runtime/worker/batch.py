@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 from torch import Tensor
 
 from redraft.runtime.outputs.results import Scores, TokenLogprobs
@@ -11,6 +13,8 @@ from redraft.runtime.worker.shapes import Kind, Shape
 
 # The tokens on the way from a tree's root to one of its nodes, without the root's own token.
 TokenPath = tuple[int, ...]
+Ints = npt.NDArray[np.int64]
+Floats = npt.NDArray[np.floating]
 
 
 class Place(NamedTuple):
@@ -21,11 +25,19 @@ class Place(NamedTuple):
     start: int  # how many of its tokens are cached already
 
 
-class Chain(NamedTuple):
-    """A run of D draft tokens from a host drafter. Tokens that only pad it to D score -inf."""
+class Feed(NamedTuple):
+    """Tokens that the host gives a row, each of which follows the one before."""
 
-    tokens: list[int]
-    scores: list[float]  # the log-probability of each prefix
+    tokens: Sequence[int]
+    next_token: int | None = None  # the one after them, if it is known. Otherwise the model picks
+
+
+class Chains(NamedTuple):
+    """The host's drafts for every row of a call: C runs of D tokens, the best run first."""
+
+    tokens: Ints  # [rows, C, D]
+    scores: Floats  # the same shape: the log-probability of each prefix, or -inf for padding
+    node_scores: Floats  # [rows, M], of the trees that they are merged into
 
 
 class HostTree(NamedTuple):
@@ -37,34 +49,58 @@ class HostTree(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """One call of the engine. Each list has an entry for each request, in the order of the rows."""
+    """One call of the engine, over consecutive rows. Each list has an entry for each of them.
 
-    kind: Kind
+    A row that has a feed reads it. Any other verifies its tree, or sits out if its size is 0.
+    The other fields count rows from the call's first.
+    """
+
     places: Sequence[Place]
     seq_slots: Sequence[int]  # each request's index in the sampling tables
-    sizes: Sequence[int]  # how many nodes its tree has, or how many tokens it is fed
-    tokens: Sequence[Sequence[int]] = ()  # the tokens to feed. A decode step has none
-    picks: bool = True  # False if the next token is known, as after a prompt's earlier chunks
+    sizes: Sequence[int]  # how many tokens it has in this call
+    feeds: Mapping[int, Feed] = {}
+    kind: Kind = "step"
     draft_rows: Sequence[int] = ()  # the rows for which the graph's own drafter proposes a tree
-    chains: Mapping[int, Sequence[Chain]] = {}  # the host's drafts, by row
-    node_scores: Sequence[Sequence[float]] = ()  # of the trees that the chains are merged into
-    next_tokens: Sequence[int] = ()  # the known next tokens, if `picks` is False
+    chain_rows: Sequence[int] = ()  # the rows into whose trees the graph merges `chains`
+    chains: Chains | None = None
+    trees: Mapping[int, HostTree] = {}  # by row. In a row with a feed, its last token is the root
     draft_model: bool = False  # whether the call is for the draft model's graph and cache
-    trees: Mapping[int, HostTree] = {}  # by row. In a prefill, the last token is the only node
+    # These two are only for a call that has one row.
     targets: Sequence[int] = ()  # in a "score" call, the tokens to report log-probabilities of
-    embeddings: Tensor | None = None  # [count, H], in the place of a prefill's first tokens
+    embeddings: Tensor | None = None  # [count, H], in the place of the feed's first tokens
+
+    @classmethod
+    def of_feed(cls, place: Place, seq_slot: int, feed: Feed) -> "Batch":
+        """A call in which one request reads these tokens, alone."""
+        return cls([place], [seq_slot], [len(feed.tokens)], feeds={0: feed})
+
+    @property
+    def tree_sizes(self) -> list[int]:
+        """The nodes that each row verifies."""
+        sizes = list(self.sizes)
+        for row in self.feeds:
+            sizes[row] = 0
+        return sizes
+
+    @property
+    def pick_counts(self) -> list[int]:
+        """At how many of each row's tokens the model picks: a tree's all, or a prompt's last."""
+        counts = self.tree_sizes
+        for row, feed in self.feeds.items():
+            if feed.next_token is None and self.kind != "score":
+                counts[row] = 1
+        return counts
 
 
 class Output(NamedTuple):
     """What a call gave one request."""
 
     cached: int  # how many more tokens its cache now holds
-    finite: bool  # whether its logits were finite. If not, the fields below mean nothing
+    finite: bool  # whether it ran without an overflow. If not, the fields below mean nothing
     tokens: list[int]  # the accepted draft tokens, then the model's own
-    logprobs: list[TokenLogprobs] | None = None
     drafted: int = 0  # how many draft tokens were verified
-    node_scores: Sequence[float] = (0.0,)  # of the tree that was drafted for the next step
-    node_paths: Sequence[TokenPath] = ()  # of that tree, if the call had a HostTree for this row
+    logprobs: list[TokenLogprobs] | None = None
+    node_paths: Sequence[TokenPath] = ()  # of its next tree, if the call had a HostTree for it
     error: Exception | None = None  # what a logits processor raised
 
 
@@ -72,6 +108,7 @@ class StepResult(NamedTuple):
     """What a call gave the whole batch."""
 
     outputs: list[Output]
+    node_scores: Floats  # [rows, M], of the trees that were drafted for the next step
     shape: Shape  # the shape that the call was padded to
     seconds: float  # how long the device took
     scores: Scores | None = None  # only from a "score" call that has no targets
@@ -99,26 +136,48 @@ class WritePrefix(NamedTuple):
     layers: Tensor  # [L, 2 * key-value heads, tokens, head size]
 
 
-class MoveRow(NamedTuple):
-    """Move a request, with its first `length` cached tokens, to another row of the batch."""
+class SwapRows(NamedTuple):
+    """Exchange all that two rows hold: their cached tokens, their states and their trees."""
+
+    first: int
+    second: int
+    draft_model: bool = False
+
+
+class CopyRow(NamedTuple):
+    """Copy the first `length` tokens of a linear cache's row to an empty row."""
 
     source: int
     target: int
     length: int
-    draft_model: bool = False
 
 
 class ClearRow(NamedTuple):
-    """Zero a row of a linear cache, which a request has left."""
+    """Zero a row of a linear cache, except for its first `kept` tokens."""
 
     row: int
+    kept: int = 0
     draft_model: bool = False
 
 
-class ClearBlock(NamedTuple):
-    """Zero a block of a paged cache, before it is given to a request."""
+class ClearBlocks(NamedTuple):
+    """Zero blocks of a paged cache, before they are given to requests."""
 
-    block: int
+    blocks: Sequence[int]
+
+
+class SaveSnapshot(NamedTuple):
+    """Keep a copy of a request's recurrent states, as they are after its cached tokens."""
+
+    snapshot: int
+    place: Place
+
+
+class LoadSnapshot(NamedTuple):
+    """Give a request the states that were saved after the same tokens."""
+
+    snapshot: int
+    place: Place
 
 
 class Reset(NamedTuple):
@@ -126,4 +185,14 @@ class Reset(NamedTuple):
 
 
 # A change to the worker's state between two calls.
-Update = Admit | WritePrefix | MoveRow | ClearRow | ClearBlock | Reset
+Update = (
+    Admit
+    | WritePrefix
+    | SwapRows
+    | CopyRow
+    | ClearRow
+    | ClearBlocks
+    | SaveSnapshot
+    | LoadSnapshot
+    | Reset
+)

@@ -15,7 +15,8 @@ from redraft.format.tensors import Role, Signature, TensorSpec
 from redraft.runtime.worker.batch import HostTree, TokenPath
 from redraft.runtime.worker.device import ALIGNMENT, Device
 
-Uploads = Mapping[str, Sequence[float]]  # the flattened values of inputs, by name
+Values = Sequence[int] | npt.NDArray[Any]  # those of one input, flattened
+Uploads = Mapping[str, Values]  # by the inputs' names
 Arrays = Mapping[str, npt.NDArray[Any]]  # the host's copies of outputs, by name
 
 
@@ -79,9 +80,11 @@ class StepBuffers:
     each step: swapping the buffers would need twice as many CUDA graphs.
     """
 
-    def __init__(self, signature: Signature, device: Device) -> None:
+    def __init__(
+        self, signature: Signature, device: Device, also_uploaded: Sequence[TensorSpec] = ()
+    ) -> None:
         self._largest = signature.largest
-        upload_specs = [*_specs_with_role(signature, "upload"), signature.tensors["flat_tokens"]]
+        upload_specs = [*_specs_with_role(signature, "upload"), *also_uploaded]
         readback_specs = _specs_with_role(signature, "readback")
         tree_specs = [spec for spec in signature.outputs if spec.role == "tree"]
         upload_size = sum(_aligned_sizes(upload_specs, signature))
@@ -105,9 +108,6 @@ class StepBuffers:
             self.uploads.buffers | self.readback.buffers | self.results | ranges | self.tables
         )
 
-        widths = {profile["width"].max for profile in signature.profiles.values()}
-        self._causal_inputs = {width: _causal_inputs(width, signature, device) for width in widths}
-
         # All three sets of trees are keyed by the names of the step's outputs.
         self._tree_bytes = device.zeros([tree_size], torch.uint8)
         self._next_tree_bytes = self.decisions[readback_size:]
@@ -120,29 +120,24 @@ class StepBuffers:
             masks = tree["spec_decoding_mask"].view(self._largest)
             masks.diagonal(dim1=1, dim2=2).fill_(True)
 
-    def bind(self, sizes: Mapping[str, int], *, fed: bool) -> dict[str, Tensor]:
-        """Return a call's tensors, by name, with their dynamic axes at these sizes.
-
-        If `fed`, the call's nodes are the tokens that the host uploads, as in a prefill. Otherwise
-        they are the trees that the last step drafted.
-        """
-        buffers = self._always_bound | self._next_tree
-        if fed:
-            buffers |= self._causal_inputs[sizes["width"]]
-        else:
-            buffers |= {str(buffer.spec.feeds): buffer for buffer in self._tree.values()}
+    def bind(self, sizes: Mapping[str, int]) -> dict[str, Tensor]:
+        """Return a call's tensors, by name, with their dynamic axes at these sizes."""
+        buffers = self._always_bound | self._next_tree | self._tree_inputs(sizes)
         return {name: buffer.view(sizes) for name, buffer in buffers.items()}
 
     def keep_trees(self) -> None:
-        """Make the trees that a decode step drafted the inputs of the next step."""
+        """Make the trees that a call drafted the inputs of the next, if it had every tree."""
         self._tree_bytes.copy_(self._next_tree_bytes)
 
     def keep_prompt_tree(self, row: int) -> None:
-        """Give `row` the tree that a prefill drafted. A prefill's batch has only one row."""
-        self._copy_tree(self._next_tree, source=0, target=row)
+        """Give `row` the tree that was drafted in a call that it had to itself."""
+        for name, buffer in self._tree.items():
+            buffer.view(self._largest)[row] = self._next_tree[name].view(self._largest)[0]
 
-    def move_row(self, source: int, target: int) -> None:
-        self._copy_tree(self._tree, source, target)
+    def swap_rows(self, first: int, second: int) -> None:
+        for buffer in self._tree.values():
+            trees = buffer.view(self._largest)
+            swap(trees[first], trees[second])
 
     def write_tree(self, row: int, tree: HostTree) -> None:
         """Replace a row's tree. The step treats the nodes after the tree's last as padding."""
@@ -169,37 +164,30 @@ class StepBuffers:
         mask = self._downloaded_tree["spec_decoding_mask"].view(self._largest)[row].numpy()
         return [tuple(tokens[ancestors][1:].tolist()) for ancestors in mask[:nodes]]
 
-    def _copy_tree(self, source_trees: Mapping[str, Buffer], source: int, target: int) -> None:
-        """Make row `source` of `source_trees` the tree that row `target` verifies next."""
-        for name, buffer in self._tree.items():
-            buffer.view(self._largest)[target] = source_trees[name].view(self._largest)[source]
+    def _tree_inputs(self, sizes: Mapping[str, int]) -> dict[str, Buffer]:
+        """Return the trees that the last step drafted, by the names of the step's inputs."""
+        return {str(buffer.spec.feeds): buffer for buffer in self._tree.values()}
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """Exchange the values of two tensors of one shape."""
+    saved = first.clone()
+    first.copy_(second)
+    second.copy_(saved)
 
 
 def _specs_with_role(signature: Signature, role: Role) -> list[TensorSpec]:
     return [spec for spec in signature.tensors.values() if spec.role == role]
 
 
-def _allocate(spec: TensorSpec, signature: Signature, device: Device) -> Buffer:
+def allocate(spec: TensorSpec, signature: Signature, device: Device) -> Buffer:
     flat = device.zeros([largest_size(spec, signature)], getattr(torch, spec.dtype))
     return Buffer(spec, flat)
 
 
 def _allocate_role(role: Role, signature: Signature, device: Device) -> dict[str, Buffer]:
     specs = _specs_with_role(signature, role)
-    return {spec.name: _allocate(spec, signature, device) for spec in specs}
-
-
-def _causal_inputs(width: int, signature: Signature, device: Device) -> dict[str, Buffer]:
-    """Return the tree inputs for rows of `width` tokens in which each follows the one before.
-
-    Their depths count up, and their mask is a lower triangle.
-    """
-    depths = _allocate(signature.tensors["position_offsets"], signature, device)
-    depths.flat.copy_(torch.arange(len(depths.flat)) % width)
-    mask = _allocate(signature.tensors["tree_mask"], signature, device)
-    triangle = torch.ones(width, width, dtype=torch.bool).tril().flatten()
-    mask.flat.copy_(triangle[torch.arange(len(mask.flat)) % width**2])
-    return {"position_offsets": depths, "tree_mask": mask}
+    return {spec.name: allocate(spec, signature, device) for spec in specs}
 
 
 def _pack(specs: Sequence[TensorSpec], signature: Signature, memory: Tensor) -> dict[str, Buffer]:

@@ -1,11 +1,15 @@
 """Where an engine's buffers live: the CPU, or one GPU with a stream of its own."""
 
+import ctypes
 import gc
 import math
 import mmap
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
+from itertools import chain
 from typing import Protocol
 from weakref import WeakSet
 
@@ -16,6 +20,7 @@ from redraft import backends
 from redraft.runtime.worker.group import Group
 
 ALIGNMENT = 256  # of every address that TensorRT is given
+_LEAST_RELEASED_BYTES = 16 * mmap.PAGESIZE  # a shorter run is not worth a system call
 
 
 class Stopwatch(Protocol):
@@ -79,6 +84,9 @@ class Device(Protocol):
     def host_bytes(self, size: int) -> Tensor:
         """Allocate zeroed bytes on the host, which the device can copy asynchronously."""
 
+    def clear(self, runs: Tensor) -> None:
+        """Zero a part of what `zeros` gave: [I, J, ...], where each runs[i, j] is contiguous."""
+
     def synchronize(self) -> None: ...
 
     def stopwatch(self) -> Stopwatch: ...
@@ -111,6 +119,15 @@ class Cpu:
 
     def host_bytes(self, size: int) -> Tensor:
         return self.zeros([size], torch.uint8)
+
+    def clear(self, runs: Tensor) -> None:
+        """On Linux, whole pages go back to the system, so a long text does not keep its memory."""
+        can_release = sys.platform == "linux" and not self.asynchronous
+        if can_release and runs[0, 0].nbytes >= _LEAST_RELEASED_BYTES:
+            for run in chain.from_iterable(runs):
+                _release(run.view(-1).view(torch.uint8))
+        else:
+            runs.zero_()
 
     def synchronize(self) -> None:
         pass
@@ -148,6 +165,9 @@ class Gpu:
 
     def host_bytes(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, pin_memory=True)
+
+    def clear(self, runs: Tensor) -> None:
+        runs.zero_()
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -189,6 +209,22 @@ class Gpu:
             torch.cuda.stream(self._stream),
         ):
             yield
+
+
+def _release(memory: Tensor) -> None:
+    """Zero a run of bytes in a private mapping, by dropping the pages that lie wholly within it."""
+    start = -memory.data_ptr() % mmap.PAGESIZE
+    length = (len(memory) - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    memory[:start] = 0
+    memory[start + length :] = 0
+    pages = ctypes.c_void_p(memory.data_ptr() + start)
+    if _libc().madvise(pages, ctypes.c_size_t(length), mmap.MADV_DONTNEED):  # as if they are locked
+        memory.zero_()
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from redraft.errors import EngineError
 from redraft.format.manifest import PLAN, SELF_CHECK, Manifest
 from redraft.runtime.params import SamplingParams
 from redraft.runtime.worker import old_engines
-from redraft.runtime.worker.batch import Admit, Batch, Output, Place
+from redraft.runtime.worker.batch import Admit, Batch, Feed, Output, Place
 from redraft.runtime.worker.kv_cache.cache import PagedCache
 from redraft.runtime.worker.runner import Runner
 
@@ -175,17 +175,19 @@ def _run_known_step(manifest: Manifest, runner: Runner, nodes: int) -> Tensor:
     admit = Admit(seq_slot=0, params=params, seed=0, tokens=[0], prompt_length=1, max_tokens=1)
     runner.settings.admit(admit)
     blocks = _trial_blocks(manifest)
-    at_start = [Place(row=0, blocks=blocks, start=0)]
-    after_prompt = [Place(row=0, blocks=blocks, start=1)]
-    prefill = run(Batch("prefill", at_start, seq_slots=[0], sizes=[1], tokens=[[0]]))
+    at_start = Place(row=0, blocks=blocks, start=0)
+    after_prompt = Place(row=0, blocks=blocks, start=1)
+    # In a chunk that does not end its prompt, the LM head runs over no rows.
+    run(Batch.of_feed(at_start, seq_slot=0, feed=Feed([0], next_token=0)))
+    prefill = run(Batch.of_feed(at_start, seq_slot=0, feed=Feed([0])))
     if "skippable_rows" in manifest.signature.tensors:
         # In a draft call, whole sublayers run over no rows.
-        root = prefill.tokens or [0]
-        run(Batch("draft", after_prompt, seq_slots=[0], sizes=[1], tokens=[root]))
+        root = Feed(prefill.tokens or [0])
+        run(Batch.of_feed(after_prompt, seq_slot=0, feed=root)._replace(kind="draft"))
 
     logits_on_device = runner.buffers.results["logits"].flat[: manifest.vocab_size]
     logits_on_device.zero_()  # or a replay that does nothing would leave the last run's
-    output = run(Batch("decode", after_prompt, seq_slots=[0], sizes=[nodes], node_scores=[[0.0]]))
+    output = run(Batch([after_prompt], seq_slots=[0], sizes=[nodes]))
     logits = logits_on_device.to("cpu", copy=True)
     if output.finite:
         (likeliest,) = torch.where(logits == logits.max())
@@ -204,8 +206,7 @@ def _reset(manifest: Manifest, runner: Runner, features_off: list[str]) -> None:
     runner.padding.empty_stages = "empty_stages" not in features_off
     runner.cache.clear_row(0)
     if isinstance(runner.cache, PagedCache):
-        for block in _trial_blocks(manifest):
-            runner.cache.clear_block(block)
+        runner.cache.clear_blocks(_trial_blocks(manifest))
 
 
 def _trial_blocks(manifest: Manifest) -> list[int]:

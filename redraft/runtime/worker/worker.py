@@ -12,21 +12,22 @@ from redraft.progress import Reporter
 from redraft.runtime.worker.batch import (
     Admit,
     Batch,
-    ClearBlock,
+    ClearBlocks,
     ClearRow,
-    MoveRow,
+    CopyRow,
+    Feed,
+    LoadSnapshot,
     Place,
     Reset,
+    SaveSnapshot,
     StepResult,
+    SwapRows,
     Update,
     WritePrefix,
 )
-from redraft.runtime.worker.kv_cache.cache import PagedCache
+from redraft.runtime.worker.kv_cache.cache import LinearCache, PagedCache
 from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.warm_up import warm_up
-
-# What a profiler calls each kind of call.
-_SPAN_NAMES = {"prefill": "prompt", "score": "prompt", "decode": "decode", "draft": "draft"}
 
 
 class Worker:
@@ -56,13 +57,22 @@ class Worker:
         """Why no batch can run any more, if that is known without trying one."""
         return None
 
+    @property
+    def shared_chunk(self) -> int:
+        """The most tokens that one prompt should have in a call that has other requests too."""
+        manifest = self._manifest
+        if self.runners[0].executor.skips_padding and not manifest.is_hybrid:
+            return self.padding.shared_chunk
+        # Every row then pays for the widest, so together they may be only as large as one chunk.
+        affordable = max(manifest.prompt_chunk // manifest.max_batch_size, manifest.max_nodes)
+        return min(affordable, self.padding.shared_chunk)
+
     def runner_for(self, draft_model: bool) -> Runner:
         return self.runners[1] if draft_model else self.runners[0]
 
     def submit(self, batch: Batch) -> None:
         """Launch a call. On a GPU this returns at once, and the host can work until `collect`."""
-        span_name = "draft" if batch.draft_model else _SPAN_NAMES[batch.kind]
-        with self._scope(), self.device.span(span_name):
+        with self._scope(), self.device.span(_span_name(batch)):
             self.runner_for(batch.draft_model).submit(batch)
         self._batch = batch
 
@@ -73,37 +83,21 @@ class Worker:
         assert batch is not None
         with self._scope():
             result = self.runner_for(batch.draft_model).collect()
-        if batch.draft_model or result.shape.repeats:
+        if _span_name(batch) != "prompt":
             self.decode_seconds += result.seconds
         return result
 
-    def apply(self, update: Update) -> None:
+    def apply(self, *updates: Update) -> None:
         """Change the caches or the sampling tables between two calls."""
         with self._scope():
-            match update:
-                case Admit():
-                    self.runners[0].settings.admit(update)
-                case WritePrefix(place, layers):
-                    self.runners[0].cache.write(place, self._heads_of_this_rank(layers))
-                case MoveRow(source, target, length, draft_model):
-                    self.runner_for(draft_model).move_row(source, target, length)
-                case ClearRow(row, draft_model):
-                    self.runner_for(draft_model).cache.clear_row(row)
-                case ClearBlock(block):
-                    cache = self.runners[0].cache
-                    assert isinstance(cache, PagedCache)
-                    cache.clear_block(block)
-                case Reset():
-                    self.device.synchronize()
-                    for runner in self.runners:
-                        for row in range(self._manifest.max_batch_size):
-                            runner.cache.clear_row(row)
+            for update in updates:
+                self._apply(update)
 
     def works(self) -> bool:
         """Whether the worker can still prefill one token. The caller must send a Reset next."""
         blocks = [1] if self._manifest.cache_blocks else []
         place = Place(row=0, blocks=blocks, start=0)
-        probe = Batch("prefill", [place], seq_slots=[0], sizes=[1], tokens=[[0]], picks=False)
+        probe = Batch.of_feed(place, seq_slot=0, feed=Feed([0], next_token=0))
         try:
             self.apply(Reset())
             self.submit(probe)
@@ -117,9 +111,10 @@ class Worker:
         has_draft_model = len(self.runners) > 1
         drafts_for_itself = "skippable_rows" in self._manifest.signature.tensors
         with self._scope():
-            warm_up(self.runners[0], "decode", reporter)
+            warm_up(self.runners[0], "step", reporter)
             if has_draft_model or drafts_for_itself:
                 warm_up(self.runner_for(has_draft_model), "draft", reporter)
+            self._apply(Reset())
 
     def close(self) -> None:
         """Free the runners, and give their memory back to the device."""
@@ -130,6 +125,35 @@ class Worker:
         if torch.cuda.is_initialized():
             gc.collect()  # compiled layers and graphs lie in reference cycles
             torch.cuda.empty_cache()  # TensorRT cannot use what torch's allocator holds
+
+    def _apply(self, update: Update) -> None:
+        runner = self.runners[0]
+        match update:
+            case Admit():
+                runner.settings.admit(update)
+            case WritePrefix(place, layers):
+                runner.cache.write(place, self._heads_of_this_rank(layers))
+            case SwapRows(first, second, draft_model):
+                self.runner_for(draft_model).swap_rows(first, second)
+            case CopyRow(source, target, length):
+                assert isinstance(runner.cache, LinearCache)
+                runner.cache.copy_row(source, target, length)
+            case ClearRow(row, kept, draft_model):
+                self.runner_for(draft_model).cache.clear_row(row, kept)
+            case ClearBlocks(blocks):
+                assert isinstance(runner.cache, PagedCache)
+                runner.cache.clear_blocks(blocks)
+            case SaveSnapshot(snapshot, place):
+                assert runner.snapshots is not None
+                runner.snapshots.save(snapshot, place)
+            case LoadSnapshot(snapshot, place):
+                assert runner.snapshots is not None
+                runner.snapshots.load(snapshot, place)
+            case Reset():
+                self.device.synchronize()
+                for runner in self.runners:
+                    for row in range(self._manifest.max_batch_size):
+                        runner.cache.clear_row(row)
 
     def _heads_of_this_rank(self, layers: Tensor) -> Tensor:
         """Cut keys and values, [L, 2 * heads, tokens, head size], down to this rank's heads."""
@@ -146,3 +170,10 @@ class Worker:
     def _scope(self) -> Iterator[None]:
         with self.memory_advice(), self.device.scope():
             yield
+
+
+def _span_name(batch: Batch) -> str:
+    """What a profiler calls the call. One that has any tree is a decode step."""
+    if batch.draft_model or batch.kind == "draft":
+        return "draft"
+    return "decode" if not batch.feeds or any(batch.tree_sizes) else "prompt"

@@ -37,7 +37,7 @@ def least_bytes(step: StepConfig, axes: Mapping[str, int], context: int) -> dict
     """The bytes that each stage moves if it reads its weights and the live cache just once."""
     model = Step(step)
     decoder: Any = model.decoder
-    tokens = axes["batch"] * axes["nodes"]
+    tokens = axes["tokens"]
     least: dict[str, int] = dict.fromkeys(STAGES, 0)
     least["attention"] = axes["batch"] * live_cache_bytes(step, context)
     for layer in decoder.layers:

@@ -133,7 +133,7 @@ def _profile(
                 estimates = estimate(step_kernels, step_config, sample.axes, load.context)
             profiles[sample.name] = StepProfile(
                 batch_size=sample.axes["batch"],
-                nodes=sample.axes["nodes"],
+                nodes=sample.tensors.shape.width,
                 context=load.context,
                 command=shlex.join(command) if is_plan else None,
                 step_ms=timing.step_ms if timing else None,

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from redraft.format.manifest import Manifest
-from redraft.runtime.worker.batch import Batch, Chain, Place
+from redraft.runtime.worker.batch import Batch, Chains, Feed, Place
 from redraft.runtime.worker.device import Device
 from redraft.runtime.worker.runner import Runner
 from redraft.runtime.worker.shapes import Bindings
@@ -35,6 +36,7 @@ class _RecordingExecutor:
 
     graphs = None
     machine = None
+    skips_padding = True
     profile: str
     tensors: Bindings
 
@@ -82,33 +84,28 @@ def _prefill_batch(manifest: Manifest, text: list[int], context: int) -> Batch:
     """The last chunk of a prompt of `context` tokens."""
     start = max(context - manifest.prompt_chunk, 0)
     chunk = _repeated(text, context)[start:]
-    return Batch(
-        "prefill",
-        places=[Place(0, _blocks_of_row(manifest, 0, context), start)],
-        seq_slots=[0],
-        sizes=[len(chunk)],
-        tokens=[chunk],
-        draft_rows=[0] if _drafts_in_graph(manifest) else [],
-    )
+    place = Place(0, _blocks_of_row(manifest, 0, context), start)
+    batch = Batch.of_feed(place, seq_slot=0, feed=Feed(chunk))
+    return batch._replace(draft_rows=[0] if _drafts_in_graph(manifest) else [])
 
 
 def _decode_batch(manifest: Manifest, text: list[int], load: DecodeLoad) -> Batch:
     """A tree for each request. If it has room for drafts, a chain from the host is merged in."""
     rows = list(range(load.batch_size))
     places = [Place(row, _blocks_of_row(manifest, row, load.context), load.context) for row in rows]
-    node_scores = [-0.5 * node for node in range(manifest.max_nodes)]
-    chain = Chain(
-        tokens=_repeated(text[::-1], manifest.draft_len),
-        scores=[-0.7 * (depth + 1) for depth in range(manifest.draft_len)],
+    shape = (load.batch_size, manifest.chains, manifest.draft_len)
+    chains = Chains(
+        tokens=np.full(shape, _repeated(text[::-1], manifest.draft_len), np.int64),
+        scores=np.full(shape, -0.7 * np.arange(1, manifest.draft_len + 1)),
+        node_scores=np.tile(-0.5 * np.arange(manifest.max_nodes), (load.batch_size, 1)),
     )
     return Batch(
-        "decode",
         places=places,
         seq_slots=rows,
         sizes=[load.nodes] * load.batch_size,
         draft_rows=rows if _drafts_in_graph(manifest) else [],
-        chains={row: [chain] for row in rows} if load.nodes > 1 else {},
-        node_scores=[node_scores] * load.batch_size,
+        chain_rows=rows if load.nodes > 1 else [],
+        chains=chains,
     )
 
 

@@ -37,6 +37,10 @@ class Executor(Protocol):
     def machine(self) -> str | None:
         """The GPU and the library, if the first load there needs a self-check. Otherwise None."""
 
+    @property
+    def skips_padding(self) -> bool:
+        """Whether attention spends next to nothing on the rows that are shorter than the widest."""
+
     def launch(self, profile: str, tensors: Bindings) -> None:
         """Start the step over every input and output in `tensors`. It need not wait for it."""
 

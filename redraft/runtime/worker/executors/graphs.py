@@ -1,4 +1,4 @@
-"""Replaying decode steps as CUDA graphs, one for each shape."""
+"""Replaying steps as CUDA graphs, one for each shape."""
 
 import warnings
 from collections import Counter, OrderedDict, defaultdict
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from redraft.errors import EngineError
 from redraft.runtime.worker.device import Device
-from redraft.runtime.worker.shapes import Bindings, Shape, Stages
+from redraft.runtime.worker.shapes import SAMPLER_STAGES, Bindings, Shape, Stages, context_load
 
 MOST_GRAPHS = 256
 
@@ -17,6 +17,7 @@ MOST_GRAPHS = 256
 _CAPTURE_COST = 4.0  # of each run before a replay: a new context, a launch, and the capture
 _IDLE_STAGES_COST = 0.25  # at least, for running stages that are not needed: each has many kernels
 _NODE_COST = 0.002  # of one node in the model, or in one of the sampler's stages
+_PADDED_CELL_COST = 0.0001  # of one place in the grid of rows that attention may be padded to
 _DRAFTER_COST = 0.03
 _CHAINS_COST = 0.01
 
@@ -52,7 +53,7 @@ class GraphCache:
         self._launch = launch
         self._capture = capture
         self._graphs: OrderedDict[Shape, CapturedGraph] = OrderedDict()  # least recently used first
-        self._runs: Counter[Shape] = Counter()  # how often each decode or draft shape has run
+        self._runs: Counter[Shape] = Counter()  # how often each shape that repeats has run
         # For each shape that has no graph: the cheapest shape that it can be padded to, and the
         # time that this padding has wasted so far.
         self._padded_shapes: dict[Shape, Shape | None] = {}
@@ -145,11 +146,12 @@ def _which_run(stages: Stages) -> list[bool]:
 
 def _step_cost(shape: Shape) -> float:
     """Estimate a step's time, where reading the weights once takes 1."""
-    *sampler_rows, draft_rows, chain_rows = shape.stages
-    per_node = _NODE_COST * (shape.batch + sum(sampler_rows))
-    drafting = 0.0
-    if draft_rows:
-        drafting += _DRAFTER_COST
-    if chain_rows:
-        drafting += _CHAINS_COST
-    return 1 + shape.nodes * per_node + shape.context_load + drafting
+    stages = shape.stages
+    sampler_rows = sum(getattr(stages, name) for name in SAMPLER_STAGES)
+    cost = 1 + _NODE_COST * (shape.tokens + sampler_rows) + context_load(shape.batch, shape.context)
+    cost += _PADDED_CELL_COST * shape.batch * shape.width
+    if stages.draft_rows:
+        cost += _DRAFTER_COST
+    if stages.chain_rows:
+        cost += _CHAINS_COST
+    return cost

@@ -111,8 +111,10 @@ class OnnxRuntimeExecutor:
             from redraft.runtime.worker.executors.old_onnxruntime import mend
 
             model.ParseFromString(mend(model.SerializeToString()))
+        self.skips_padding = False
         if has_kernels(model) and _register_kernels(options):
             use_kernels(model)
+            self.skips_padding = any(node.op_type.startswith("Attend") for node in model.graph.node)
         else:
             # Without our kernels, constant folding widens 8- and 16-bit weights as they load. A
             # weight that is too large to be folded would be widened again at every step.

@@ -39,6 +39,8 @@ class TensorRTExecutor:
         self._log = _error_log(self.trt)
         self._runtime = self._start_runtime(library_version)
         self.graphs: GraphCache | None = None
+        # Only attention that reads its cache in place has such outputs, and it skips dead tiles.
+        self.skips_padding = any(spec.role == "scratch" for spec in manifest.signature.outputs)
         self.machine = f"{device.name} with {library_version}"
 
         plan = folder / manifest.prefix / PLAN

@@ -26,10 +26,9 @@ from redraft.runtime.worker.executors.graphs import CapturedGraph, GraphCache
 from redraft.runtime.worker.group import Group
 from redraft.runtime.worker.shapes import Bindings
 from redraft.step.io import StepInputs
-from redraft.step.sampling import pick_tokens
+from redraft.step.sampling import ScoredNodes, pick_tokens
 from redraft.step.signature import declare
 from redraft.step.step import Step, inputs_of, run_by_name
-from redraft.step.tree import Tree
 
 # Each kind of sublayer is compiled for one row and for several, with and without skipping.
 _MOST_COMPILATIONS = 64
@@ -62,9 +61,11 @@ class TorchExecutor:
             index: spec.name for index, spec in enumerate(caches) if spec.role == "fresh"
         }
         self.graphs: GraphCache | None = None
+        has_triton = isinstance(device, Gpu) and triton_works()
+        self.skips_padding = has_triton and not self.step.decoder.alibi_heads
         self._compile_settings: Callable[[], AbstractContextManager[object]] = nullcontext
         if isinstance(device, Gpu) and not eager:
-            if triton_works():
+            if has_triton:
                 compile_layers(self.step)
                 compile_tree_logic(self.step)
             # torch keeps this setting by thread, so it is applied around each run.
@@ -123,20 +124,21 @@ def _connect_collectives(step: Step, group: Group, is_compiled: bool) -> None:
 
 
 def pick_token(
-    logits: Tensor, path: list[int], position: int, tensors: Mapping[str, Tensor]
+    logits: Tensor, path: list[int], seq_slot: int, position: int, tensors: Mapping[str, Tensor]
 ) -> int:
     """Draw a token with the step's own sampler, for one node whose logits [V] the host changed.
 
     `path` has the tokens from the root to that node, and `position` is where the new token will
-    stand in the text. `tensors` has the sampler's inputs for a batch of only that request.
+    stand in the text. `tensors` has the sampler's inputs for a call with only that pick.
     """
     tokens = torch.tensor([path], device=logits.device)
-    depths = torch.arange(len(path), device=logits.device)[None]
-    sees_whole_path = torch.ones(1, 1, len(path), dtype=torch.bool, device=logits.device)
-    ancestors = Tree(tokens, depths, sees_whole_path)
-    positions = tokens.new_tensor([[position]])
-    inputs = inputs_of(StepInputs, tensors)
-    return int(pick_tokens(logits[None, None], ancestors, positions, inputs))
+    nodes = ScoredNodes(
+        seq_slots=tokens.new_tensor([seq_slot]),
+        positions=tokens.new_tensor([position]),
+        tree_tokens=tokens,
+        drafted=torch.arange(len(path), device=logits.device)[None] > 0,
+    )
+    return int(pick_tokens(logits[None], nodes, inputs_of(StepInputs, tensors)))
 
 
 def declare_signature(manifest: Manifest, folder: Path, graph: Manifest) -> Signature:
@@ -158,7 +160,7 @@ def for_one_request(graph: Manifest, cache_blocks: int) -> Manifest:
     If its cache is paged, it gets `cache_blocks` blocks.
     """
     step = from_json(graph.step)
-    step = replace(step, decoder=replace(step.decoder, ranks=1))
+    step = replace(step, decoder=replace(step.decoder, ranks=1), snapshots=0)
     if step.cache_blocks:
         step = replace(step, cache_blocks=cache_blocks)
     signature = declare(step, 1, graph.prompt_chunk, step.draft_len)

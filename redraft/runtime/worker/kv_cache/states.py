@@ -1,6 +1,5 @@
 """The states of a hybrid's recurrent layers: a row for each request, beside either KV cache."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -11,8 +10,9 @@ from redraft.models.decoder import DecoderConfig
 from redraft.models.spec import from_json
 from redraft.models.states import StateSpec
 from redraft.runtime.worker.batch import Place
+from redraft.runtime.worker.buffers import swap
 from redraft.runtime.worker.device import Device
-from redraft.runtime.worker.kv_cache.cache import Paths, most_stored_nodes
+from redraft.runtime.worker.kv_cache.cache import Paths
 from redraft.runtime.worker.kv_cache.stores import FreshOutputs
 from redraft.runtime.worker.shapes import Shape
 
@@ -31,49 +31,50 @@ class RecurrentStates:
         outputs = [spec for spec in signature.outputs if spec.feeds in self._input_names]
         layers = len(outputs)
         states_shape = [layers, rows, self._spec.heads, self._spec.size]
-        self._states = device.zeros(states_shape, torch.float32)
+        self.states = device.zeros(states_shape, torch.float32)
         self._records = FreshOutputs(outputs, signature, device)
-        path_bytes = (most_stored_nodes(signature) + rows) * torch.int64.itemsize
+        self._head_indices = torch.arange(self._spec.heads, device=device.torch_device)[:, None]
+        longest_path = max(manifest.prompt_chunk, manifest.draft_len + 1)
+        path_bytes = rows * (1 + longest_path) * torch.int64.itemsize
         self._host_paths = device.host_bytes(path_bytes).view(torch.int64)
         self._paths = device.zeros(self._host_paths.shape, torch.int64)
 
     def tensors(self, shape: Shape) -> dict[str, Tensor]:
         """Return the states and the records of a call of this shape, by name."""
-        states = self._states[:, shape.first_row : shape.first_row + shape.batch]
+        states = self.states[:, shape.first_row : shape.first_row + shape.batch]
         return dict(zip(self._input_names, states, strict=True)) | self._records.tensors(shape)
 
     def reset_new_rows(self, places: Sequence[Place]) -> None:
-        """Zero the states of each request that is about to read its first token."""
+        """Zero the states of each request that has yet to read its first token."""
         for place in places:
             if place.start == 0:
-                self._states[:, place.row] = 0
+                self.states[:, place.row] = 0
 
-    def keep(self, places: Sequence[Place], paths: Paths, nodes: int) -> None:
-        """Advance each request's states along its path, after a call of `nodes` nodes in each row.
+    def keep(self, places: Sequence[Place], paths: Paths, starts: list[int], shape: Shape) -> None:
+        """Advance each request's states along its path. `starts` has each row's first token.
 
         There is one upload buffer, so call this at most once between two synchronisations.
         """
-        if not places:
-            return
         rows = len(places)
-        # Each row of the upload has a path's length, and then its nodes, padded with the last.
+        # Each row of the upload has a path's length, and then its records, padded with the last.
         longest = max(map(len, paths))
         values = []
-        for path in paths:
-            values.append(len(path))
-            values += path
-            values += [path[-1]] * (longest - len(path))
+        for path, start in zip(paths, starts, strict=True):
+            tokens = [start + node for node in path] or [0]
+            vectors, head_stride = self._records.locate(tokens, shape)
+            values += [len(path), *vectors, *[vectors[-1]] * (longest - len(vectors))]
         self._host_paths.numpy()[: len(values)] = values
         self._paths.copy_(self._host_paths, non_blocking=True)
         uploaded = self._paths[: len(values)].view(rows, -1)
         lengths = uploaded[:, 0]
-        padded_paths = uploaded[:, 1:]
 
-        records_shape = (rows, self._spec.heads, nodes)
-        records = self._records.stacked[:, : math.prod(records_shape)].unflatten(1, records_shape)
+        indices = uploaded[:, None, 1:] + self._head_indices * head_stride  # [rows, heads, longest]
+        records = self._records.stacked.index_select(1, indices.flatten())
+        records = records.unflatten(1, indices.shape)
+        if not all(paths):
+            records.masked_fill_((lengths == 0)[:, None, None, None], 0)
         first_row = places[0].row
-        states = self._states[:, first_row : first_row + rows]
-        self._spec.keep(states, records, padded_paths, lengths)
+        self._spec.keep(self.states[:, first_row : first_row + rows], records, lengths)
 
-    def move_row(self, source: int, target: int) -> None:
-        self._states[:, target] = self._states[:, source]
+    def swap_rows(self, first: int, second: int) -> None:
+        swap(self.states[:, first], self.states[:, second])

@@ -7,7 +7,7 @@ here is what one head of one cache holds for one token.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 import torch
@@ -20,13 +20,8 @@ from redraft.runtime.worker.buffers import Buffer
 from redraft.runtime.worker.device import ALIGNMENT, Device
 from redraft.runtime.worker.shapes import Shape
 
-
-class SlotMove(NamedTuple):
-    """One token's keys and values go from one slot of a store's row to another."""
-
-    row: int
-    source: int
-    target: int
+# One token's keys and values go from one slot of a store's row to another: (row, source, target).
+SlotMove = tuple[int, int, int]
 
 
 class CacheStore:
@@ -36,6 +31,7 @@ class CacheStore:
         self, outputs: list[TensorSpec], signature: Signature, device: Device, most_moves: int
     ) -> None:
         """`most_moves` bounds the number of tokens in one call of `copy`."""
+        self._device = device
         self._outputs = outputs
         self._inputs = [signature.tensors[str(spec.feeds)] for spec in outputs]
         rows, heads, slots, _ = self._inputs[0].shape(signature.largest)
@@ -55,8 +51,8 @@ class CacheStore:
             tensors[str(spec.feeds)] = cache
         return tensors
 
-    def copy(self, moves: list[SlotMove], nodes: int) -> None:
-        """Make these moves in every cache, after a call that had `nodes` nodes in each row."""
+    def copy(self, moves: list[SlotMove], shape: Shape) -> None:
+        """Make these moves in every cache, after a call of this shape."""
         slots = self._slots_per_row
         row_stride = self._heads * slots
         pairs = [
@@ -83,7 +79,11 @@ class CacheStore:
                 cache[:, list(slots)] = values
 
     def clear(self, row: int, start: int, count: int) -> None:
-        self.caches[:, row, :, start : start + count] = 0
+        self._device.clear(self.caches[:, row, :, start : start + count])
+
+    def clear_blocks(self, blocks: Tensor, block_size: int) -> None:
+        """Zero these blocks of a pool."""
+        self.caches[:, 0].unflatten(2, (-1, block_size)).index_fill_(2, blocks, 0)
 
     def _copy_source(self, stacked: Tensor, signature: Signature, device: Device) -> Tensor:
         """Return the memory that `copy` reads. Here that is the caches themselves."""
@@ -97,13 +97,11 @@ class Int8CacheStore(CacheStore):
         pools = {spec.name: pool for spec, pool in zip(self._inputs, self.caches, strict=True)}
         return pools | self._fresh.tensors(shape)
 
-    def copy(self, moves: list[SlotMove], nodes: int) -> None:
-        """Copy nodes' codes to the pools. A move's source counts through the call's B * N nodes."""
-        row_stride = self._heads * nodes  # the codes are [B, heads, N, slot size]
-        pairs = [
-            (source // nodes * row_stride + source % nodes, target) for _, source, target in moves
-        ]
-        self._copier.copy(pairs, source_head_stride=nodes, target_head_stride=self._slots_per_row)
+    def copy(self, moves: list[SlotMove], shape: Shape) -> None:
+        """Copy tokens' codes to the pools. A move's source counts through the call's tokens."""
+        sources, head_stride = self._fresh.locate([source for _, source, _ in moves], shape)
+        pairs = [(source, target) for source, (_, _, target) in zip(sources, moves, strict=True)]
+        self._copier.copy(pairs, head_stride, target_head_stride=self._slots_per_row)
 
     def _copy_source(self, stacked: Tensor, signature: Signature, device: Device) -> Tensor:
         self._fresh = FreshOutputs(self._outputs, signature, device)
@@ -125,18 +123,28 @@ def make_stores(signature: Signature, device: Device, most_moves: int) -> list[C
 
 
 class FreshOutputs:
-    """Outputs of one shape, [B, heads, N, size], that hold what each node of a call would add to
-    a cache or a state. The runtime stores the part that belongs to the accepted nodes."""
+    """Outputs of one shape that hold what each token of a call would add to a cache or a state.
+    The runtime stores the part that belongs to the accepted tokens.
+
+    They are [T, heads, size], or [B, heads, N, size] before format 3.
+    """
 
     def __init__(self, specs: Sequence[TensorSpec], signature: Signature, device: Device) -> None:
         self.stacked = allocate_stacked(specs, signature, device)
+        self._heads = int(specs[0].axes[1])
+        self._is_packed = specs[0].axes[0] == "tokens"
         self._buffers = [
             Buffer(spec, memory.view(-1)) for spec, memory in zip(specs, self.stacked, strict=True)
         ]
 
     def tensors(self, shape: Shape) -> dict[str, Tensor]:
-        axes = {"batch": shape.batch, "nodes": shape.nodes}
+        axes = {"tokens": shape.tokens, "batch": shape.batch, "nodes": shape.width}
         return {buffer.spec.name: buffer.view(axes) for buffer in self._buffers}
+
+    def locate(self, tokens: Sequence[int], shape: Shape) -> tuple[list[int], int]:
+        """Return the vector of each token's first head, and the stride to its next head."""
+        run = 1 if self._is_packed else shape.width  # the tokens that lie together in each head
+        return [token // run * run * self._heads + token % run for token in tokens], run
 
 
 class SlotCopier:
@@ -169,8 +177,11 @@ class SlotCopier:
         """
         if not pairs:
             return
-        head_offsets = np.outer((source_head_stride, target_head_stride), self._head_indices)
-        indices = np.array(pairs).T[:, :, None] + head_offsets[:, None]  # [2, tokens, heads]
+        head_offsets = np.array([[source_head_stride], [target_head_stride]]) * self._head_indices
+        flat_pairs = np.fromiter(chain.from_iterable(pairs), np.int64, 2 * len(pairs))
+        indices = (
+            flat_pairs.reshape(-1, 2).T[:, :, None] + head_offsets[:, None]
+        )  # [2, tokens, heads]
         self._host_indices.numpy()[: indices.size] = indices.ravel()
         self._indices.copy_(self._host_indices, non_blocking=True)
         sources, targets = self._indices[: indices.size].view(2, -1)

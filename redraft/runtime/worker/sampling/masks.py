@@ -32,12 +32,3 @@ class MaskTable:
         if entry_of:
             used = slice(1, 1 + len(entry_of))
             self._table[used].copy_(self._host_table[used], non_blocking=True)
-
-    def entries_of(self, rows: Sequence[int], nodes: int) -> list[int]:
-        """Return the entries of `nodes` nodes in each of these rows, flattened."""
-        flat: list[int] = []
-        for row in rows:
-            row_entries = self.entries.get(row, [])[:nodes]
-            flat += row_entries
-            flat += [0] * (nodes - len(row_entries))
-        return flat

@@ -41,7 +41,8 @@ class _SequenceState:
         self.has_penalty = _has_penalty(params)
         self._is_biased = bool(self.has_penalty or params.logit_bias or params.banned_token_ids)
         self.uses_control_tables = self.needs_controls  # at the start, and perhaps not later
-        self.needs_any_stage = self.is_sampled or self.needs_controls or params.logprobs is not None
+        self.has_logprobs = params.logprobs is not None
+        self.needs_any_stage = self.is_sampled or self.needs_controls or self.has_logprobs
 
     @property
     def needs_controls(self) -> bool:
@@ -65,6 +66,7 @@ class SamplingSettings:
         self._noise_per_step = 2 * manifest.draft_len + 1  # how many positions a step reads
         defaults = SamplingParams()
         self._sequences = [_SequenceState(seq_slot, defaults) for seq_slot in range(max_requests)]
+        self._special: set[int] = set()  # the seq_slots that need more than a greedy pick
         for name, value in self._scalars(defaults).items():
             self.tables[name].fill_(value)
 
@@ -99,6 +101,7 @@ class SamplingSettings:
             row["logit_bias"].zero_()
 
         self._sequences[request.seq_slot] = sequence
+        self._special = {state.seq_slot for state in self._sequences if state.needs_any_stage}
         self.append_tokens(request.seq_slot, request.tokens[prompt_length:])
         if sequence.uses_control_tables:
             self._write_controls(row, request)
@@ -132,35 +135,57 @@ class SamplingSettings:
         if sequence.has_processors:
             sequence.answer += tokens
 
-    def prepare(self, seq_slots: Sequence[int]) -> dict[str, Sequence[int]]:
-        """Bring a batch's token counts and noise up to date. Return the rows that need each stage.
-
-        Top-k and top-p are parts of sampling, so their rows count only the sampled requests.
-        """
-        batch = [self._sequences[seq_slot] for seq_slot in seq_slots]
-        if not any(sequence.needs_any_stage for sequence in batch):
-            return {}
-        self._count_tokens(batch)
-        sampled = [sequence for sequence in batch if sequence.is_sampled]
+    def prepare(self, seq_slots: Sequence[int]) -> None:
+        """Bring the token counts and the noise up to date, for requests that are about to pick."""
+        if not self._special:
+            return
+        sequences = [self._sequences[seq_slot] for seq_slot in seq_slots]
+        self._count_tokens(sequences)
         short_of_noise = [
             sequence
-            for sequence in sampled
-            if sequence.noise_end < sequence.length + self._noise_per_step
+            for sequence in sequences
+            if sequence.is_sampled and sequence.noise_end < sequence.length + self._noise_per_step
         ]
         self._fill_noise(short_of_noise, skipped=0)
+
+    def sampler_stages(
+        self, seq_slots: Sequence[int], pick_counts: Sequence[int]
+    ) -> dict[str, Sequence[int]]:
+        """Return the picks that need each of the sampler's stages, if each request has so many.
+
+        Top-k and top-p are parts of sampling, so their rows count only the sampled picks.
+        """
+        if not self._special:
+            return {}
+        picks: list[_SequenceState] = []
+        for seq_slot, count in zip(seq_slots, pick_counts, strict=True):
+            picks += [self._sequences[seq_slot]] * count
+        sampled = [sequence.params for sequence in picks if sequence.is_sampled]
         vocab_size = self._vocab_size
         return {
-            "control_rows": [i for i, seq in enumerate(batch) if seq.needs_controls],
-            "sample_rows": [i for i, seq in enumerate(batch) if seq.is_sampled],
-            "top_k_rows": [i for i, seq in enumerate(sampled) if 0 < seq.params.top_k < vocab_size],
-            "top_p_rows": [i for i, seq in enumerate(sampled) if seq.params.top_p < 1],
-            "logprob_rows": [i for i, seq in enumerate(batch) if seq.params.logprobs is not None],
+            "control_rows": [i for i, sequence in enumerate(picks) if sequence.needs_controls],
+            "sample_rows": [i for i, sequence in enumerate(picks) if sequence.is_sampled],
+            "top_k_rows": [i for i, params in enumerate(sampled) if 0 < params.top_k < vocab_size],
+            "top_p_rows": [i for i, params in enumerate(sampled) if params.top_p < 1],
+        }
+
+    def request_stages(
+        self, seq_slots: Sequence[int], pick_counts: Sequence[int], draft_rows: Sequence[int]
+    ) -> dict[str, Sequence[int]]:
+        """Return the rows that report log-probabilities, and those whose drafter needs noise."""
+        if not self._special:
+            return {}
+        batch = [self._sequences[seq_slot] for seq_slot in seq_slots]
+        reporting = [row for row, sequence in enumerate(batch) if sequence.has_logprobs]
+        return {
+            "logprob_rows": [row for row in reporting if pick_counts[row]],
+            "noise_rows": [row for row in draft_rows if batch[row].is_sampled],
         }
 
     def prefetch_noise(self, seq_slots: Sequence[int]) -> None:
         """Once a step is launched, make the noise of the next, which starts at least a token on."""
         sequences = []
-        for seq_slot in seq_slots:
+        for seq_slot in self._special.intersection(seq_slots):
             sequence = self._sequences[seq_slot]
             # With logits processors the host draws again, from noise that this would overwrite.
             if sequence.is_sampled and not sequence.has_processors:

@@ -1,17 +1,11 @@
-"""Which request holds which blocks of a paged cache. Bookkeeping only."""
+"""Which request holds which blocks of a paged cache."""
 
 import hashlib
 import math
 from array import array
 from collections import OrderedDict
-from typing import Protocol
 
-
-class BlockHolder(Protocol):
-    tokens: list[int]
-    cached: int
-    blocks: list[int]
-    salt: bytes  # only requests with the same one share blocks
+from redraft.runtime.kv_manager.prefixes import CacheHolder
 
 
 class BlockManager:
@@ -24,36 +18,39 @@ class BlockManager:
     def __init__(self, blocks: int, block_size: int, reach: int = 0) -> None:
         """`reach` is how many tokens past a block's end shape what it holds."""
         self.size = blocks - 1  # block 0 pads the tables
-        self._block_size = block_size
+        self.block_size = block_size
         self._reach = reach
         self._ref_counts = [0] * blocks
         self._free = OrderedDict.fromkeys(range(1, blocks))  # in the order that they are taken in
         self._uncleared: list[int] = []
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
-        self._hashes: dict[BlockHolder, list[bytes]] = {}  # of each request's full blocks
+        self._hashes: dict[CacheHolder, list[bytes]] = {}  # of each request's full blocks
 
     @property
     def held(self) -> int:
         return self.size - len(self._free)
 
-    def allocate(self, request: BlockHolder, slots: int, *, reuse: bool = True) -> int | None:
-        """Give it room for `slots` tokens, and return how many of its tokens are cached already.
-        If there is too little room, give it nothing and return None."""
-        hashes = self._cached_prefix(request) if reuse else []
+    def match(self, request: CacheHolder) -> int:
+        """How many of its first tokens lie in blocks that it can share."""
+        return len(self._cached_prefix(request)) * self.block_size
+
+    def allocate(self, request: CacheHolder, slots: int, reused: int) -> bool:
+        """Give it room for `slots` tokens, sharing the full blocks of its first `reused` ones.
+        If there is too little room, give it nothing and return False."""
+        hashes = self._cached_prefix(request)[: reused // self.block_size] if reused else []
         hits = [self._block_by_hash[block_hash] for block_hash in hashes]
         held_by_others = sum(block not in self._free for block in hits)
         if self._blocks_for(slots) - held_by_others > len(self._free):
-            return None
+            return False
         for block in hits:
             self._free.pop(block, None)
             self._ref_counts[block] += 1
         self._hashes[request] = hashes
         request.blocks = list(hits)
-        self.grow(request, slots)
-        return len(hits) * self._block_size
+        return self.grow(request, slots)
 
-    def grow(self, request: BlockHolder, slots: int) -> bool:
+    def grow(self, request: CacheHolder, slots: int) -> bool:
         """Add blocks until it has room for `slots` tokens. Return whether there were enough."""
         missing = self._blocks_for(slots) - len(request.blocks)
         if missing > len(self._free):
@@ -73,11 +70,11 @@ class BlockManager:
         self._uncleared = []
         return blocks
 
-    def share(self, request: BlockHolder) -> None:
+    def share(self, request: CacheHolder) -> None:
         """Offer its full blocks to later requests. Nothing writes to those again."""
         hashes = self._hashes[request]
-        settled_tokens = min(request.cached, len(request.tokens) - self._reach)
-        while len(hashes) < settled_tokens // self._block_size:
+        settled_tokens = min(request.shareable, len(request.tokens) - self._reach)
+        while len(hashes) < settled_tokens // self.block_size:
             block = request.blocks[len(hashes)]
             block_hash = self._next_hash(request, hashes)
             hashes.append(block_hash)
@@ -85,7 +82,7 @@ class BlockManager:
                 self._block_by_hash[block_hash] = block
                 self._hash_by_block[block] = block_hash
 
-    def release(self, request: BlockHolder) -> None:
+    def release(self, request: CacheHolder) -> None:
         # From the end, since a block is of no use once the one before it is evicted.
         for block in reversed(request.blocks):
             self._ref_counts[block] -= 1
@@ -96,11 +93,11 @@ class BlockManager:
         request.blocks = []
         del self._hashes[request]
 
-    def _cached_prefix(self, request: BlockHolder) -> list[bytes]:
+    def _cached_prefix(self, request: CacheHolder) -> list[bytes]:
         """The hashes of its first blocks, for as long as the pool has them."""
         hashes: list[bytes] = []
         # The last token is always run, for its logits.
-        while (len(hashes) + 1) * self._block_size < len(request.tokens):
+        while (len(hashes) + 1) * self.block_size < len(request.tokens):
             block_hash = self._next_hash(request, hashes)
             if block_hash not in self._block_by_hash:
                 break
@@ -108,15 +105,10 @@ class BlockManager:
         return hashes
 
     def _blocks_for(self, slots: int) -> int:
-        return math.ceil(slots / self._block_size)
+        return math.ceil(slots / self.block_size)
 
-    def _next_hash(self, request: BlockHolder, hashes: list[bytes]) -> bytes:
-        start = len(hashes) * self._block_size
-        tokens = array("q", request.tokens[start : start + self._block_size + self._reach])
+    def _next_hash(self, request: CacheHolder, hashes: list[bytes]) -> bytes:
+        start = len(hashes) * self.block_size
+        tokens = array("q", request.tokens[start : start + self.block_size + self._reach])
         parent = hashes[-1] if hashes else request.salt
         return hashlib.sha256(parent + tokens.tobytes()).digest()
-
-
-def salt_of(text: str | None) -> bytes:
-    """It is longer than a block's hash, so no choice of text can make it pass for one."""
-    return hashlib.sha512(text.encode(errors="surrogatepass")).digest() if text else b""

@@ -1,0 +1,1 @@
+"""Which request holds which part of the cache, and what later ones can reuse. Bookkeeping only."""
