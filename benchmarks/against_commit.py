@@ -1,4 +1,4 @@
-"""The speed that `redraft bench` reports, against an earlier commit's, in one interleaved run.
+"""Tokens a second, prompts' time included, against an earlier commit's, in one interleaved run.
 
 Each tree builds its own engine and runs in a process of its own. They take turns at every prompt.
 """
@@ -6,6 +6,7 @@ Each tree builds its own engine and runs in a process of its own. They take turn
 import argparse
 import json
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -25,11 +26,16 @@ def serve_measurements(folder):
     engine = redraft.Engine(redraft.build(MODEL, folder, quiet=True))
     for line in sys.stdin:
         texts, tree_size, tokens = json.loads(line)
-        prompts, started = [[{"role": "user", "content": t}] for t in texts], time.perf_counter()
+        # Each prompt has a new salt, so that none finds its text cached from an earlier turn.
+        prompts = [
+            {"messages": [{"role": "user", "content": text}], "cache_salt": secrets.token_hex()}
+            for text in texts
+        ]
+        started = time.perf_counter()
         params = redraft.SamplingParams(max_tokens=tokens, tree_size=tree_size)
         stats = [done.stats for done in engine.generate(prompts, params, quiet=True)]
-        seconds = time.perf_counter() - started - stats[0].time_to_first_token
-        print(json.dumps([sum(s.completion_tokens - 1 for s in stats), seconds]), flush=True)
+        seconds = time.perf_counter() - started
+        print(json.dumps([sum(s.completion_tokens for s in stats), seconds]), flush=True)
 
 
 def start(tree, folder):

@@ -102,7 +102,7 @@ def main():
                 for name, value in metrics(server).items()
                 if name.startswith("requests_total")
             }
-            held_blocks = core._scheduler.blocks.held
+            held_blocks = core._scheduler.kv.store.held
 
     print(
         f"{choices} choices were asked for. The server counts {counted}, "

@@ -30,7 +30,8 @@ from redraft.tools.profiling.estimate import least_bytes
 
 
 def decode_step(*, batch, nodes, context, **stage_rows):
-    return Shape("decode", 0, batch, nodes, context, Stages(**stage_rows))
+    tokens = batch * nodes
+    return Shape("step", 0, batch, tokens, nodes, nodes, tokens, context, Stages(**stage_rows))
 
 
 class Mixture(NamedTuple):
@@ -46,7 +47,13 @@ LOADS = {
     "1 x 1,024 tokens, 32 nodes": decode_step(batch=1, nodes=32, context=1024, draft_rows=1),
     "32 x 4,000 tokens, 1 node": decode_step(batch=32, nodes=1, context=4000),
     "32 x 4,000 tokens, 16 nodes, top-p": decode_step(
-        batch=32, nodes=16, context=4000, sample_rows=32, top_p_rows=32, draft_rows=32
+        batch=32,
+        nodes=16,
+        context=4000,
+        sample_rows=512,
+        top_p_rows=512,
+        draft_rows=32,
+        noise_rows=32,
     ),
 }
 MODEL = subject("redrafter", batch=32, capacity=4608, full_size=True)
@@ -68,9 +75,11 @@ def report(backend, load, axes, moved, launches):
     print(f"{backend}, {load}: {moved / 1e9:.1f} GB, {ratio:.2f} times the least; {launches}")
 
 
-def axes_of(manifest, shape):
-    """The size of each named axis, as the runtime would pad it for this step."""
-    return Padding(manifest, Cpu()).axes(shape._replace(context=shape.context + shape.nodes))
+def padded(manifest, shape):
+    """The step's profile and the size of each named axis, as the runtime would have them."""
+    padding = Padding(manifest, Cpu())
+    shape = padding.pad(shape._replace(context=shape.context + shape.nodes))
+    return shape.profile, padding.axes(shape)
 
 
 def estimate_plan():
@@ -82,8 +91,8 @@ def estimate_plan():
         manifest = write_plan(shallow_model, Path(folder), backends.RTX, "sm_89")
         kernels_by_profile = read_kernels(Path(folder, KERNELS))
     for load, shape in LOADS.items():
-        axes = axes_of(manifest, shape)
-        compiled = kernels_by_profile[shape.profile(manifest.signature)]
+        profile, axes = padded(manifest, shape)
+        compiled = kernels_by_profile[profile]
         per_layer = [kernel for kernel in compiled if kernel.layer == COMPILED_LAYERS - 1]
         kernels = compiled + per_layer * (len(layers) - COMPILED_LAYERS)
         moved = [kernel.bytes(axes) for kernel in kernels]
@@ -144,7 +153,7 @@ def _bytes_of_each(tensors):
 def estimate_torch():
     manifest = manifest_of(MODEL, "torch")
     for load, shape in LOADS.items():
-        axes = axes_of(manifest, shape)
+        _, axes = padded(manifest, shape)
         traffic = torch_traffic(manifest, axes)
         report("torch", load, axes, traffic.bytes, f"{traffic.eager_ops} eager ops")
 
@@ -162,13 +171,13 @@ def torch_traffic(manifest, axes):
         """Launched as a Triton kernel is: kernel[grid](...)."""
 
         def __getitem__(self, grid):
-            def count(query, cache, mask, lengths, slots, partial, *others, **sizes):
-                pairs, row_tiles, splits = grid
+            def count(query, cache, mask, partial, **sizes):
+                pairs, row_tiles, _ = grid
                 cache_bytes = 2 * pairs * row_tiles * axes["context"] * cache[0, 0, 0].nbytes
                 mask_bytes = pairs * row_tiles * sizes["ROW_TILE"] * axes["context"]
                 traffic.bytes += cache_bytes + min(mask_bytes, sizes["KV_HEADS"] * mask.nbytes)
-                kernels = 2 if splits > 1 else 1  # the second joins the splits
-                traffic.bytes += kernels * (query.nbytes + partial.nbytes)
+                # A second kernel joins the splits.
+                traffic.bytes += 2 * (query.nbytes + partial.nbytes)
 
             return count
 

@@ -32,6 +32,7 @@ def timed_batch(core, tree_size, cases):
     """Its "prompt" numbers the cases that run together. Its time includes reading them."""
 
     def run(numbers, params):
+        core.reset_prefix_cache()
         started, params = time.perf_counter(), replace(params, tree_size=tree_size, ignore_eos=True)
         streams = [core.add(Request(cases[n].tokens, params)) for n in numbers]
         while core.stats().busy:

@@ -34,26 +34,53 @@ def generate(folder, prompt, max_tokens=48):
     scratch = zeros([engine.device_memory_size_v2], torch.uint8)
     stream, caches = torch.cuda.current_stream(), {}
 
-    def step(profile, cached, nodes, scored, tree):
-        """Every input that is not set here is zero, or has no rows."""
+    def step(cached, size, tree=None, chunk=()):
+        """Run `size` tokens: a `tree`'s first nodes, or else a `chunk` of the prompt.
+
+        Every input that is not set here is zero, or has no rows.
+        """
+        profile = "generation" if tree else "prompt"
+        scored = list(range(size)) if tree else [size - 1]
         axes = {axis: bounds[0] for axis, bounds in profiles[profile].items()}
-        axes |= {"nodes": nodes, "scored": len(scored), "unskipped": nodes, "drafted": 1}
-        axes |= {"padded_nodes": max(nodes, 2), "context": max(cached + nodes, axes["context"])}
+        axes |= dict.fromkeys(("tokens", "width", "unskipped"), size)
+        axes |= {"nodes": len(scored), "scored": len(scored), "drafted": 1}
+        axes |= {"padded_width": max(size, 2), "context": max(cached + size, axes["context"])}
+        tensors = allocate(axes)
+        values = {"cache_lengths": cached, "query_lengths": size, "logit_rows": scored}
+        values |= {"forced_position": -1, "next_tokens": -1}
+        if tree:
+            values |= {"tree_sizes": size, **tree}
+        else:
+            values |= {"input_ids": chunk, "next_tokens": [*chunk[1:], -1]}
+        for name in values.keys() & tensors.keys():
+            tensors[name].copy_(torch.as_tensor(values[name]))
+        launch(profile, tensors)
+
+        count = int(tensors["num_accepted_tokens"])
+        tokens = tensors["accepted_tokens"][0, :count].tolist()
+        next_tree = {
+            spec["feeds"]: tensors[spec["name"]] for spec in outputs if spec["role"] == "tree"
+        }
+        return tokens, tensors["accepted_path"][0, :count], next_tree
+
+    def allocate(axes):
+        """New tensors for a call. Only the caches are kept from one call to the next."""
         tensors = {}
         for spec in inputs + outputs:
-            name, shape = spec["name"], [axes.get(axis, axis) for axis in spec["axes"]]
+            name = spec["name"]
+            shape = [axes.get(axis, axis) for axis in spec["axes"]]
             cache = (spec["feeds"] or name) if spec["role"] == "cache" else None
-            tensors[name] = (
-                caches[cache] if cache in caches else zeros(shape, getattr(torch, spec["dtype"]))
-            )
+            if cache in caches:
+                tensors[name] = caches[cache]
+                continue
+            tensors[name] = zeros(shape, getattr(torch, spec["dtype"]))
             if cache:
                 caches[cache] = tensors[name]
             if spec["role"] == "range":
                 tensors[name].copy_(torch.arange(shape[0]))
-        values = {"cache_lengths": cached, "tree_sizes": nodes, "logit_rows": scored, **tree}
-        for name, value in (values | {"forced_position": -1, "next_tokens": -1}).items():
-            if name in tensors:
-                tensors[name].copy_(torch.as_tensor(value))
+        return tensors
+
+    def launch(profile, tensors):
         context.set_optimization_profile_async([*profiles].index(profile), stream.cuda_stream)
         context.set_device_memory(scratch.data_ptr(), len(scratch))
         for spec in inputs:
@@ -63,25 +90,15 @@ def generate(folder, prompt, max_tokens=48):
         if not context.execute_async_v3(stream.cuda_stream):
             raise RuntimeError("TensorRT refused the step.")
         stream.synchronize()
-        count = int(tensors["num_accepted_tokens"])
-        next_tree = {
-            spec["feeds"]: tensors[spec["name"]] for spec in outputs if spec["role"] == "tree"
-        }
-        return (
-            tensors["accepted_tokens"][0, :count].tolist(),
-            tensors["accepted_path"][0, :count],
-            next_tree,
-        )
 
-    width, nodes = profiles["prompt"]["width"][2], profiles["generation"]["nodes"][2]
-    if len(prompt) > width or len(prompt) + max_tokens > manifest["recipe"]["max_seq_len"]:
+    chunk_size = profiles["prompt"]["tokens"][2]
+    nodes = profiles["generation"]["nodes"][2]
+    if len(prompt) > chunk_size or len(prompt) + max_tokens > manifest["recipe"]["max_seq_len"]:
         raise ValueError("The prompt must fit one chunk, and the text must fit the engine.")
-    chain = {"position_offsets": torch.arange(width), "tree_mask": torch.ones(width, width).tril()}
-    chain["flat_tokens"] = prompt + [0] * (width - len(prompt))
-    text, _, tree = step("prompt", 0, len(prompt), [len(prompt) - 1], chain)
+    text, _, tree = step(0, len(prompt), chunk=prompt)
     while len(text) < max_tokens:
         cached = len(prompt) + len(text) - 1
-        tokens, path, tree = step("generation", cached, nodes, [*range(nodes)], tree)
+        tokens, path, tree = step(cached, nodes, tree=tree)
         for cache in caches.values():  # close the gaps that the rejected nodes left
             cache[:, :, cached : cached + len(path)] = cache[:, :, cached + path]
         text += tokens

@@ -124,8 +124,8 @@ def cache_tensors(
         node_size = sum(cache.record)
     else:
         node_size = cache.slot_size
-        axes = (rows, cache.heads, slots, node_size)
-        cache_input = TensorSpec(name, "int8" if cache.int8 else dtype, axes, "cache")
+        cache_axes = (rows, cache.heads, slots, node_size)
+        cache_input = TensorSpec(name, "int8" if cache.int8 else dtype, cache_axes, "cache")
         if not cache.int8:
             updated = replace(cache_input, name=name.replace("past", "present"), feeds=name)
             return cache_input, updated

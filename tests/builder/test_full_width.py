@@ -61,7 +61,7 @@ def test_it_compiles_and_its_weights_stay_small(sources, quantize, kv_cache, cap
     shutil.rmtree(out)
     recipe, said = manifest.recipe, capsys.readouterr().err
     assert (recipe.dtype, recipe.max_batch_size, recipe.max_seq_len) == ("bf16", 8, 4096)
-    assert (recipe.max_nodes, manifest.signature.profiles["prompt"]["nodes"].max) == (32, 512)
+    assert (recipe.max_nodes, manifest.signature.profiles["prompt"]["width"].max) == (32, 512)
     assert "Back end: tensorrt" in said and "decomposed" not in said
 
     unquantized = 2 * HIDDEN * (2 * VOCAB + DRAFT_VOCAB + 6 * HIDDEN)  # with the drafter

@@ -190,7 +190,7 @@ def test_a_node_that_tensorrt_refuses_is_named_with_the_reason(engine_folder, tm
 def test_a_network_that_departs_from_the_manifest_is_refused(engine_folder):
     signature = Manifest.read(engine_folder).signature
     signature = dataclasses.replace(signature, inputs=signature.inputs[:1], outputs=())
-    plan.check_network({"flat_tokens": ("INT64", [-1, -1])}, signature)
-    for found in ({"flat_tokens": ("INT32", [-1, -1])}, {"flat_tokens": ("INT64", [1, -1])}, {}):
+    plan.check_network({"flat_tokens": ("INT64", [-1, 8])}, signature)
+    for found in ({"flat_tokens": ("INT32", [-1, 8])}, {"flat_tokens": ("INT64", [1, 8])}, {}):
         with pytest.raises(RedraftError, match="flat_tokens"):
             plan.check_network(found, signature)

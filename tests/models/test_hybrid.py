@@ -5,7 +5,6 @@ import itertools
 import pytest
 import torch
 
-import redraft
 from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.checkpoint import open_model
 from redraft.models import delta_net
@@ -56,12 +55,7 @@ def test_states_follow_their_requests(backend, tmp_path):
     with engines.open_engine(folder, backend) as engine:
         results = engine.generate(prompts, params)
     assert [result.token_ids for result in results] == expected
-    assert not any(result.stats.cached_tokens for result in results)
-
-
-def test_the_build_says_that_prefixes_are_not_shared(checkpoint, tmp_path, capsys):
-    redraft.build(checkpoint, tmp_path / "engine", backend="torch", kv_cache="paged")
-    assert "Prefixes are not shared" in capsys.readouterr().err
+    assert any(result.stats.cached_tokens for result in results)
 
 
 def test_it_does_not_draft(checkpoint, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from redraft.plugins.context import AttentionContext
+from redraft.plugins.context import AttentionContext, Packing
 from redraft.plugins.ops import int8_cache
 from redraft.plugins.ops.attention import attend_to_cache
 
@@ -16,6 +16,8 @@ CASES = {
     "one node": {"lengths": [37], "nodes": 1},
     "an empty cache": {"lengths": [0], "nodes": 5},
     "ragged lengths, off the tile and the block": {"lengths": [0, 63, 64, 65, 201], "nodes": 3},
+    "a chunk, an empty row and two trees": {"lengths": [20, 9, 70, 3], "nodes": [45, 0, 1, 6]},
+    "tokens that pad the call": {"lengths": [20, 70], "nodes": [3, 2], "padding": 3},
     "a full tree": {"lengths": [130, 17], "nodes": 32},
     "a window": {"lengths": [150, 3], "nodes": 7, "window": 40},
     "a window inside the tree": {"lengths": [70], "nodes": 9, "window": 2},
@@ -26,32 +28,49 @@ CASES = {
 }
 
 
-def problem(lengths, nodes, paged, window=None, heads=6, size=32, dtype=torch.float32):
-    rng, batch = torch.Generator().manual_seed(0), len(lengths)
-    width = (max(lengths) + nodes) // BLOCK * BLOCK + 2 * BLOCK
-    tree, depths = torch.eye(nodes, dtype=torch.bool), torch.zeros(nodes, dtype=torch.long)
+def random_tree_mask(length, nodes, window, width, rng):
+    """What each node sees of `length` cached tokens and of a random tree: [nodes, 1, width]."""
+    tree = torch.eye(nodes, dtype=torch.bool)
     for node in range(1, nodes):
-        parent = int(torch.randint(node, (), generator=rng))
-        tree[node], depths[node] = tree[node] | tree[parent], depths[parent] + 1
-    mask = torch.zeros(batch, 1, nodes, width, dtype=torch.bool)
-    for row, length in enumerate(lengths):
-        distance = (length + depths)[:, None] - torch.cat([torch.arange(length), length + depths])
-        seen = torch.cat([torch.ones(nodes, length, dtype=torch.bool), tree], dim=1)
-        mask[row, 0, :, : length + nodes] = seen & (distance < (window or width))
+        tree[node] |= tree[int(torch.randint(node, (), generator=rng))]
+    positions = length + tree.sum(1) - 1
+    distance = positions[:, None] - torch.cat([torch.arange(length), positions])
+    seen = torch.cat([torch.ones(nodes, length, dtype=torch.bool), tree], dim=1)
+    mask = torch.zeros(nodes, 1, width, dtype=torch.bool)
+    mask[:, 0, : length + nodes] = seen & (distance < (window or width))
+    return mask
+
+
+def problem(lengths, nodes, paged, window=None, heads=6, size=32, dtype=torch.float32, padding=0):
+    rng = torch.Generator().manual_seed(0)
+    batch = len(lengths)
+    sizes = torch.tensor(nodes).expand(batch).contiguous()
+    width = (max(lengths) + int(sizes.max())) // BLOCK * BLOCK + 2 * BLOCK
+    rows_and_sizes = zip(lengths, sizes.tolist(), strict=True)
+    mask = torch.cat([random_tree_mask(*each, window, width, rng) for each in rows_and_sizes])
+    query = torch.randn(len(mask), heads, size, generator=rng)
+    rows = torch.arange(batch).repeat_interleave(sizes)
+    tokens = torch.arange(len(rows) + padding).clamp(max=len(rows) - 1)
+    packing = Packing.of(sizes.cumsum(0) - sizes, sizes, rows[tokens], torch.arange(sizes.max()))
+
     slots = torch.randperm(batch * width, generator=rng).view(batch, -1) if paged else None
     shape = (1, 4, batch * width, size) if paged else (batch, 4, width + 7, size)
-    query, cache = (
-        torch.randn(s, generator=rng).to(DEVICE, dtype)
-        for s in ((batch, heads, nodes, size), shape)
+    context = AttentionContext(
+        Packing(*(part.to(DEVICE) for part in packing)),
+        lengths=torch.tensor(lengths, device=DEVICE),
+        mask=mask[tokens].to(DEVICE),
+        slots=slots.to(DEVICE) if paged else None,
+        window=window,
     )
-    tensors = (t if t is None else t.to(DEVICE) for t in (torch.tensor(lengths), mask, slots))
-    return query, cache, AttentionContext(*tensors, window)
+    cache = torch.randn(shape, generator=rng)
+    return query[tokens].to(DEVICE, dtype), cache.to(DEVICE, dtype), context
 
 
-def poison_what_is_not_live(cache, context, nodes):
+def poison_what_is_not_live(cache, context):
     for row, length in enumerate(context.lengths.tolist()):
         first = length + 1 - (context.window or length + 1)
-        dead = [p for p in range(context.mask.shape[3]) if not first <= p < length + nodes]
+        end = length + context.packing.sizes[row]
+        dead = [p for p in range(context.mask.shape[2]) if not first <= p < end]
         if context.slots is None:
             cache[row, :, dead] = torch.nan
         else:
@@ -76,7 +95,7 @@ def test_it_matches_the_reference_and_reads_the_live_context_alone(case, kind, m
     monkeypatch.setattr(triton_attention, "_PROGRAMS", sizes.pop("programs", 256))
     query, cache, context = problem(paged=kind == "paged", **sizes)
     expected = attend_to_cache(query.float(), cache.float(), context)
-    poison_what_is_not_live(cache, context, sizes["nodes"])
+    poison_what_is_not_live(cache, context)
     found = triton_attention.attend_to_cache(query, cache, context)
     tolerance = 1e-5 if query.dtype == torch.float32 else 2e-3
     torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)

@@ -43,11 +43,14 @@ def test_all_that_crosses_to_the_worker_is_plain_data(model, expected, tmp_path,
         return pickle.loads(stream)
 
     submit, apply, collect = worker.submit, worker.apply, worker.collect
-    worker.submit, worker.apply = (lambda b: submit(copied(b))), (lambda u: apply(copied(u)))
+    worker.submit, worker.apply = (
+        (lambda b: submit(copied(b))),
+        (lambda *us: apply(*map(copied, us))),
+    )
     worker.collect = lambda: copied(collect())
     assert texts(engine.generate(PROMPTS, PARAMS)) == expected
-    assert {"prefill", "decode", "Admit", "ClearRow", "StepResult"} <= sent
-    assert ({"ClearBlock"} if options else {"draft", "MoveRow"}) <= sent
+    assert {"step", "Admit", "SwapRows", "StepResult"} <= sent
+    assert ({"ClearBlocks"} if options else {"draft", "ClearRow"}) <= sent
 
 
 def test_each_field_of_a_request_has_one_writer(model, tmp_path, monkeypatch):
@@ -74,7 +77,7 @@ def test_the_request_that_makes_a_batch_fail_ends_alone(engine, expected, monkey
     def submit(batch, submit=runner.submit):
         guilty = any(runner.settings.params(slot).seed == 13 for slot in batch.seq_slots)
         # Not at once, so that it first fails in company, wherever its row is.
-        if guilty and batch.kind == "decode" and (failed or len(batch.seq_slots) > 1):
+        if guilty and any(batch.tree_sizes) and (failed or len(batch.seq_slots) > 1):
             failed.append(len(batch.seq_slots))
             raise RuntimeError("an illegal address")
         submit(batch)
@@ -106,7 +109,9 @@ def test_scoring_a_text_leaves_the_other_requests_running(model, expected, tmp_p
     worker, prefills = engines.core_of(engine)._worker, []
     stream = engine.stream(PROMPTS[0], PARAMS[0])
     first, submit = next(stream), worker.submit
-    worker.submit = lambda batch: prefills.append(batch.kind == "prefill") or submit(batch)
+    worker.submit = lambda batch: (
+        prefills.append(batch.kind == "step" and bool(batch.feeds)) or submit(batch)
+    )
     # The same text, whose cached blocks must not be taken in place of its logits.
     logits = engines.score(engine, PROMPTS[0]).logits
     torch.testing.assert_close(logits, reference.raw_logits(model, PROMPTS[0]), atol=1e-4, rtol=0)
@@ -134,7 +139,7 @@ def test_a_row_that_moves_into_an_overflowed_ones_place_is_whole(engine, expecte
 
     def collect(collect=worker.collect):
         result = collect()
-        if len(result.outputs) > 1 and len(spoilt) < 3:
+        if len(result.outputs) > 1 and result.outputs[0].drafted and len(spoilt) < 3:
             spoilt.append(result.outputs[0])
             result.outputs[0] = result.outputs[0]._replace(finite=False)
         return result

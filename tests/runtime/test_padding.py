@@ -77,7 +77,7 @@ def test_the_torch_step_takes_padding_too(model, tmp_path, monkeypatch, drafter,
     )
     runner = engines.runner_of(engine)
     with runner.executor.device.scope():
-        for shape in common_shapes(runner.padding, "decode"):
+        for shape in common_shapes(runner.padding, "step"):
             runner.run_idle(shape)
     params = [settings(**c, max_tokens=12, tree_size=8) for c in [*CONTROLS.values()][-5:]]
     results = engine.generate([PROMPT] * 5, params)

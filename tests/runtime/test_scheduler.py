@@ -1,173 +1,294 @@
-from collections import Counter
+"""The scheduler and the cache's managers, driven as the core drives them, with no model.
+
+Each slot of the simulated cache holds the salt and the text that led up to it, and so does each
+recurrent state. A request that reads anything but its own text fails the simulation.
+"""
+
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from redraft.runtime.kv_blocks import BlockManager
-from redraft.runtime.scheduler import Scheduler
+from redraft.runtime.kv_manager.blocks import BlockManager
+from redraft.runtime.kv_manager.manager import KVManager
+from redraft.runtime.kv_manager.rows import RowManager
+from redraft.runtime.kv_manager.snapshots import SnapshotManager
+from redraft.runtime.scheduler import Scheduler, TokenBudget
+from redraft.runtime.virtual_tokens import VirtualTokens
+from redraft.runtime.worker import batch
+
+ROWS, BLOCK, LOOKAHEAD, LONGEST, END = 3, 4, 3, 64, 2
+BUDGET = TokenBudget(tokens=16, shared_chunk=16, scored_chunk=4)
 
 
 @dataclass(eq=False)
 class Job:
-    seq_slot: int = -1
-    cached: int = 0
-    needs_every_logit: bool = False
-    decoding: bool = False
-    done: bool = False
-
-
-@given(
-    st.lists(st.tuples(st.sampled_from(["arrive", "arrive", "read", "leave"]), st.integers(0, 9)))
-)
-def test_rows_stay_packed_and_the_moves_carry_each_cache_along(events):
-    scheduler, cache = Scheduler(3), {}
-    for event, number in events:
-        if event == "arrive":
-            scheduler.add(Job(cached=number))
-        elif event == "leave" and scheduler.rows:
-            scheduler.rows[number % len(scheduler.rows)].done = True
-
-        schedule = scheduler.schedule()
-        for freed in schedule.freed_rows:
-            assert cache.pop(freed.row) in schedule.ended
-            for move in freed.moves:
-                assert move.target not in cache and move.cached == cache[move.source].cached
-                cache[move.target] = cache.pop(move.source)
-        if schedule.admitted:
-            cache[len(scheduler.rows) - 1] = schedule.admitted
-        if schedule.prefill:
-            scheduler.advance(schedule.prefill, number)
-            if event == "read":
-                schedule.prefill.decoding = True
-                scheduler.finish_prefill()
-
-        rows = scheduler.rows
-        assert cache == dict(enumerate(rows))
-        assert [job.decoding for job in rows] == [i < scheduler.decoding for i in range(len(rows))]
-        assert len({job.seq_slot for job in rows} & {0, 1, 2}) == len(rows)
-        assert len(rows) <= scheduler.decoding + 1
-
-
-def test_a_prompts_chunks_alternate_with_decode_steps():
-    scheduler, first, second = Scheduler(2), Job(), Job()
-    scheduler.add(first)
-    scheduler.add(second)
-    assert [scheduler.schedule().prefill for _ in range(2)] == [first, first]
-    scheduler.finish_prefill()
-    schedules = [scheduler.schedule() for _ in range(4)]
-    assert [schedule.prefill for schedule in schedules] == [None, second, None, second]
-    assert [schedule.decode for schedule in schedules] == [[first], [], [first], []]
-
-
-BLOCK, LOOKAHEAD, LONGEST = 4, 3, 24
-
-
-@dataclass(eq=False)
-class Tenant:
     tokens: list
-    length: int
+    length: int = LONGEST  # at which it is done
+    salt: bytes = b""
+    needs_every_logit: bool = False
+    cancelled: bool = False
     seq_slot: int = -1
     cached: int = 0
-    needs_every_logit: bool = False
+    shareable: int = 0
+    reused: int = 0
     blocks: list = field(default_factory=list)
-    cancelled: bool = False
-    salt: bytes = b""
+    virtual = VirtualTokens()
+
+    def __post_init__(self):
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def prefill_end(self):
+        return len(self.tokens)
 
     @property
     def done(self):
         return self.cancelled or len(self.tokens) >= self.length
 
+    @property
+    def has_answered(self):
+        return len(self.tokens) > self.prompt_length
+
+    def text(self, length):
+        return (self.salt, *self.tokens[:length]) if length else None
+
 
 class Simulation:
-    """The core's use of the scheduler. Each slot of the pool holds the text that led up to it."""
+    def __init__(self, blocks=0, snapshots=0, budget=BUDGET, rows=ROWS):
+        self.store = BlockManager(blocks, BLOCK) if blocks else RowManager(rows)
+        snapshot_manager = SnapshotManager(snapshots, [END]) if snapshots else None
+        kv = KVManager(rows, self.store, LOOKAHEAD, snapshot_manager)
+        self.scheduler = Scheduler(rows, budget, kv)
+        self.is_paged = bool(blocks)
+        self.is_hybrid = bool(snapshots)
+        self.cache = defaultdict(dict)  # by block or row, and then by slot
+        self.states = {}
+        self.snapshots = {}
+        self.counts = Counter()
 
-    def __init__(self, blocks):
-        self.manager = BlockManager(blocks, BLOCK)
-        self.scheduler, self.pool = Scheduler(3, self.manager, LOOKAHEAD), {}
-        self.preempted = self.hits = 0
+    def add(self, *args, **options):
+        job = Job(*args, **options)
+        self.scheduler.add(job)
+        return job
 
-    def step(self, accepted):
-        scheduler = self.scheduler
-        running = [tenant for tenant in scheduler.rows if not tenant.done]
-        finished = len(scheduler.rows) - len(running)
-        schedule = scheduler.schedule()
-        preempted = len(schedule.freed_rows) - finished
-        assert not running or preempted < len(running)  # the oldest always runs
-        self.preempted += preempted
-        if schedule.admitted and schedule.admitted.cached:
-            self.hits += 1
-        for block in schedule.new_blocks:
-            self.pool[block] = [None] * BLOCK
-        if tenant := schedule.prefill:
-            self.write(tenant, min(tenant.cached + 5, len(tenant.tokens)), spare=0)
-            if tenant.cached == len(tenant.tokens):
-                scheduler.finish_prefill()
-                tenant.tokens.append(0)
-        else:
-            for tenant in schedule.decode:
-                tenant.tokens += [0] * accepted
-                self.write(tenant, len(tenant.tokens) - 1, spare=LOOKAHEAD - accepted)
-        holders = Counter(block for tenant in scheduler.rows for block in tenant.blocks)
-        assert self.manager.held == len(holders) and 0 not in holders
+    def finish(self, *jobs):
+        while not all(job.done for job in jobs):
+            self.step()
+        self.step()
 
-    def write(self, tenant, end, spare):
-        for position in range(end + spare):
-            block, text = tenant.blocks[position // BLOCK], tenant.tokens[: position + 1]
-            if position < tenant.cached:
-                assert self.pool[block][position % BLOCK] == text
-            else:
-                assert sum(block in other.blocks for other in self.scheduler.rows) == 1
-                self.pool[block][position % BLOCK] = text if position < end else "rejected"
-        self.scheduler.advance(tenant, end - tenant.cached)
+    def step(self, accepted=1):
+        running = [job for job in self.scheduler.running if not job.done]
+        schedule = self.scheduler.schedule()
+        preempted = [
+            j for j in running if j not in self.scheduler.running or j in schedule.admitted
+        ]
+        assert not running or running[0] not in preempted  # the oldest always runs
+        self.counts.update(preempted=len(preempted))
+        for job, reused in schedule.admitted.items():
+            job.reused = reused
+            self.counts.update(hits=reused > 0)
+        for update in schedule.updates:
+            self.apply(update)
+
+        assert sum(schedule.chunks.values()) <= self.scheduler.budget.tokens
+        if len(schedule.requests) > 1:
+            assert max(schedule.chunks.values(), default=0) <= self.scheduler.budget.shared_chunk
+        for index, job in enumerate(schedule.requests):
+            row = schedule.first_row + index
+            if index not in schedule.chunks:
+                job.tokens += [0] * accepted
+                self.run(job, row, accepted, rejected=LOOKAHEAD - accepted)
+            elif schedule.chunks[index]:
+                self.run(job, row, schedule.chunks[index], rejected=0)
+                if job.cached == len(job.tokens):
+                    self.scheduler.finish_prefill(job)
+                    job.tokens.append(0)
+        self.check_books()
+        return schedule
+
+    def run(self, job, row, tokens, rejected):
+        end = job.cached + tokens
+        for position in range(end + rejected):
+            owner, slot = self.locate(job.blocks, row, position)
+            if position < job.cached:
+                assert self.cache[owner][slot] == job.text(position + 1)
+                continue
+            assert sum(owner in other.blocks for other in self.scheduler.running) <= 1
+            self.cache[owner][slot] = job.text(position + 1) if position < end else "rejected"
+        if self.is_hybrid:
+            assert not job.cached or self.states[row] == job.text(job.cached)
+            self.states[row] = job.text(end)
+        self.scheduler.advance(job, tokens)
+
+    def locate(self, blocks, row, position):
+        return (blocks[position // BLOCK], position % BLOCK) if self.is_paged else (row, position)
+
+    def apply(self, update):
+        cache = self.cache
+        states = self.states
+        self.counts.update([type(update).__name__])
+        match update:
+            case batch.SwapRows(first, second):
+                states[first], states[second] = states.get(second), states.get(first)
+                if not self.is_paged:
+                    cache[first], cache[second] = cache[second], cache[first]
+            case batch.ClearRow(row, kept):
+                cache[row] = {slot: cache[row][slot] for slot in range(kept)}
+            case batch.CopyRow(source, target, length):
+                cache[target] = {slot: cache[source][slot] for slot in range(length)}
+            case batch.ClearBlocks(blocks):
+                cache.update({block: {} for block in blocks})
+            case batch.SaveSnapshot(number, (row, blocks, length)):
+                partial = dict(cache[blocks[length // BLOCK]]) if self.has_partial(length) else None
+                self.snapshots[number] = (states[row], partial)
+            case batch.LoadSnapshot(number, (row, blocks, length)):
+                states[row], partial = self.snapshots[number]
+                if self.has_partial(length):
+                    cache[blocks[length // BLOCK]] = dict(partial)
+
+    def has_partial(self, length):
+        return self.is_paged and length % BLOCK
+
+    def check_books(self):
+        running = self.scheduler.running
+        assert len({job.seq_slot for job in running}) == len(running)
+        if self.is_paged:
+            holders = {block for job in running for block in job.blocks}
+            assert self.store.held == len(holders) and 0 not in holders
 
 
-ARRIVALS = st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=3), st.integers(1, 5))
-EVENTS = st.lists(st.one_of(ARRIVALS, st.integers(1, LOOKAHEAD), st.floats(0, 0.99)), max_size=60)
+# Runs of few tokens, so that prompts often begin alike.
+RUNS = st.lists(st.tuples(st.integers(0, END), st.sampled_from([1, 7, 17])), min_size=1, max_size=3)
+ARRIVALS = st.tuples(
+    RUNS, st.integers(1, 9), st.sampled_from([b"", b"", b"salt"]), st.integers(0, 9)
+)
+EVENTS = st.lists(st.one_of(ARRIVALS, st.integers(1, LOOKAHEAD), st.floats(0, 0.99)), max_size=50)
+BUDGETS = st.builds(TokenBudget, st.integers(4, 32), st.sampled_from([0, 3, 32]), st.just(4))
 
 
-@given(EVENTS, st.integers(8, 14))
-def test_no_block_is_leaked_or_written_while_shared_and_no_request_starves(events, blocks):
-    simulation, tenants = Simulation(blocks), []
+@given(EVENTS, st.sampled_from([0, 0, 19, 30]), st.sampled_from([0, 1, 4]), BUDGETS)
+def test_each_request_reads_its_own_text_and_none_starves(events, blocks, snapshots, budget):
+    simulation = Simulation(blocks, snapshots, budget)
+    jobs = []
     for event in events:
         if isinstance(event, tuple):
-            tenants.append(Tenant([t for t in event[0] for _ in range(event[1])], LONGEST))
-            simulation.scheduler.add(tenants[-1])
+            runs, answer, salt, luck = event
+            prompt = [token for token, length in runs for _ in range(length)]
+            if luck < 3 and jobs and len(jobs[-1].tokens) < LONGEST - 12:  # a chat's next turn
+                prompt = [*jobs[-1].tokens, END, 1]
+            jobs.append(simulation.add(prompt, len(prompt) + answer, salt, luck == 9))
         elif isinstance(event, int):
             simulation.step(accepted=event)
-        elif tenants:
-            tenants[int(event * len(tenants))].cancelled = True
-    # Each is served in the time that it and those before it would take alone, though more come.
-    for tenant in tenants:
-        for _ in range(3 * LONGEST):
-            if not tenant.done:
-                simulation.scheduler.add(Tenant([1], LONGEST))
-                simulation.step(accepted=1)
-        assert tenant.done
-    for latecomer in [*simulation.scheduler.rows, *simulation.scheduler.waiting]:
+        elif jobs:
+            jobs[int(event * len(jobs))].cancelled = True
+    # Each is served in a bounded time, though short ones keep coming.
+    for job in jobs:
+        for _ in range(4 * LONGEST):
+            if not job.done:
+                simulation.add([1], length=2)
+                simulation.step()
+        assert job.done
+    for latecomer in [*simulation.scheduler.running, *simulation.scheduler.waiting]:
         latecomer.cancelled = True
-    simulation.step(accepted=1)
-    assert simulation.manager.held == 0
+    simulation.step()
+    assert not simulation.scheduler.running and not simulation.scheduler.waiting
 
 
-def test_the_simulation_meets_shortages_and_shared_prefixes():
-    simulation = Simulation(blocks=9)
-    simulation.scheduler.waiting.extend(Tenant([0] * 5 + [t], LONGEST) for t in range(3))
-    for _ in range(60):
-        simulation.step(accepted=2)
-    assert simulation.preempted and simulation.hits > 2 and not simulation.scheduler.rows
+@pytest.mark.parametrize(
+    ("blocks", "snapshots", "met"),
+    [(0, 0, "CopyRow"), (19, 0, "preempted"), (0, 4, "LoadSnapshot"), (19, 4, "LoadSnapshot")],
+)
+def test_the_simulation_meets_shortages_and_shared_prefixes(blocks, snapshots, met):
+    simulation = Simulation(blocks, snapshots)
+    simulation.finish(*(simulation.add([0] * 17 + [END, last]) for last in range(4)))
+    assert simulation.counts[met] and simulation.counts["hits"] > 2
+
+
+def test_short_prompts_share_one_call():
+    simulation = Simulation(rows=4)
+    jobs = [simulation.add([token] * 4) for token in range(4)]
+    assert simulation.step().chunks == dict.fromkeys(range(4), 4)
+    assert all(job.has_answered for job in jobs)
+
+
+@pytest.mark.parametrize("shared_chunk", [16, 4])
+def test_a_short_request_passes_a_long_prompt(shared_chunk):
+    simulation = Simulation(budget=BUDGET._replace(shared_chunk=shared_chunk))
+    long = simulation.add([0] * 200, length=300)
+    simulation.step()
+    short = simulation.add([1, 1])
+    simulation.step()
+    assert short.has_answered and long.cached <= 2 * BUDGET.tokens
+
+
+def test_a_stream_gets_a_token_in_every_call_while_prompts_are_read():
+    simulation = Simulation()
+    stream = simulation.add([1], length=300)
+    simulation.step()
+    long = simulation.add([0] * 200, length=300)
+    calls = 0
+    while not long.has_answered:
+        assert sum(simulation.step().chunks.values()) == BUDGET.tokens // 2
+        calls += 1
+    assert len(stream.tokens) == 2 + calls
+
+
+def test_a_long_prompt_keeps_its_share_among_short_ones():
+    simulation = Simulation()
+    long = simulation.add([0] * 200, length=300)
+    for call in range(1, 11):
+        simulation.add([call + END] * 15, length=16)
+        simulation.step()
+        assert long.cached >= call * BUDGET.tokens // 4
+
+
+@pytest.mark.parametrize("blocks", [0, 60])
+def test_requests_that_arrive_together_read_their_common_prefix_once(blocks):
+    simulation = Simulation(blocks)
+    jobs = [simulation.add([0] * 48 + [last] * 2) for last in (3, 4, 5)]
+    simulation.finish(*jobs)
+    assert [job.reused for job in jobs] == [0, 48, 48]
+
+
+def test_a_free_row_keeps_its_text_until_it_is_the_least_recently_used():
+    simulation = Simulation()
+
+    def visit(token):
+        job = simulation.add([token] * 20, length=21)
+        simulation.finish(job)
+        return job.reused
+
+    assert [visit(token) for token in (1, 2, 3, 1, 4, 3, 1, 2)] == [0, 0, 0, 19, 0, 19, 19, 0]
 
 
 def test_idle_blocks_are_kept_and_evicted_oldest_first():
-    manager = BlockManager(blocks=6, block_size=BLOCK)
+    simulation = Simulation(blocks=6)
 
     def visit(token):
-        tenant = Tenant([token] * 5, LONGEST)
-        hit, tenant.cached = manager.allocate(tenant, 5), 5
-        assert hit is not None
-        manager.share(tenant)
-        manager.release(tenant)
-        return hit
+        job = simulation.add([token] * 5, length=6)
+        simulation.finish(job)
+        return job.reused
 
     hits = [visit(token) for token in (1, 2, 3, 4, 1, 5, 3, 4, 1, 2)]
     assert hits == [0, 0, 0, 0, 4, 0, 4, 4, 4, 0]
+
+
+@pytest.mark.parametrize("blocks", [0, 90])
+def test_a_hybrid_branches_after_the_system_prompt_the_last_message_and_the_answer(blocks):
+    simulation = Simulation(blocks, snapshots=7)
+    system = [3] * 20 + [END]
+    question = [4] * 20 + [END]
+    first = simulation.add([*system, *question, 5, 5], length=64)
+    simulation.finish(first)
+
+    def reused(prompt):
+        job = simulation.add(prompt, length=len(prompt) + 1)
+        simulation.finish(job)
+        return job.reused
+
+    assert reused([*first.tokens, END, 6]) == len(first.tokens) - 1
+    assert reused([*system, *question, 7, 7, 7]) == len(system + question)
+    assert reused([*system, 8, 8, 8]) == len(system)

@@ -11,10 +11,10 @@ import transformers
 from redraft import SamplingParams
 from redraft.runtime.request import Request
 from redraft.runtime.request_state import RequestState
-from redraft.runtime.speculation.host_drafter import Proposal
+from redraft.runtime.speculation.host_drafter import Chain
 from redraft.runtime.speculation.ngrams import NgramDrafter
-from redraft.runtime.worker.batch import Chain
 from tests.support import engines, families
+from tests.support.heads import ngrams_from
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "heads"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -56,16 +56,21 @@ def chain_engine(kind, backend, tmp_path_factory):
 
 def drafts_of(engine, monkeypatch):
     """A list that fills with each text so far, and the tree and scores that were drafted for it."""
-    found, accept, buffers = [], RequestState.accept, engines.runner_of(engine).buffers
-    largest = engines.core_of(engine).manifest.signature.largest
+    found = []
+    core = engines.core_of(engine)
+    runner = engines.runner_of(engine)
+    largest = core.manifest.signature.largest
+    accept = RequestState.accept
 
     def note(request, output):
-        row = engines.core_of(engine)._scheduler.rows.index(request)
-        engines.executor_of(engine).device.synchronize()
-        tree = {name: part.view(largest)[row].tolist() for name, part in buffers._tree.items()}
-        tokens, masks = tree["next_flat_tokens"], tree["spec_decoding_mask"]
-        paths = [[t for t, seen in zip(tokens, mask, strict=True) if seen] for mask in masks]
-        found.append((request.tokens + output.tokens, paths, output.node_scores))
+        batch = runner._call.batch
+        index = batch.seq_slots.index(request.seq_slot)
+        runner.executor.device.synchronize()
+        row = batch.places[index].row
+        tree = {name: part.view(largest)[row] for name, part in runner.buffers._tree.items()}
+        paths = [tree["next_flat_tokens"][mask].tolist() for mask in tree["spec_decoding_mask"]]
+        scores = runner._call.readback["next_node_scores"][index].tolist()
+        found.append((request.tokens + output.tokens, paths, scores))
         accept(request, output)
 
     monkeypatch.setattr(RequestState, "accept", note)
@@ -88,11 +93,7 @@ def check_chains(kind, drafts):
 
 def offer(monkeypatch, chains_for):
     """In place of the n-grams' chains."""
-
-    def propose(self, requests, budgets):
-        return Proposal({row: chains_for(requests[row].tokens) for row in budgets})
-
-    monkeypatch.setattr(NgramDrafter, "propose", propose)
+    monkeypatch.setattr(NgramDrafter, "propose", ngrams_from(chains_for))
 
 
 def params_for(case, **changes):
@@ -152,7 +153,7 @@ def test_the_cache_keeps_up_through_steps_that_draft_nothing(chain_engine, kind,
     stream = core.add(Request(case["prompt"], params_for("unseen", tree_size=1)))
     while stream.chunk_count < 20:
         core.step()
-    (request,) = core._scheduler.rows
+    (request,) = core._scheduler.running
     request.tree_size = 5
     core.step()  # on a GPU a plain step is still under way
     drafts = drafts_of(chain_engine, monkeypatch)

@@ -66,11 +66,13 @@ def _attention_cases():
 
     types = dict.fromkeys(("query", "cache", "sinks", "attended"), "*bf16")
     types |= dict.fromkeys(("partial", "log_weights"), "*fp32")
-    types |= {"mask": "*u8", "lengths": "*i64", "slots": "*i64", "scale": "fp32"}
+    types |= dict.fromkeys(("lengths", "slots", "starts", "sizes", "requests", "offsets"), "*i64")
+    types |= {"mask": "*u8", "scale": "fp32"}
     forms = [("linear", 128), ("paged", 128), ("int8", 128), ("paged", 64), ("capped", 256)]
     for rows, (kind, head_size) in product((4, 128), forms):
         constants = {
             "KV_HEADS": 8,
+            "GROUP": 4,
             "HEAD_SIZE": head_size,
             "CAPACITY": 33552,
             "PAGED": kind != "linear",
@@ -84,9 +86,9 @@ def _attention_cases():
         case = Case(attend_to_a_split, types | {"cache": cache_type}, constants, aligned=("width",))
         yield f"attention: {kind}, {rows} rows of {head_size}", case
 
-    constants = {"HEAD_SIZE": 128, "SPLIT_TILE": 32, "HEAD_TILE": 128}
-    yield "join: sinks", Case(join_splits, types, constants | {"SINKS": 32})
-    yield "join: no sinks", Case(join_splits, types, constants | {"SINKS": 0, "sinks": None})
+    constants = {"HEADS": 32, "HEAD_SIZE": 128, "SPLIT_TILE": 32, "HEAD_TILE": 128}
+    yield "join: sinks", Case(join_splits, types, constants | {"SINKS": True})
+    yield "join: no sinks", Case(join_splits, types, constants | {"SINKS": False, "sinks": None})
 
 
 def _product_cases(capability):

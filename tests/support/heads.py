@@ -4,12 +4,12 @@ import json
 from dataclasses import dataclass, field
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import redraft
-from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from tests.support.tiny import HIDDEN, TURN, VOCAB_SIZE, random_prompts
 
@@ -136,12 +136,27 @@ class Head:
         return x * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt() * self.w[f"{name}.weight"]
 
 
+def ngrams_from(chains_for):
+    """A stand-in for `NgramDrafter.propose`, which offers `chains_for(a request's tokens)`."""
+
+    def propose(self, requests, seq_slots):
+        shape = (len(requests), len(self._ranks), len(self._depths))
+        tokens = np.zeros(shape, np.int64)
+        scores = np.full(shape, -np.inf, np.float32)
+        for row, request in enumerate(requests):
+            for rank, chain in enumerate(chains_for(request.tokens)):
+                tokens[row, rank], scores[row, rank] = chain
+        return tokens, scores
+
+    return propose
+
+
 def accepted_tokens(engine_folder):
     """How many of 160 tokens the engine's draft head guesses, with n-gram drafts off."""
     prompts = [[TURN, *text, TURN] for text in random_prompts([20] * 8)]
     params = redraft.SamplingParams(max_tokens=20, ignore_eos=True, tree_size=8)
     with (
-        mock.patch.object(NgramDrafter, "propose", return_value=Proposal({})),
+        mock.patch.object(NgramDrafter, "propose", ngrams_from(lambda tokens: [])),
         redraft.Engine(engine_folder) as engine,
     ):
         results = engine.generate(prompts, params)

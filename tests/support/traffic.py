@@ -18,6 +18,7 @@ from redraft.runtime.request import Request
 from redraft.runtime.worker.device import Cpu
 from redraft.runtime.worker.executors.graphs import CapturedGraph, GraphCache
 from redraft.runtime.worker.runner import Runner
+from redraft.runtime.worker.shapes import SAMPLER_STAGES
 from redraft.runtime.worker.worker import Worker
 from tests.support import engines, tiny
 
@@ -61,6 +62,7 @@ class MadeUpEngine:
     """An executor whose steps accept guesses at random, and take an 8B model's time."""
 
     machine = None
+    skips_padding = True
 
     def __init__(self, runs_to_settle, rng):
         self.device, self._rng, self.seconds = Cpu(), rng, 0.0
@@ -88,19 +90,20 @@ class MadeUpEngine:
         for array in out.values():
             array.fill(-1)
         for row, size in enumerate(tensors["tree_sizes"].tolist()):
-            length, odds = 1, 0.72 - 0.4 / size
-            while shape.kind == "decode" and length < min(size, 6) and rng.random() < odds:
+            length = 1
+            while length < min(size, 6) and rng.random() < 0.72 - 0.4 / size:
                 length += 1
             out["accepted_path"][row, :length] = range(length)
             out["accepted_tokens"][row, :length] = rng.choices(range(_VOCABULARY), k=length)
+            tensors["num_accepted_tokens"][row] = length
         tensors["logits_finite"].fill_(True)
         scores = tensors["next_node_scores"].numpy()
         scores[:] = _SCORES if shape.stages.draft_rows else [0.0, *[-math.inf] * 31]
         # The root's children, for the rows whose trees the host merges.
         tensors["next_flat_tokens"].numpy()[:] = range(32)
         tensors["spec_decoding_mask"].numpy()[:, :, 0] = True
-        nodes, drafts = shape.batch * shape.nodes, bool(shape.stages.draft_rows)
-        sampling = 2e-6 * shape.nodes * sum(shape.stages[:4])
+        nodes, drafts = shape.tokens, bool(shape.stages.draft_rows)
+        sampling = 2e-6 * sum(shape.stages[:4])
         context = 4e-8 * shape.batch * shape.context
         self.seconds += (
             max(5e-3, 2.5e-5 * nodes) + 3e-6 * nodes + sampling + context + 4e-4 * drafts
@@ -108,7 +111,7 @@ class MadeUpEngine:
 
 
 def simulate(manifest, runs_to_settle=1, steps=1500, seed=0):
-    """After the server's warm-up: the share of decode steps that are replayed, and the padding."""
+    """After the server's warm-up: the share of steps that are replayed, and the padding."""
     rng = random.Random(seed)
     engine, tally = MadeUpEngine(runs_to_settle, rng), Counter()
     clock = SimpleNamespace(perf_counter=lambda: engine.seconds)
@@ -123,20 +126,24 @@ def simulate(manifest, runs_to_settle=1, steps=1500, seed=0):
             if not core.stats().busy or rng.random() < load * manifest.max_batch_size / 100:
                 core.add(_request(manifest, rng))
             core.step()
-            if core._batch and (call := runner._call).shape.kind == "decode":
-                tally += _counts(call, runner.settings.prepare(call.batch.seq_slots)) + Counter(
-                    steps=1, replayed=engine.replayed
-                )
+            if core._call:
+                call = runner._call
+                tally += _counts(call, runner._inputs.stage_rows(call.batch, call.pick_counts))
+                tally.update(steps=1, replayed=engine.replayed)
+                if call.batch.feeds:
+                    tally.update(prompt_steps=1, prompt_steps_replayed=engine.replayed)
                 batches.add(len(call.batch.seq_slots))
     return {
         "replayed": tally["replayed"] / steps,
+        "with_prompts": tally["prompt_steps"] / steps,
+        "replayed_with_prompts": tally["prompt_steps_replayed"] / tally["prompt_steps"],
         "graphs_after_warm_up": warm,
         "graphs_at_the_end": len(engine.graphs),
         "batch_sizes_seen": len(batches),
-        "mean_nodes": tally["nodes"] / tally["rows"],
+        "mean_nodes": tally["nodes"] / tally["trees"],
         **{
             f"padded_{n}": tally[f"run {n}"] / tally[n]
-            for n in ("rows", "nodes", "context", "stages")
+            for n in ("rows", "tokens", "context", "stages")
         },
     }
 
@@ -152,14 +159,22 @@ def _request(manifest, rng):
 
 def _counts(call, stage_rows):
     """What a step ran, beside what a CPU's exact shape would have."""
-    shape, batch, rows = call.shape, call.batch, len(call.batch.seq_slots)
-    nodes = max(batch.sizes)
-    exact = {
-        "rows": rows,
-        "nodes": rows * nodes,
-        "context": rows * (max(place.start for place in batch.places) + nodes),
-        "stages": sum(map(len, stage_rows.values())),
-    }
-    sizes = (1, shape.nodes, shape.context)
-    padded = [*(shape.batch * size for size in sizes), sum(shape.stages[:5])]
-    return Counter(exact | {f"run {name}": size for name, size in zip(exact, padded, strict=True)})
+    shape = call.shape
+    batch = call.batch
+    rows = len(batch.sizes)
+    longest = max(place.start + size for place, size in zip(batch.places, batch.sizes, strict=True))
+    return Counter(
+        {
+            "trees": sum(map(bool, batch.tree_sizes)),
+            "nodes": sum(batch.tree_sizes),
+            "rows": rows,
+            "run rows": shape.batch,
+            "tokens": sum(batch.sizes),
+            "run tokens": shape.tokens,
+            "context": rows * longest,
+            "run context": shape.batch * shape.context,
+            # Here a stage lists each row once, whatever its number of picks.
+            "stages": sum(len(stage_rows.get(name, ())) for name in SAMPLER_STAGES),
+            "run stages": shape.batch * sum(bool(getattr(shape.stages, n)) for n in SAMPLER_STAGES),
+        }
+    )

@@ -23,7 +23,7 @@ from redraft.step.config import LAYER_CACHE, LAYER_STATE, StepConfig
 from redraft.step.signature import cache_tensors
 from redraft.step.step import Step, caches_of, inputs_of, run_by_name
 
-# What the frame computes and hands to the decoder. The last argument is a role, which no trace reads.
+# What the frame computes and hands to the decoder. No trace reads the last argument, a role.
 _NODES = (
     TensorSpec("tokens", "int64", ("tokens",), "result"),
     TensorSpec("depths", "int64", ("tokens",), "result"),

@@ -148,7 +148,7 @@ class DraftHead(GraphDrafter):
         return F.embedding(positions, self.rotary_cos), F.embedding(positions, self.rotary_sin)
 
     def embed(self, tokens: Tensor, model_embedding: Callable[[Tensor], Tensor]) -> Tensor:
-        """A row [H] for each token, by the draft head's embedding, or the model's if it has none."""
+        """A row [H] for each token, by the head's embedding, or the model's if it has none."""
         embedding = model_embedding if self.embedding is None else self.embedding
         return embedding(tokens.flatten())
 

@@ -51,7 +51,7 @@ _ATTENTION_OP_HEAD_MULTIPLE = 8
 # The kernel for one node gets no table of tiles, so its cost would follow the capacity.
 _LEAST_NODES = 2
 # Over a pool, a tile of queries reads the contexts of all the requests in it, one after the other.
-# A gap of this many after each request spreads a batch over more tiles, and so over more of the GPU.
+# A gap of this many after each request spreads a batch over more tiles, and so over more SMs.
 _POOL_GAP = 15
 
 

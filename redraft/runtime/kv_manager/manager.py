@@ -1,4 +1,4 @@
-"""The batch's rows, the cache's room and the reuse of prefixes, behind one face for the scheduler."""
+"""The batch's rows, the cache's room and the reuse of prefixes, as the scheduler sees them."""
 
 from typing import Generic, TypeVar
 
@@ -105,7 +105,7 @@ class KVManager(Generic[HolderT]):
             self.store.release(request)
 
     def settle(self) -> tuple[list[HolderT], list[Update]]:
-        """Close the gaps between the rows. Return their requests, and the updates for the worker."""
+        """Close the gaps between the rows. Return their requests, and the worker's updates."""
         rows = self._rows
         running = len(rows) - rows.count(None)
         for row in range(running, len(rows)):

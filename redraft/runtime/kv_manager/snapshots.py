@@ -63,7 +63,7 @@ class SnapshotManager:
         return sorted(point for point in likely if point - reused >= _LEAST_GAIN)
 
     def add(self, request: CacheHolder) -> int | None:
-        """Return the number under which to save its states now, or None if that gains too little."""
+        """Return the number under which to save its states now, or None if that gains little."""
         length = request.cached
         earlier = self.longest(request, length)
         gain = length - earlier.length if earlier else length

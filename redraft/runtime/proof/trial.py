@@ -1,4 +1,4 @@
-"""What a plan is tried on: prompts, plain decoding, a tree and a packed step, for a batch of requests."""
+"""What a plan is tried on: prompts, plain decoding, a tree and a packed step, for a whole batch."""
 
 import math
 import random

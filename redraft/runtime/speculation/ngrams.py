@@ -127,7 +127,7 @@ class NgramDrafter:
         self._copied[seq_slot] = 0
         self._indexed[seq_slot] = 0
 
-    def _hashes(self, windows: Ints) -> Ints:
+    def _hashes(self, windows: np.ndarray) -> Ints:
         """[..., at least 4 tokens] -> [..., 3]: where the table has each n-gram that ends them."""
         mixed = windows[..., -len(_HASH_FACTORS) :] @ _HASH_FACTORS
         return (mixed >> (64 - self._hash_bits)) & (2**self._hash_bits - 1)

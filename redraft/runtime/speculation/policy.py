@@ -167,7 +167,7 @@ class Speculator:
         self._finished = (self._planned, result)
 
     def reflect(self) -> None:
-        """Bring the calibrations, the costs and the gain of drafting up to date with the last step."""
+        """Update the calibrations, the costs and the gain of drafting from the last step."""
         if self._finished is None:
             return
         step, result = self._finished

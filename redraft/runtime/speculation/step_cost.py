@@ -166,7 +166,7 @@ class StepCost:
         return self._draft_call_share or _FIRST_DRAFT_CALL_SHARE
 
     def prices(self, load: Load, drafted: int) -> Floats:
-        """The time of a step with 0, 1, 2, ... tokens, in which the graph drafts for `drafted` rows.
+        """The time of a step with 0, 1, 2, ... tokens, if the graph drafts for `drafted` rows.
 
         The unit is arbitrary, so only ratios matter. They are cached, so those that were asked for
         while a step ran are ready when the next is planned.

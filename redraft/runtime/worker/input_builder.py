@@ -167,20 +167,20 @@ class InputBuilder:
         """
         tokens = np.zeros((shape.batch, self._chain_size), np.int64)
         scores = np.full(tokens.shape, -np.inf, np.float32)
-        node_scores = np.full((shape.batch, shape.nodes), -np.inf, np.float32)
+        nodes = shape.nodes or shape.width  # the latter in a call that feeds an old graph
+        node_scores = np.full((shape.batch, nodes), -np.inf, np.float32)
         node_scores[:, 0] = 0
         chains = batch.chains
         if chains is not None:
             count = len(chains.tokens)
             tokens[:count] = chains.tokens.reshape(count, -1)
             scores[:count] = chains.scores.reshape(count, -1)
-            node_scores[:count] = chains.node_scores[:, : shape.nodes]
-        if len(rows) < shape.batch:
-            tokens, scores, node_scores = (values[rows] for values in (tokens, scores, node_scores))
+            node_scores[:count] = chains.node_scores[:, :nodes]
+        index = rows if len(rows) < shape.batch else slice(None)
         return {
-            "chain_tokens": tokens.ravel(),
-            "chain_scores": scores.ravel(),
-            "node_scores": node_scores.ravel(),
+            "chain_tokens": tokens[index].ravel(),
+            "chain_scores": scores[index].ravel(),
+            "node_scores": node_scores[index].ravel(),
         }
 
 

@@ -190,7 +190,7 @@ class Padding:
 
 @lru_cache(maxsize=1024)
 def over_all_rows_or_none(stages: Stages, batch: int, scored: int) -> Stages:
-    """Pad each stage that runs at all: the sampler's to `scored` rows, and the others to `batch`."""
+    """Pad each stage that runs: the sampler's to `scored` rows, and the others to `batch`."""
     padded = {}
     for name, rows in stages._asdict().items():
         if rows:

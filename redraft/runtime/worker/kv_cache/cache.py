@@ -64,7 +64,7 @@ class LinearCache:
 
     def reserve(self, places: Sequence[Place], shape: Shape) -> Uploads:
         lengths = [place.start for place in places]
-        # A padded row may hold a text, so it is written after that. No text is reused past the limit.
+        # A padded row is written after any text that it holds. None is reused past the limit.
         for length in self.lengths[shape.first_row + len(places) : shape.first_row + shape.batch]:
             lengths.append(min(length, self._max_seq_len))
         written = self._written
@@ -131,7 +131,7 @@ class PagedCache:
         self._device = device
         self._block_size = manifest.block_size
         self._first_block = self._allocate(manifest)  # where block 0 lies in the pool
-        # The block table changes little from call to call, so it is kept, with the lists it is from.
+        # The block table changes little from call to call, so it is kept, with its source lists.
         table_shape = (manifest.max_batch_size, manifest.signature.largest["blocks"])
         self._table = np.full(table_shape, self._first_block)
         self._tabled_blocks: list[Sequence[int]] = [[]] * manifest.max_batch_size

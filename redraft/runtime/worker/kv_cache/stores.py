@@ -179,9 +179,8 @@ class SlotCopier:
             return
         head_offsets = np.array([[source_head_stride], [target_head_stride]]) * self._head_indices
         flat_pairs = np.fromiter(chain.from_iterable(pairs), np.int64, 2 * len(pairs))
-        indices = (
-            flat_pairs.reshape(-1, 2).T[:, :, None] + head_offsets[:, None]
-        )  # [2, tokens, heads]
+        first_heads = flat_pairs.reshape(-1, 2).T
+        indices = first_heads[:, :, None] + head_offsets[:, None]  # [2, tokens, heads]
         self._host_indices.numpy()[: indices.size] = indices.ravel()
         self._indices.copy_(self._host_indices, non_blocking=True)
         sources, targets = self._indices[: indices.size].view(2, -1)
