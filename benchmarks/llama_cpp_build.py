@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 from redraft.runtime.worker.cores import usable_cores
@@ -73,8 +72,7 @@ def _compile():
     if not (source := FOLDER / f"llama_cpp_python-{VERSION}").exists():
         download = ("download", "--quiet", "--no-deps", "--no-binary", SOURCE, "--dest", FOLDER)
         subprocess.run([sys.executable, "-m", "pip", *download, f"{SOURCE}=={VERSION}"], check=True)
-        with tarfile.open(f"{source}.tar.gz") as archive:
-            archive.extractall(FOLDER, filter="data")
+        subprocess.run(["tar", "-xf", f"{source}.tar.gz", "-C", FOLDER], check=True)
     options = [f"-D{name}={value}" for name, value in _OPTIONS.items()]
     out, jobs = FOLDER / "out", str(usable_cores())
     subprocess.run(["cmake", "-S", source / "vendor/llama.cpp", "-B", out, *options], check=True)

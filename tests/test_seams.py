@@ -85,8 +85,8 @@ class ToyDrafter(GraphDrafter):
         self.register_buffer("vocabulary", torch.arange(tiny.VOCAB_SIZE))
 
     def observe(self, observed, caches):
-        heads = observed.taps[0][:, : 3 * SIZE].reshape(*observed.nodes.tokens.shape, 3, SIZE)
-        query, new = heads.transpose(1, 2).split([1, 2], dim=1)
+        heads = observed.taps[0][:, : 3 * SIZE].reshape(-1, 3, SIZE)
+        query, new = heads.split([1, 2], dim=1)
         attended, cache = cached_attention(query, new, caches[0], observed.context)
         return attended.reshape(-1, SIZE), [cache]
 
@@ -145,7 +145,7 @@ def test_they_run_with_no_edit_to_the_package(model, head, backend, tmp_path, mo
     drafts, accept = [], RequestState.accept
 
     def note_draft(request, output):
-        drafts.append((request.tokens + output.tokens, output.node_scores[1]))
+        drafts.append((request.tokens + output.tokens, engines.drafted_scores(engine, request)[1]))
         accept(request, output)
 
     monkeypatch.setattr(RequestState, "accept", note_draft)

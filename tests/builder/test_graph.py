@@ -53,7 +53,7 @@ def test_every_node_is_named_by_its_stage(engine_folder):
         stages.setdefault(node.op_type.partition("_")[0], set()).add(node.name.partition("/")[0])
     assert set().union(*stages.values()) == {*STAGES}
     assert (stages["Gemm"], stages["MatMulFp16"]) == ({"attention", "mlp", "head"}, {"drafting"})
-    assert (stages["AttendLinear"], stages["ArgMax"]) == ({"attention"}, {"sampling"})
+    assert (stages["AttendPackedLinear"], stages["ArgMax"]) == ({"attention"}, {"sampling"})
 
 
 def test_only_an_unusual_op_costs_a_second_trace():

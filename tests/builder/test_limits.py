@@ -28,9 +28,11 @@ def values_of_the_largest_step(folder):
     engine = engines.open_engine(folder, engines.DOUBLE)
     manifest, runner = engines.core_of(engine).manifest, engines.runner_of(engine)
     batch, padding = manifest.max_batch_size, runner.padding
-    sizes = (batch, manifest.max_nodes, padding.contexts[-1], padding.every_stage(batch))
+    most = {axis: bounds.max for axis, bounds in manifest.signature.profiles["batch"].items()}
+    sizes = [most[axis] for axis in ("batch", "tokens", "width", "nodes", "scored", "context")]
+    stages = padding.every_stage(batch, most["scored"])
     with runner.executor.device.scope(), mock.patch.object(runner.executor, "launch") as launch:
-        runner.run_idle(Shape("decode", 0, *sizes))
+        runner.run_idle(Shape("step", 0, *sizes, stages, "batch"))
     tensors = launch.call_args.args[1]
     model = onnx.load(folder / "model.onnx")
     for node in model.graph.node:

@@ -45,11 +45,11 @@ def test_and_after_a_spell_of_plain_decoding(twin, sampling, spell):
     neighbour = twin.stream(PROMPTS[2], params_for(13, **sampling))
     stream = twin.stream(PROMPTS[0], params_for(14, **sampling))
     next(neighbour), next(stream)
-    request = engines.core_of(twin)._scheduler.rows[1]
+    request = engines.core_of(twin)._scheduler.running[1]
     # Where the loop runs ahead, a step is already launched when the size changes.
     ahead = int(engines.executor_of(twin).device.asynchronous)
     for tree_size, steps in ((WHOLE, 2 - ahead), (1, spell), (WHOLE, 3)):
-        request.tree_size = tree_size
+        engines.resize_tree(twin, request, tree_size)
         for _ in range(steps):
             engines.core_of(twin).step()
     drafted = [next(stream).drafted for _ in range(5 * WHOLE + spell)]
@@ -66,17 +66,19 @@ def watch_batches(engine, monkeypatch):
 
 
 def test_a_row_that_moves_takes_its_cache_along(twin, monkeypatch):
+    engines.core_of(twin).reset_prefix_cache()
     batches = watch_batches(twin, monkeypatch)
     twin.generate([PROMPTS[2], PROMPTS[3]], [params_for(3), params_for(9)])
-    assert [b.sizes for b in batches if b.draft_model and b.kind == "prefill"] == [[7], [14]]
+    prefills = [b.sizes for b in batches if b.draft_model and b.kind == "step"]
+    assert sorted(prefills) == [[7], [14]]
 
 
 def test_a_long_prompt_is_prefilled_a_chunk_a_step(twin, monkeypatch):
     batches = watch_batches(twin, monkeypatch)
-    monkeypatch.setattr(speculation.Speculator, "_rows_to_draft", lambda *_: [0])
+    monkeypatch.setattr(speculation._DraftingPayoff, "should_draft", True)
     twin.generate([range(100, 150)], SamplingParams(max_tokens=8, ignore_eos=True))
-    kinds = [b.kind for b in batches if b.kind == ("prefill" if b.draft_model else "decode")]
-    assert kinds[:6] == ["prefill", "decode"] * 3
+    steps = [b for b in batches if b.kind == "step" and (b.draft_model or not b.feeds)]
+    assert [b.draft_model for b in steps[:6]] == [True, False] * 3
 
 
 @pytest.mark.parametrize("vocab_size", [tiny.TURN + 1, tiny.VOCAB_SIZE + 32])

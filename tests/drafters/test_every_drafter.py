@@ -99,7 +99,8 @@ def test_a_shared_prefix_changes_no_text(engine, model):
     (prefix,) = tiny.random_prompts([35], seed=9)
     prompts = [[*prefix, 1], [*prefix, 2, 3], prefix[:32], prefix[:20]]
     params = settings(max_tokens=12, temperature=0.8, tree_size=full_tree(engine))
-    results = engine.generate(prompts, params)
+    results = engine.generate(prompts[:1], params) + engine.generate(prompts[1:], params)
     assert [r.token_ids for r in results] == [reference.generate(model, p, params) for p in prompts]
     is_paged = bool(engines.core_of(engine).manifest.cache_blocks)
-    assert [r.stats.cached_tokens for r in results] == [n * is_paged for n in (0, 32, 16, 16)]
+    expected = [0, 32, 16, 16] if is_paged else [0, 35, 31, 19]
+    assert [r.stats.cached_tokens for r in results] == expected

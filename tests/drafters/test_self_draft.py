@@ -10,7 +10,7 @@ from redraft.builder.drafting.skips import expected_speed, parse_skips
 from redraft.format.manifest import Manifest
 from redraft.runtime.outputs.results import TokenLogprobs
 from redraft.runtime.speculation.host_drafter import Budget
-from redraft.runtime.speculation.stepwise import Feed, StepwiseDrafter
+from redraft.runtime.speculation.stepwise import DraftInput, StepwiseDrafter
 from redraft.runtime.worker.batch import Output, StepResult
 from tests.support import engines, tiny
 from tests.support.slow_backends import backend_params
@@ -82,7 +82,7 @@ class Confident:
 
     def collect(self):
         pick = TokenLogprobs(1, math.log(0.9), {1: math.log(0.9), 2: -3.0})
-        return StepResult([Output(1, True, [1], [pick])], None, 0)
+        return StepResult([Output(1, True, [1], logprobs=[pick])], None, None, 0)
 
 
 def test_drafting_stops_at_the_threshold_which_follows_the_acceptance():
@@ -90,7 +90,7 @@ def test_drafting_stops_at_the_threshold_which_follows_the_acceptance():
     request = SimpleNamespace(tokens=[0], seq_slot=0, blocks=[])
 
     def calls(threshold, then_written):
-        made = drafter.draft([Feed(request, 0, [0])], {0: Budget(8, threshold)}).calls
+        made = drafter.draft([DraftInput(request, 0, [0])], {0: Budget(8, threshold)}).calls
         request.tokens += then_written
         return made
 

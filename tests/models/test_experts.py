@@ -4,19 +4,17 @@ import pytest
 import torch
 
 import redraft
-from redraft import SamplingParams
 from redraft.format.manifest import Manifest
 from redraft.plugins.ops import experts
 from redraft.plugins.ops.quantized import quantize
-from redraft.runtime.request import Request
-from redraft.runtime.request_state import RequestState
-from redraft.runtime.speculation.step_cost import Sparsity, StepCost
+from redraft.runtime.speculation.step_cost import Load, StepCost
 from redraft.runtime.worker.device import Cpu
-from redraft.runtime.worker.shapes import Padding, Shape, Stages
+from redraft.runtime.worker.shapes import Padding
 from redraft.tools.bandwidth import step_bytes
 from tests.models.test_other_families import assert_same_model
 from tests.support import engines, families, tiny
 from tests.support.cli import redraft_command
+from tests.support.simulation import shape_of
 
 COUNT, WIDTH, SIZE = 8, 64, 32
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -81,15 +79,15 @@ def test_the_price_of_a_tree_follows_the_experts_that_it_wakes(manifest):
     def seconds(nodes):
         return 0.2 + 0.002 * nodes + 16 / 2 * (1 - (1 - 2 / 16) ** nodes)
 
-    cost = StepCost(Padding(manifest, Cpu()), Sparsity.of(manifest))
-    requests = [RequestState(Request([1], SamplingParams()), manifest, None)]
-    assert cost.prices(requests, 0).of(4) > 2 * cost.prices(requests, 0).plain  # before any step
+    cost = StepCost(manifest, Padding(manifest, Cpu()))
+    load = Load(rows=1, sampled=0, truncated=0)
+    assert cost.prices(load, 0)[4] > 2 * cost.prices(load, 0)[1]  # before any step
     for nodes in [1, 2, 4, 16, 8] * 60:
-        cost.record(Shape("decode", 0, 1, nodes, 16, Stages()), seconds(nodes))
-    prices = cost.prices(requests, 0)
+        cost.record(shape_of([nodes]), seconds(nodes))
+    prices = cost.prices(load, 0)
     for nodes in (2, 3, 6, 12, 16):
         wanted = seconds(nodes) / seconds(1)
-        assert prices.of(nodes) / prices.plain == pytest.approx(wanted, rel=0.05)
+        assert prices[nodes] / prices[1] == pytest.approx(wanted, rel=0.05)
 
 
 def test_a_step_is_charged_only_for_the_active_experts(manifest):

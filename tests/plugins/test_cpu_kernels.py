@@ -87,22 +87,37 @@ def test_the_product_at_every_number_of_rows(kernels, dtype, outputs, inputs):
     assert not found[:2].isfinite().any() and found[3:].isfinite().all() and not found[2].any()
 
 
-@pytest.mark.parametrize("paged", [False, True], ids=["linear", "paged"])
-def test_attention_matches_the_reference(kernels, paged):
-    types = {"query": ir.DataType.FLOAT, "cache": ir.DataType.FLOAT, "mask": ir.DataType.BOOL}
-    types |= {"slots": ir.DataType.INT64} if paged else {}
-    name = "AttendPaged" if paged else "AttendLinear"
+def attend_with(kernels, name, query, cache, mask, *indices):
+    inputs = {"query": query, "cache": cache, "mask": mask}
+    inputs |= {f"indices_{i}": x for i, x in enumerate(indices) if x is not None}
+    types = {name: ir.tensor(x.cpu()).dtype for name, x in inputs.items()}
     run = session(kernels, lambda op, *given: op(name, *given, domain=KERNEL_DOMAIN), **types)
+    return run(**{name: x.cpu().contiguous() for name, x in inputs.items()})
+
+
+def packed_attention(kernels, kind, query, cache, context):
+    others = (context.mask, context.lengths, *context.packing, context.slots)
+    return attend_with(kernels, f"AttendPacked{kind}", query, cache, *others)
+
+
+def attention_of_format_2(kernels, kind, query, cache, context):
+    packing = context.packing
+    padded = (packing.to_grid(query), cache, packing.to_grid(context.mask), context.slots)
+    return packing.from_grid(attend_with(kernels, f"Attend{kind}", *padded).to(query.device)).cpu()
+
+
+@pytest.mark.parametrize("attention", [packed_attention, attention_of_format_2])
+@pytest.mark.parametrize("kind", ["Linear", "Paged"])
+def test_attention_matches_the_reference(kernels, kind, attention):
     cases = [case for case in CASES.values() if case.keys() <= {"lengths", "nodes", "window"}]
     cases += [
         {"lengths": [700], "nodes": 2, "size": 72},
         {"lengths": [600], "nodes": 1, "window": 9},
     ]
     for case in cases:
-        query, cache, context = problem(paged=paged, **case)
+        query, cache, context = problem(paged=kind == "Paged", **case)
         query[:, 0] *= 40  # so that some weights underflow
-        given = zip(types, (query, cache, context.mask, context.slots), strict=False)
-        found = run(**{name: x.cpu() for name, x in given})
+        found = attention(kernels, kind, query, cache, context)
         expected = attend_to_cache(query.double(), cache.double(), context).float().cpu()
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(found[:, 1:], expected[:, 1:], atol=2e-6, rtol=0)

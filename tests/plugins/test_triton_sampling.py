@@ -10,7 +10,7 @@ import torch
 from redraft import SamplingParams
 from redraft.plugins import triton as kernels
 from redraft.runtime.worker.sampling.noise import gumbel_noise, write_noise
-from redraft.step.sampling import pick_tokens
+from redraft.step.sampling import ScoredNodes, pick_tokens
 from tests.support import engines, families, tiny
 
 pytest.importorskip("triton")
@@ -26,17 +26,17 @@ def picks(logits, settings):
     """The last row is greedy, and the slots are in another order than the rows."""
     rng, rows = torch.Generator().manual_seed(1), len(settings)
     tables = torch.tensor(settings).flip(0).T.contiguous()
-    sampled, none = torch.arange(rows - 1), torch.arange(0)
+    sampled, none = torch.arange((rows - 1) * NODES), torch.arange(0)
     inputs = dict(zip(("temperature", "top_k", "top_p", "min_p"), tables, strict=True)) | {
         "noise": -torch.empty(rows, 4, VOCABULARY).exponential_(generator=rng).log(),
-        "slots": torch.arange(rows).flip(0),
         **dict.fromkeys(("sample_rows", "top_k_rows", "top_p_rows"), sampled),
         **dict.fromkeys(("control_rows", "mask_rows", "token_masks"), none),
         **dict.fromkeys(("forced_position", "forced_token"), torch.full([rows], -1)),
     }
     inputs = SimpleNamespace(**{name: x.to(DEVICE) for name, x in inputs.items()})
-    positions = torch.arange(rows * NODES, device=DEVICE).view(rows, NODES)
-    return pick_tokens(logits.to(DEVICE), None, positions, inputs).cpu()
+    positions = torch.arange(rows * NODES, device=DEVICE)
+    nodes = ScoredNodes(rows - 1 - positions // NODES, positions, tree_tokens=None, drafted=None)
+    return pick_tokens(logits.flatten(0, 1).to(DEVICE), nodes, inputs).view(rows, NODES).cpu()
 
 
 @pytest.mark.parametrize("rounded", [False, True], ids=["fp32", "with bf16's ties"])

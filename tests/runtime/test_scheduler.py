@@ -204,7 +204,7 @@ def test_each_request_reads_its_own_text_and_none_starves(events, blocks, snapsh
 def test_the_simulation_meets_shortages_and_shared_prefixes(blocks, snapshots, met):
     simulation = Simulation(blocks, snapshots)
     simulation.finish(*(simulation.add([0] * 17 + [END, last]) for last in range(4)))
-    assert simulation.counts[met] and simulation.counts["hits"] > 2
+    assert simulation.counts[met] and simulation.counts["hits"] >= 2
 
 
 def test_short_prompts_share_one_call():

@@ -81,13 +81,14 @@ def test_one_launch_one_read_back_and_one_synchronisation_a_step(folder, monkeyp
     counting = mock.patch.object(Arena, "download", autospec=True, side_effect=Arena.download)
     with counting as read, ReadsAndAllocations() as seen:
         (done,) = engine.generate([[1] * 20], params)
-    assert launches == ["prompt"] * 2 + ["generation"] * done.stats.steps
+    assert launches == ["prompt"] + ["generation"] * (1 + done.stats.steps)  # 16 tokens, then 4
     assert executor.device.synchronisations == read.call_count == len(launches)
     assert seen.reads == 0 and executor.device.replays > 0
 
     launches.clear()
+    executor.graphs.clear()  # or its first steps would borrow a tree's
     engine.generate([[1]], replace(LONG, tree_size=1))
-    assert launches == ["prompt"] + ["plain"] * 49
+    assert launches == ["plain"] * 50
 
 
 def test_the_text_and_the_noise_are_made_while_the_device_works(folder, monkeypatch):
@@ -138,8 +139,8 @@ def test_steps_are_replayed_from_a_bounded_number_of_graphs(folder, model, monke
     for _ in range(4):
         replays, (done,) = executor.device.replays, engine.generate([[3]], LONG)
         assert done.token_ids == expected
-    assert executor.device.replays - replays == done.stats.steps
-    assert 2 <= len(executor.graphs) <= 4  # two contexts, with a chain or not
+    assert executor.device.replays - replays == 1 + done.stats.steps
+    assert 3 <= len(executor.graphs) <= 5  # the prompt's, and two contexts with a chain or not
 
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
     engine = engines.open_engine(folder, engines.DOUBLE)
@@ -152,10 +153,9 @@ def test_the_double_refuses_a_replay_after_a_shape_or_an_address_has_changed(fol
     engine = engines.open_engine(folder, engines.DOUBLE)
     executor = engines.executor_of(engine)
     executor.new_context = lambda profile, rtx_captures: executor.contexts[profile]
-    with pytest.raises(RedraftError, match="failed twice") as caught:
+    with pytest.raises(RuntimeError, match="changed since the capture"):
         engine.generate([[3], [4]], [LONG, replace(LONG, max_tokens=2)])
         engine.generate([[3]], LONG)
-    assert "changed since the capture" in str(caught.value.__cause__)
 
 
 @pytest.mark.parametrize("error", [None, "Error Code 2: OutOfMemory", "Error Code 1: Myelin"])
@@ -225,7 +225,7 @@ def test_tensorrt_running_out_of_memory_names_the_setting(folder, monkeypatch):
     [
         (lambda t: t.pop("logits"), "address of logits is not set"),
         (
-            lambda t: t.update(slots=t["slots"].as_strided([2], [1])),
+            lambda t: t.update(slots=t["slots"].as_strided([engines.BATCH + 1], [1])),
             "slots has shape .* outside the profile",
         ),
         (

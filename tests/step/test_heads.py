@@ -69,7 +69,7 @@ def drafts_of(engine, monkeypatch):
         row = batch.places[index].row
         tree = {name: part.view(largest)[row] for name, part in runner.buffers._tree.items()}
         paths = [tree["next_flat_tokens"][mask].tolist() for mask in tree["spec_decoding_mask"]]
-        scores = runner._call.readback["next_node_scores"][index].tolist()
+        scores = engines.drafted_scores(engine, request)
         found.append((request.tokens + output.tokens, paths, scores))
         accept(request, output)
 
@@ -154,7 +154,7 @@ def test_the_cache_keeps_up_through_steps_that_draft_nothing(chain_engine, kind,
     while stream.chunk_count < 20:
         core.step()
     (request,) = core._scheduler.running
-    request.tree_size = 5
+    engines.resize_tree(chain_engine, request, 5)
     core.step()  # on a GPU a plain step is still under way
     drafts = drafts_of(chain_engine, monkeypatch)
     while core.stats().busy:

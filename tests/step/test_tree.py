@@ -108,6 +108,13 @@ def test_verification_walks_down_while_a_child_carries_the_pick(draft, nodes, da
     assert (verdict.length.item(), verdict.last.item()) == (len(path), path[-1])
 
 
+def test_a_node_is_not_accepted_below_a_wrong_grandparent():
+    chain = [[ROOT, 3, 5, 2]]
+    nodes = trees.best_nodes(as_candidates(prefixes(chain, [[-0.1] * 3]), 4), torch.arange(4))
+    verdict = verify(trees.to_tree(nodes), torch.tensor([[9, 5, 2, 0]]), draft_len=3)
+    assert verdict.path[verdict.on_path].tolist() == [0]
+
+
 @given(drafts(dead=()), st.integers(1, 12), st.data())
 def test_chains_merge_into_the_tree(draft, count, data):
     beams, steps = draft

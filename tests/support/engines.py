@@ -110,3 +110,16 @@ def executor_of(engine):
 
 def score(engine, tokens):
     return driving.score(core_of(engine), tokens)
+
+
+def drafted_scores(engine, request):
+    """The scores of the nodes that the last call drafted for a request."""
+    call = runner_of(engine)._call
+    row = call.batch.seq_slots.index(request.seq_slot)
+    return call.readback["next_node_scores"][row].tolist()
+
+
+def resize_tree(engine, request, tree_size):
+    """The policy takes a running request's settings to be fixed, so it is made to look again."""
+    request.tree_size = tree_size
+    core_of(engine)._speculator._lineup.requests = []

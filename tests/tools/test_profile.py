@@ -104,9 +104,14 @@ def test_a_plan_that_cannot_run_gets_its_inputs_and_commands(plan):
             raw, dtype = Path(files[spec.name]).read_bytes(), getattr(torch, spec.dtype)
             assert len(raw) == math.prod(shape) * dtype.itemsize
             values[spec.name] = torch.frombuffer(bytearray(raw), dtype=dtype).view(*shape)[0]
-        assert_is_a_real_step(
-            values, nodes=int(shapes["node_range"]), slots=int(shapes["context_slots"])
-        )
+        tokens = int(shapes["token_rows"])
+        assert tokens > 1 and values["query_lengths"] == tokens
+        assert 0 < values["cache_lengths"] <= int(shapes["context_slots"]) - tokens
+        assert 0.5 < values["past_value_1"].std() < 2
+        if index == 0:
+            assert values["tree_sizes"] == 0 and 0 < values["input_ids"] < tiny.VOCAB_SIZE
+        else:
+            assert_is_a_real_tree(values, tokens)
 
 
 def test_one_node_is_profiled_in_the_plain_profile(plan):
@@ -114,13 +119,11 @@ def test_one_node_is_profiled_in_the_plain_profile(plan):
     assert "--useProfile=2" in json.loads(out)["decode"]["command"]
 
 
-def assert_is_a_real_step(values, nodes, slots):
+def assert_is_a_real_tree(values, nodes):
     depths, mask = values["position_offsets"][:nodes], values["tree_mask"][:nodes, :nodes]
     assert nodes > 1 and torch.equal(mask, mask.tril()) and torch.equal(mask.sum(1), depths + 1)
     assert mask[:, 0].all() and torch.equal(mask, mask.float() @ mask.float() > 0)
-    assert 0 < values["cache_lengths"] <= slots - nodes and values["tree_sizes"] == nodes
-    assert 0 < values["flat_tokens"].max() < tiny.VOCAB_SIZE
-    assert 0.5 < values["past_value_1"].std() < 2
+    assert values["tree_sizes"] == nodes and 0 < values["flat_tokens"].max() < tiny.VOCAB_SIZE
 
 
 def test_the_program_is_run_and_its_reports_are_read(plan, tmp_path, monkeypatch):

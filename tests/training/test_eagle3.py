@@ -15,7 +15,6 @@ from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.hub import locate
 from redraft.runtime.request_state import RequestState
-from redraft.runtime.speculation.host_drafter import Proposal
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from redraft.tools.profiling import profilers
 from redraft.training import data, hardware, selfplay, taps, train
@@ -29,6 +28,7 @@ from redraft.training.taps import TappedConversation, TappedCorpus, packed
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
 from tests.support.frozen import RELEASES
+from tests.support.heads import ngrams_from
 from tests.support.training import check_resuming, first_draft_acceptance, killed_after, run
 
 TAPS = [0, 1, 2]
@@ -58,7 +58,7 @@ def data_dir(trained, tmp_path):
 
 @pytest.fixture
 def no_ngrams(monkeypatch):
-    monkeypatch.setattr(NgramDrafter, "propose", lambda self, requests, budgets: Proposal({}))
+    monkeypatch.setattr(NgramDrafter, "propose", ngrams_from(lambda tokens: []))
 
 
 @torch.no_grad()
@@ -99,6 +99,7 @@ def test_training_computes_what_the_engine_computes(
         ) as accept,
     ):
         (done,) = engine.generate([prompt], SamplingParams(max_tokens=1, tree_size=depth + 1))
+        drafted = engines.drafted_scores(engine, accept.call_args.args[0])
 
     # The states past the root are noise, which no depth may read, and other rows train beside it.
     states = torch.cat([states_by_transformers(model, prompt), torch.randn(depth, 4 * tiny.HIDDEN)])
@@ -111,7 +112,7 @@ def test_training_computes_what_the_engine_computes(
         logprobs.append(logprob.item())
     # The head's file is in fp16.
     expected = pytest.approx([0, *accumulate(logprobs)], abs=0.02)
-    assert accept.call_args.args[1].node_scores == expected
+    assert drafted == expected
 
 
 def test_an_engine_with_it_is_quantized_constrained_and_measured(

@@ -103,6 +103,7 @@ def test_training_computes_what_the_engine_computes(model, checkpoint, data_dir,
         ) as accept,
     ):
         (done,) = engine.generate([prompt], SamplingParams(max_tokens=1, tree_size=4))
+        drafted = engines.drafted_scores(engine, accept.call_args.args[0])
 
     hidden = model.model(torch.tensor([prompt])).last_hidden_state[0, -1:].expand(4, -1)
     path, scores = Shard(torch.tensor(done.token_ids * 4), hidden, torch.zeros(4)), [0.0]
@@ -111,7 +112,7 @@ def test_training_computes_what_the_engine_computes(model, checkpoint, data_dir,
         path.tokens[depth] = student.drafter.vocabulary[column]  # which the next depth reads
         scores.append(scores[-1] + score.item())
     # The drafter's file is in fp16.
-    assert accept.call_args.args[1].node_scores == pytest.approx(scores, abs=0.02)
+    assert drafted == pytest.approx(scores, abs=0.02)
 
 
 def test_a_cut_copy_of_a_held_out_answer_is_not_trained_on(tmp_path):

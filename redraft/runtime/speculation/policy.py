@@ -32,7 +32,7 @@ from redraft.runtime.worker.shapes import Padding
 # doubling any of them moves the mean speed there by less than 1%.
 MEMORY = 32  # the steps after which old evidence counts for 1/e of its weight
 PROBE_SHARE = 0.005  # the share of the time that may go to retrying a drafter that does not pay
-EXPLORE_EVERY = 32  # one step in this many has half the nodes, which shows what a node costs
+EXPLORE_EVERY = 32  # one step in this many has half the tokens, which shows what a node costs
 
 # The host's drafter is not run for a row whose best n-gram scores this. Not tuned: it is the score
 # of a match of nine tokens, and a draft model seldom does better.
@@ -296,7 +296,7 @@ class Speculator:
         if len(prices) > 1:
             self._sizes_chosen += 1
             if self._sizes_chosen % EXPLORE_EVERY == 0:
-                best //= 2
+                best = int(allocations.tokens.searchsorted(allocations.tokens[best] // 2))
         return sizes + allocations.counts(best)
 
     def _calibrate(self, step: _PlannedStep, result: StepResult, is_judged: np.ndarray) -> None:
