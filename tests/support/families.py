@@ -12,6 +12,19 @@ from tests.support import reference, tiny
 _GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 7, "sliding_window": 5}
 _ONE_WINDOW = {"layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GRANITE = {
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 8.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_DENSE_GRANITE_4 = {
+    "layer_types": ["attention", "attention"],  # as the published configs spell it
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "shared_intermediate_size": 64,
+    "attention_bias": True,
+}
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "num_hidden_layers": 3,
@@ -30,12 +43,7 @@ CHANGES = {
     "gemma3_text": _GEMMA
     | _ONE_WINDOW
     | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0},
-    "granite": {
-        "attention_multiplier": 0.4,
-        "embedding_multiplier": 8.0,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
-    },
+    "granite": _GRANITE,
     "olmo2": {},
     "smollm3": {"no_rope_layer_interval": 2},
     "ministral": _ONE_WINDOW | {"sliding_window": 5, "head_dim": 16},
@@ -54,6 +62,7 @@ CHANGES = {
     "gpt_oss": {"num_local_experts": 6, "head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.5},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
+    "granitemoehybrid": _GRANITE | _DENSE_GRANITE_4,
 }
 
 
