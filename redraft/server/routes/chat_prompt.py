@@ -1,5 +1,6 @@
 """From a chat, its tools and its format to a prompt, a constraint and a way to parse the answer."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import OptionError
 from redraft.runtime.constraints.schemas import Enforced, enforce
 from redraft.runtime.inputs.encoding import Encoded, encode
+from redraft.runtime.inputs.messages import read_message
 from redraft.server.model import ServedModel
 from redraft.server.parsers.answer_parser import AnswerSpec
 from redraft.server.parsers.tool_formats import ToolFormat, detect_tool_format
@@ -15,6 +17,8 @@ from redraft.server.protocol.bodies import TemplateFields
 from redraft.server.protocol.formats import ConstraintSpec
 from redraft.server.protocol.objects import Json
 from redraft.server.protocol.tools import Function, ToolSelection, select_tools
+
+_SCHEMA_NOTE = "When you need no more tools, give your final answer as JSON that fits this schema:"
 
 
 class ChatInput(NamedTuple):
@@ -48,6 +52,8 @@ def prepare_chat(chat: ChatInput, model: ServedModel) -> PreparedChat:
     tool_format = None
     if selection.tools:
         tool_format = detect_tool_format(model.tokenizer)
+        if chat.constraint and not selection.required:
+            chat = chat._replace(messages=_with_answer_schema(chat.messages, chat.constraint))
     else:
         chat = chat._replace(tools=())  # a model that has not seen the tools does not call them
 
@@ -112,6 +118,22 @@ def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
                 param=chat.effort_field,
             )
     return variables | effort_variables
+
+
+def _with_answer_schema(messages: list[Json], constraint: ConstraintSpec) -> list[Json]:
+    """Return the messages with the answer's schema added to the system prompt.
+
+    A model that has not seen the schema wants to answer in prose. The mask forbids that, and the
+    likeliest thing left is another call, so an agent would call the same tool for ever.
+    """
+    if constraint.sampling_field != "json_schema":
+        return messages
+    schema = json.dumps(constraint.value, ensure_ascii=False)
+    note = f"{_SCHEMA_NOTE}\n{schema}"
+    if not messages or messages[0]["role"] not in ("system", "developer"):
+        return [{"role": "system", "content": note}, *messages]
+    first = read_message(messages[0])
+    return [{**first, "content": f"{first['content']}\n\n{note}"}, *messages[1:]]
 
 
 def _needs_tool_grammar(chat: ChatInput, selection: ToolSelection) -> bool:
