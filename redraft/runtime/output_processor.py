@@ -9,7 +9,7 @@ from redraft.format.manifest import Manifest
 from redraft.runtime.outputs.results import Chunk, FinishReason, Stats, TokenLogprobs
 from redraft.runtime.outputs.stream import OutputStream
 from redraft.runtime.outputs.text import Detokenizer, StopStrings
-from redraft.runtime.params import stop_tokens
+from redraft.runtime.params import constraint_name, stop_tokens
 from redraft.runtime.request import Request
 from redraft.runtime.worker.batch import Output
 
@@ -30,10 +30,12 @@ class OutputProcessor:
         self.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         end_tokens = () if params.ignore_eos else tuple(manifest.end_tokens)
         self._stop_tokens = stop_tokens(end_tokens, params.stop_token_ids)
-        self._stop_strings = StopStrings(request.stop_automaton)
+        self._stop_strings = StopStrings(
+            request.stop_automaton, keeps_stop=params.include_stop_str_in_output
+        )
 
         # A reply stands alone, but a constraint has counted the space that joins it to the prompt.
-        stands_alone = request.is_reply and not request.constraint
+        stands_alone = request.is_reply and constraint_name(params) is None
         text_before = () if stands_alone else prompt
         self._detokenizer = Detokenizer(tokenizer, text_before) if tokenizer else None
         self._special_tokens = tokenizer.special_tokens if tokenizer else {}
@@ -130,26 +132,34 @@ class OutputProcessor:
 
     def _read(self, token: int, generated: int) -> tuple[str, FinishReason | None]:
         """The text that a new token releases, and why the request ends there, if it does."""
+        params = self._request.params
         is_stop_token = token in self._stop_tokens
         stops = is_stop_token or generated == self._constraint_ends_at
         is_full = generated == self.max_tokens
         text = ""
         if self._detokenizer is not None:
-            if not is_stop_token:
+            is_in_text = not is_stop_token or params.include_stop_str_in_output
+            if is_in_text:
                 text = self._detokenizer.push(token)
             if stops or is_full:
                 text += self._detokenizer.flush()
             hidden_text = self._special_tokens.get(token, "")
-            if token in self._request.shown_special_tokens and not is_stop_token:
+            if hidden_text and is_in_text and self._shows_special(token):
                 text += hidden_text
                 hidden_text = ""
-            may_stop = generated > self._request.params.min_tokens
+            may_stop = generated > params.min_tokens
             text = self._stop_strings.push(text, armed=may_stop, special=hidden_text)
         if stops or self._stop_strings.has_stopped:
+            self.stream.stop_string = self._stop_strings.matched
             return text + self._stop_strings.flush(), "stop"
         if is_full:
             return text + self._stop_strings.flush(), "length"
         return text, None
+
+    def _shows_special(self, token: int) -> bool:
+        if not self._request.params.skip_special_tokens:
+            return True
+        return token in self._request.shown_special_tokens and token not in self._stop_tokens
 
     def _stats(self, generated: int) -> Stats:
         decoded = max(generated - 1, 0)  # the first token came from the prefill

@@ -94,6 +94,11 @@ class SamplingParams:
     logits_processors: Annotated[
         Sequence[LogitsProcessor] | None, _PROCESSORS, "Functions that change the logits."
     ] = None
+    skip_special_tokens: Annotated[Flag, "Leave special tokens out of the text."] = True
+    include_stop_str_in_output: Annotated[Flag, "Keep the stop string in the text."] = False
+    thinking_token_budget: Annotated[
+        int | None, integers(-1), "End a thought after this many tokens. -1 sets no limit."
+    ] = None
 
     def __post_init__(self) -> None:
         validate_fields(self)
@@ -115,11 +120,20 @@ class SamplingParams:
                 f"{exclusive[1]} cannot be used with {exclusive[0]}. Drop one of the two.",
                 param=exclusive[1],
             )
+        if self.force_eos and has_thinking_budget(self):  # each may force a token at one place
+            raise OptionError(
+                "force_eos cannot be used with thinking_token_budget. Drop one of the two.",
+                param="force_eos",
+            )
 
 
 def constraint_name(params: SamplingParams) -> str | None:
     """Which of CONSTRAINTS is set, if any."""
     return next((name for name in CONSTRAINTS if getattr(params, name) is not None), None)
+
+
+def has_thinking_budget(params: SamplingParams) -> bool:
+    return params.thinking_token_budget not in (None, -1)
 
 
 def is_sampled(params: SamplingParams) -> bool:

@@ -21,6 +21,8 @@ HONOURED = {
     **{"repetition_penalty": 1.1, "stop_token_ids": [3], "ignore_eos": True},
     **{"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
     **{"prompt_logprobs": 0, "cache_salt": "s"},
+    **{"skip_special_tokens": False, "include_stop_str_in_output": True},
+    "thinking_token_budget": 9,
     **{"return_token_ids": True, "return_tokens_as_token_ids": True},
 }
 HONOURED_BY = {
@@ -58,11 +60,10 @@ REFUSED = {
     "verbosity": "low",
     # vLLM's
     **{"use_beam_search": True, "bad_words": ["a"], "allowed_token_ids": [1]},
-    **{"skip_special_tokens": False, "include_stop_str_in_output": True},
     **{"truncate_prompt_tokens": 2, "add_generation_prompt": False, "continue_final_message": True},
     **{"chat_template": "a", "chat_template_kwargs": {"a": 1}, "documents": [{"text": "a"}]},
     **{"guided_regex": "a", "guided_json": {}},
-    **{"logprob_token_ids": [1], "prompt_embeds": "AA==", "thinking_token_budget": 9},
+    **{"logprob_token_ids": [1], "prompt_embeds": "AA=="},
     **{"repetition_detection": {"min_count": 2}, "vllm_xargs": {"a": 1}, "watermarking": True},
     **{"kv_transfer_params": {"a": 1}, "logits_processors": ["a"], "return_prompt_text": True},
 }

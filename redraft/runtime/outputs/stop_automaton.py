@@ -29,6 +29,7 @@ class StopAutomaton:
         self._fallback = zeros[:]  # the state of the next longest end of the text
         self.match_length = zeros[:]  # of the longest stop string that ends here, or 0
         self.partial_length = zeros[:]  # of the longest end that more text could make a stop string
+        self._stop_by_state: dict[int, str] = {}  # the states that spell a whole stop string
         self._fill_tables(stops)
 
     def advance(self, state: int, character: str) -> int:
@@ -40,6 +41,12 @@ class StopAutomaton:
             state = self._fallback[state]
             child = self._child(state, character)
         return child
+
+    def match(self, state: int) -> str:
+        """The longest stop string that ends at a state whose `match_length` is above 0."""
+        while state not in self._stop_by_state:
+            state = self._fallback[state]
+        return self._stop_by_state[state]
 
     def _child(self, state: int, character: str) -> int | None:
         if self._chain[state] == ord(character):
@@ -68,6 +75,7 @@ class StopAutomaton:
                 state = self._link_child(parent, stop[depth - 1])
                 if depth == len(stop):
                     self.match_length[state] = depth
+                    self._stop_by_state[state] = stop
                 else:
                     self.partial_length[state] = depth
                     deeper.append((stop, state))

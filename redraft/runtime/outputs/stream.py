@@ -18,6 +18,7 @@ class OutputStream:
         self._aborted = False
         self._error: Exception | None = None
         self._cached_tokens: int | None = None
+        self.stop_string: str | None = None  # that ended the text. It is set before the last chunk
 
     @property
     def done(self) -> bool:

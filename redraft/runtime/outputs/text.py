@@ -65,12 +65,17 @@ def _context_of(prompt: Sequence[int], tokenizer: Tokenizer) -> list[int]:
 class StopStrings:
     """Passes text through, holding back whatever may turn out to begin a stop string."""
 
-    def __init__(self, automaton: StopAutomaton | None) -> None:
+    def __init__(self, automaton: StopAutomaton | None, *, keeps_stop: bool = False) -> None:
         self._automaton = automaton  # None if there are no stop strings
+        self._keeps_stop = keeps_stop  # the text ends after the stop string, not before it
         self._state = 0
         # An entry for each character that is held back. Those of a special token are empty.
         self._held: deque[str] = deque()
-        self.has_stopped = False  # whether a stop string has ended the text
+        self.matched: str | None = None  # the stop string that has ended the text
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, text: str, *, armed: bool, special: str = "") -> str:
         """Return the text that is safe to show. Unless `armed`, a stop that ends here is ignored.
@@ -82,20 +87,21 @@ class StopStrings:
         if automaton is None:
             return text
         searched = text + special if special and automaton.is_within_a_stop(special) else text
-        stop_starts = []  # as indexes into `_held`
+        matches = []  # each as its start, which is an index into `_held`, and its last state
         for index, character in enumerate(searched):
             self._state = automaton.advance(self._state, character)
             self._held.append(character if index < len(text) else "")
             match_length = automaton.match_length[self._state]
             if armed and match_length > 0:
-                stop_starts.append(len(self._held) - match_length)
+                matches.append((len(self._held) - match_length, self._state))
 
-        if not stop_starts:
+        if not matches:
             return self._release(len(self._held) - automaton.partial_length[self._state])
-        self.has_stopped = True
-        before_stop = self._release(min(stop_starts))
+        start, state = min(matches, key=lambda match: match[0])
+        self.matched = automaton.match(state)
+        last_text = self._release(start + len(self.matched) if self._keeps_stop else start)
         self._held.clear()
-        return before_stop
+        return last_text
 
     def flush(self) -> str:
         """Return what is still held back at the end of the text."""
