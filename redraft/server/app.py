@@ -7,16 +7,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from redraft.server.engine_loop import EngineLoop
-from redraft.server.errors import ApiError, ErrorReply
+from redraft.server.errors import AnthropicErrorReply, ApiError, ErrorReply
 from redraft.server.http.body_limits import BodyReader
-from redraft.server.http.middleware import add_middleware, check_api_key
+from redraft.server.http.middleware import KEY_HEADER, add_middleware, check_api_key
 from redraft.server.model import ServedModel
 from redraft.server.openapi import DocumentedRoutes
 from redraft.server.options import ServeOptions
+from redraft.server.protocol.anthropic_body import MessagesBody
+from redraft.server.protocol.anthropic_reply import MessageEvent, MessageReply, TokenCount
 from redraft.server.protocol.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from redraft.server.protocol.replies import (
     ChatCompletion,
@@ -29,6 +31,7 @@ from redraft.server.protocol.replies import (
 )
 from redraft.server.protocol.responses_body import ResponsesBody
 from redraft.server.protocol.responses_reply import ResponseEvent, ResponseObject
+from redraft.server.routes.anthropic_messages import count_tokens, parse_messages_request
 from redraft.server.routes.chat_completions import parse_chat_request
 from redraft.server.routes.completions import parse_completion_request
 from redraft.server.routes.replying import ParsedRequest, generate_reply
@@ -48,11 +51,13 @@ def make_app(model: ServedModel, api_key: str | None, options: ServeOptions) -> 
         engine_loop.stop()
 
     bearer = HTTPBearer(auto_error=False)
+    key_header = APIKeyHeader(name=KEY_HEADER, auto_error=False)
 
     async def authorise(
         credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(bearer)],
+        sent_key: Annotated[str | None, Depends(key_header)],
     ) -> None:
-        check_api_key(api_key, credentials)
+        check_api_key(api_key, credentials, sent_key)
 
     app = FastAPI(title="redraft", version=__version__, redoc_url=None, lifespan=lifespan)
     app.state.engine_loop = engine_loop
@@ -65,7 +70,7 @@ def make_app(model: ServedModel, api_key: str | None, options: ServeOptions) -> 
         responses={"default": {"model": ErrorReply, "description": "A failure"}},
     )
     _add_post_routes(api, model, engine_loop)
-    _add_model_routes(api, model.name)
+    _add_model_routes(api, model.name, model.manifest.max_seq_len)
     app.include_router(api)
     return app
 
@@ -96,6 +101,16 @@ def _add_post_routes(api: APIRouter, model: ServedModel, engine_loop: EngineLoop
     async def respond(http: Request) -> Response:
         return await generate(http, parse_responses_request)
 
+    @routes.post(
+        "/v1/messages", MessagesBody, MessageReply, event=MessageEvent, error=AnthropicErrorReply
+    )
+    async def message(http: Request) -> Response:
+        return await generate(http, parse_messages_request)
+
+    @routes.post("/v1/messages/count_tokens", MessagesBody, TokenCount, error=AnthropicErrorReply)
+    async def count(http: Request) -> Response:
+        return await body_reader.read(http, lambda data: JSONResponse(count_tokens(data, model)))
+
     @routes.post("/tokenize", TokenizeBody, TokenizeReply)
     async def to_tokens(http: Request) -> Response:
         return await body_reader.read(http, lambda data: JSONResponse(tokenize(data, model)))
@@ -105,8 +120,14 @@ def _add_post_routes(api: APIRouter, model: ServedModel, engine_loop: EngineLoop
         return await body_reader.read(http, lambda data: JSONResponse(detokenize(data, model)))
 
 
-def _add_model_routes(api: APIRouter, model_name: str) -> None:
-    card = ModelCard(id=model_name, object="model", created=int(time.time()), owned_by="redraft")
+def _add_model_routes(api: APIRouter, model_name: str, max_seq_len: int) -> None:
+    card = ModelCard(
+        id=model_name,
+        object="model",
+        created=int(time.time()),
+        owned_by="redraft",
+        max_model_len=max_seq_len,
+    )
 
     @api.get("/v1/models")
     async def models() -> ModelList:

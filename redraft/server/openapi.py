@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, create_model
 
+from redraft.server.errors import ErrorReply
 from redraft.server.protocol.bodies import GenerationBody
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -24,7 +25,12 @@ class DocumentedRoutes:
         self._sampling_defaults = sampling_defaults
 
     def post(
-        self, path: str, body: type[BaseModel], reply: type, event: type | None = None
+        self,
+        path: str,
+        body: type[BaseModel],
+        reply: type,
+        event: type | None = None,
+        error: type = ErrorReply,
     ) -> Callable[[Handler], Handler]:
         """Return a decorator. `event` is the type of a server-sent event, if the route streams."""
         if issubclass(body, GenerationBody) and self._sampling_defaults:
@@ -32,13 +38,13 @@ class DocumentedRoutes:
 
         def add_route(handler: Handler) -> Handler:
             self._router.add_api_route(path, handler, methods=["POST"], include_in_schema=False)
-            self._describe(path, handler.__name__, body, reply, event)
+            self._describe(path, handler.__name__, body, reply, event, error)
             return handler
 
         return add_route
 
     def _describe(
-        self, path: str, name: str, body_type: Any, reply: type, event: type | None
+        self, path: str, name: str, body_type: Any, reply: type, event: type | None, error: type
     ) -> None:
         def never_called(body: body_type) -> None:
             raise NotImplementedError
@@ -54,7 +60,7 @@ class DocumentedRoutes:
             name=name,
             # This puts the event among the document's schemas. For JSON, `success` overrides it.
             response_model=event,
-            responses={200: success},
+            responses={200: success, "default": {"model": error, "description": "A failure"}},
         )
 
 

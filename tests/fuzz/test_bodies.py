@@ -9,11 +9,12 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from redraft.server.protocol.anthropic_body import MessagesBody
 from redraft.server.protocol.bodies import ChatBody, CompletionBody, TokenizeBody
 from redraft.server.protocol.responses_body import ResponsesBody
 from tests.support import agents, engines, tiny
 from tests.support import request_fields as known
-from tests.support.request_fields import CHAT, RESPONSES, TEXT
+from tests.support.request_fields import CHAT, MESSAGES, RESPONSES, TEXT
 from tests.support.server import serving
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES") or 50)
@@ -64,6 +65,39 @@ named = st.just({"type": "function", "name": "f"})
 allowed = st.just(
     {"type": "allowed_tools", "mode": "auto", "tools": agents.as_tools({"name": "f"})}
 )
+functions = some_of(function, type=FUNCTION, name=names)
+namespaces = some_of(
+    {"description": texts},
+    type=st.just("namespace"),
+    name=names,
+    tools=st.lists(functions, max_size=2),
+)
+hosted = st.sampled_from([{"type": "web_search"}, {"type": "web_fetch_20250910", "name": "g"}])
+text_blocks = some_of({}, type=st.just("text"), text=texts)
+answer_blocks = st.one_of(
+    text_blocks,
+    some_of({"signature": texts}, type=st.just("thinking"), thinking=texts),
+    some_of({}, type=st.just("tool_use"), id=texts, name=texts, input=some_of({"a": scalars})),
+)
+result_blocks = some_of(
+    {"content": texts | st.lists(text_blocks, max_size=2), "is_error": st.booleans()},
+    type=st.just("tool_result"),
+    tool_use_id=texts,
+)
+turns = st.one_of(
+    some_of({}, role=st.just(role), content=texts | st.lists(blocks, max_size=2))
+    for role, blocks in (("user", text_blocks | result_blocks), ("assistant", answer_blocks))
+)
+ANTHROPIC = {
+    "stream": st.booleans(),
+    "system": texts | st.lists(text_blocks, max_size=2),
+    "stop_sequences": st.lists(texts, max_size=2),
+    "tools": st.lists(some_of({"input_schema": schemas}, name=names) | hosted, max_size=2),
+    "tool_choice": some_of({"name": names}, type=st.sampled_from(["auto", "any", "tool", "none"])),
+    "thinking": some_of(
+        {"budget_tokens": st.integers(0, 3)}, type=st.sampled_from(["enabled", "disabled"])
+    ),
+}
 efforts = st.sampled_from(["none", "high"])
 TEMPLATED = {
     "chat_template_kwargs": some_of({"enable_thinking": st.booleans()}),
@@ -90,6 +124,8 @@ SHARED = {
     **dict.fromkeys(("stop_token_ids", "banned_token_ids"), st.lists(tokens, max_size=3)),
     **dict.fromkeys(("ignore_eos", "force_eos", "stream", "return_token_ids"), st.booleans()),
     "return_tokens_as_token_ids": st.booleans(),
+    **dict.fromkeys(("skip_special_tokens", "include_stop_str_in_output"), st.booleans()),
+    "thinking_token_budget": st.integers(-1, 3),
     "stream_options": some_of(as_they_are(known.STREAM_OPTIONS)),
     "temperature": st.floats(0, 2),
     "repetition_penalty": st.floats(1e-3, 1e3),
@@ -127,10 +163,12 @@ VALID = {
         | {"stream": st.booleans(), "instructions": texts, "structured_outputs": constraints}
         | {"reasoning": some_of({"effort": efforts})}
         | {"text": some_of({"format": some_of({}, type=st.just("json_schema"), schema=schemas)})}
-        | {"tools": st.lists(some_of(function, type=FUNCTION, name=names), max_size=2)},
+        | {"tools": st.lists(functions | namespaces | hosted, max_size=2)}
+        | {"truncation": st.just("auto")},
         input=texts | st.lists(items, min_size=1, max_size=3),
         max_output_tokens=few,
     ),
+    MESSAGES: some_of(ANTHROPIC, messages=st.lists(turns, min_size=1, max_size=3), max_tokens=few),
     "/tokenize": some_of(TEMPLATED | {"tools": tools}, messages=chats)
     | some_of(
         dict.fromkeys(("add_special_tokens", "return_token_strs"), st.booleans()), prompt=texts
@@ -146,7 +184,7 @@ VALID[CHAT] |= some_of(
 VALID[TEXT] |= some_of(LIMITED | FORMATS | SCORING, prompt=prompts, max_tokens=st.integers(0, 3))
 NAMES = sorted(
     {*ChatBody.model_fields, *CompletionBody.model_fields, *known.HARMLESS, *known.REFUSED}
-    | {*ResponsesBody.model_fields, *TokenizeBody.model_fields}
+    | {*ResponsesBody.model_fields, *MessagesBody.model_fields, *TokenizeBody.model_fields}
     | {*known.MESSAGE, *known.REFUSED_IN_MESSAGE, *known.STREAM_OPTIONS}
 )
 
@@ -181,6 +219,9 @@ def check(server, route, body):
         last = response.text.strip().split("\n")[-1].removeprefix("data: ")
         reply = json.loads(last, parse_constant=pytest.fail)
         assert reply.get("response", reply)["status"] in ("completed", "incomplete")
+    elif route == MESSAGES:
+        last = response.text.strip().split("\n")[-1].removeprefix("data: ")
+        assert json.loads(last, parse_constant=pytest.fail)["type"] in ("message", "message_stop")
     elif route.endswith("tokenize"):
         assert response.json().keys() & {"tokens", "prompt"}
     elif "event-stream" in response.headers["content-type"]:

@@ -8,7 +8,7 @@ import pytest
 
 from redraft import SamplingParams
 from tests.support import engines, reference, tiny
-from tests.support.server import NAME, metrics, serving
+from tests.support.server import NAME, anthropic_client, metrics, serving
 
 HELLO = [{"role": "user", "content": "hello there, and a good day to you"}]
 HELLO_IDS = [tiny.TURN, *HELLO[0]["content"].encode(), tiny.TURN]
@@ -119,6 +119,18 @@ def test_many_users_get_the_text_that_each_would_alone(server, model):
             answer.choices[0].text for answer in pool.map(lambda p: complete(server, p), prompts)
         ]
     assert texts == [text_of(model, prompt, max_tokens=16, seed=5) for prompt in prompts]
+
+
+def test_a_message_of_anthropics_is_the_chats_answer(server):
+    asked = {"model": NAME, "messages": [{"role": "user", "content": "hello"}]}
+    settings = {"max_tokens": 9, "extra_body": {"seed": 4, "ignore_eos": True}}
+    chat = server.client.chat.completions.create(**asked, **settings)
+    messages = anthropic_client(server).messages
+    with messages.stream(**asked, **settings) as events:
+        streamed = events.get_final_text()
+    whole = messages.create(**asked, **settings).content[0].text
+    assert whole == streamed == chat.choices[0].message.content
+    assert messages.count_tokens(**asked).input_tokens == chat.usage.prompt_tokens
 
 
 def test_models_health_and_metrics(server):

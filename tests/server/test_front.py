@@ -15,6 +15,7 @@ from redraft.server.replicas.conversations import conversation_key
 from tests.server.test_api import (  # noqa: F401 (pytest runs them again, on this file's server)
     test_a_bad_field_gets_a_400_that_names_it,
     test_a_chat_whole_and_streamed,
+    test_a_message_of_anthropics_is_the_chats_answer,
     test_bodies,
     test_completions_with_several_prompts_samples_and_echo,
     test_logprobs,
@@ -22,7 +23,7 @@ from tests.server.test_api import (  # noqa: F401 (pytest runs them again, on th
 )
 from tests.support import engines
 from tests.support.cli import redraft_command
-from tests.support.request_fields import RESPONSES, TEXT
+from tests.support.request_fields import MESSAGES, RESPONSES, TEXT
 from tests.support.server import NAME, running
 from tests.support.text import say
 
@@ -132,6 +133,8 @@ def test_turns_of_one_conversation_have_one_key():
     later = [*first, say("assistant", "b"), say("user", "c")]
     assert key(messages=first) == key(messages=later) != key(messages=[say("user", "b")])
     assert key(input="a") == key(input=[*first, {"type": "function_call"}, say("user", "c")])
+    marked = {"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}
+    assert key(messages=[say("user", [marked])]) == key(messages=later)
     assert key(prompt="a" * 200) == key(prompt="a" * 300) != key(prompt="b" * 200)
     assert key(prompt="a", prompt_cache_key="k") == key(input="b", prompt_cache_key="k")
     for body in (b"", b"[]", b"\xff", b'{"messages": [1]}', b'{"prompt": 1}', b"[" * 10**5):
@@ -148,6 +151,9 @@ def test_the_front_checks_the_api_key(handle):
     with front_of(handle, "key") as server:
         assert server.http.get("/v1/models").status_code == 401
         assert server.client.models.retrieve(NAME).id == NAME
+        assert server.http.get("/v1/models", headers={"x-api-key": "key"}).status_code == 200
+        refused = server.http.post(MESSAGES, headers={"x-api-key": "other"})
+        assert refused.json()["error"]["type"] == "authentication_error"
         assert server.http.get("/docs").status_code == server.http.get("/health").status_code == 200
 
 
@@ -176,6 +182,9 @@ def test_a_lost_replica_gets_a_503_or_ends_its_stream_with_an_error(
     response = server.http.post(RESPONSES, json={"input": "a", "stream": True})
     event = json.loads(response.text.split("event: error\ndata: ")[1])
     assert (event["type"], event["error"]) == ("error", whole.json()["error"])
+    message = server.http.post(MESSAGES, json={"messages": [say("user", "a")], "stream": True})
+    event = json.loads(message.text.split("event: error\ndata: ")[1])
+    assert event["error"] == {"type": "api_error", "message": whole.json()["error"]["message"]}
 
 
 @pytest.mark.parametrize(

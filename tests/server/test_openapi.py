@@ -9,6 +9,7 @@ import pytest
 import redraft
 from redraft.runtime.params import CONSTRAINTS
 from tests.support.frozen import RELEASES
+from tests.support.request_fields import HELLO
 from tests.support.server import NAME, serving
 from tests.support.surface import BODIES, FIELDS
 
@@ -116,15 +117,20 @@ def test_the_models_are_as_described(server, route):
     ("route", "body"),
     [
         ("/v1/responses", {"input": "hello", "max_output_tokens": 4}),
+        ("/v1/messages", {"messages": [HELLO], "max_tokens": 4}),
+        ("/v1/messages/count_tokens", {"messages": [HELLO]}),
         ("/tokenize", {"prompt": "hello", "return_token_strs": True}),
         ("/detokenize", {"tokens": [1]}),
     ],
 )
 def test_the_other_routes_are_as_described(server, route, body):
     assert body.keys() <= body_of(server, route)["properties"].keys()
-    content = server.document["paths"][route]["post"]["responses"]["200"]["content"]
+    described = server.document["paths"][route]["post"]["responses"]
+    content = described["200"]["content"]
+    refusal = server.http.post(route, json={}).json()
+    assert fits(server, refusal, described["default"]["content"][JSON]["schema"])
     assert fits(server, server.http.post(route, json=body).json(), content[JSON]["schema"])
-    if route == "/v1/responses":
+    if route in ("/v1/responses", "/v1/messages"):
         stream = server.http.post(route, json=body | {"stream": True}).text
         events = [json.loads(data) for data in re.findall("^data: (.*)", stream, re.MULTILINE)]
         assert len(events) > 2

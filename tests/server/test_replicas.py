@@ -46,6 +46,7 @@ def server(model, tmp_path_factory):
 def test_the_api_is_that_of_a_single_server(server, model):
     test_api.test_a_chat_whole_and_streamed(server, model)
     test_api.test_many_users_get_the_text_that_each_would_alone(server, model)
+    test_api.test_a_message_of_anthropics_is_the_chats_answer(server)
     test_api.test_models_health_and_metrics(server)
     assert server.http.post("/v1/completions", json={}).json()["error"]["param"] == "prompt"
 

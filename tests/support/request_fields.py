@@ -10,7 +10,7 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 OPENAI_TYPES = {CHAT: Chat, TEXT: Completion}
 HELLO = {"role": "user", "content": "hello"}
 NEEDED = {CHAT: {"messages": [HELLO]}, TEXT: {"prompt": "hello"}}
-RESPONSES = "/v1/responses"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 _TOOL = {"name": "f", "arguments": "{}"}
 
 # Other tests show that each of these has its effect.

@@ -76,6 +76,17 @@ def client_of(url, api_key=None):
     )
 
 
+def anthropic_client(server, api_key="none"):
+    import anthropic  # which takes a second, and most tests do without it
+
+    return anthropic.Anthropic(
+        base_url=f"http://127.0.0.1:{server.port}",
+        api_key=api_key,
+        max_retries=0,
+        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+    )
+
+
 def metrics(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     totals = defaultdict(float)  # over any replicas

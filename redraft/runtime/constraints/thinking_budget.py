@@ -69,8 +69,12 @@ def with_thinking_budget(
     `thinking` is the state at the prompt's end. A budget that cannot run out adds nothing, since
     a request decodes faster with no constraint.
     """
-    if not has_thinking_budget(params) or thinking.phase is Phase.ANSWERING:
+    if not has_thinking_budget(params) or not thinking.closer:
         return constraint
+    if thinking.phase is Phase.ANSWERING:
+        if constraint is not None:
+            return constraint
+        thinking = thinking._replace(phase=Phase.UNDECIDED)  # a raw prompt may be a whole chat
     budget = params.thinking_token_budget
     assert budget is not None and tokenizer is not None
     if budget >= min(params.max_tokens or manifest.max_seq_len, manifest.max_seq_len):

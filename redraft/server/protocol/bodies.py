@@ -18,7 +18,7 @@ from redraft.runtime.params import CONSTRAINTS, Bias, SamplingParams, TokenId
 from redraft.server.protocol.fields import NEUTRAL_VALUES
 from redraft.server.protocol.formats import ResponseFormat, StructuredOutputs
 from redraft.server.protocol.messages import MAX_MESSAGES, Message
-from redraft.server.protocol.objects import OptionalText, RequestObject, list_of
+from redraft.server.protocol.objects import Json, OptionalText, RequestObject, list_of
 from redraft.server.protocol.tools import ChatTool, ToolChoice
 
 MAX_CHOICES = 64  # the number of prompts times n
@@ -62,7 +62,7 @@ def _cut_long_mapping(biases: object) -> object:
     return biases
 
 
-_STOPS = dataclasses.replace(_ENGINE_STOP_RULE, prepare=_drop_empty_stops)
+STOPS = dataclasses.replace(_ENGINE_STOP_RULE, prepare=_drop_empty_stops)
 _TOKEN_IDS = lists(TokenId, "token ids", MAX_TOKEN_IDS)
 _TokenIdKey = Annotated[str, Rule(Annotated[str, Field(pattern="^[0-9]{1,9}$")], "a token id")]
 _BIASES = Rule(
@@ -75,6 +75,7 @@ _Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
 _Prompts = str | Annotated[_Ids, _NOT_EMPTY] | Annotated[list[str | _Ids], _NOT_EMPTY]
 _MESSAGES = list_of(Message, "messages", MAX_MESSAGES, min_length=1)
 _ChatTools = Annotated[list[ChatTool], list_of(ChatTool, "tools", MAX_TOOLS)]
+_Document = Annotated[Json, Rule(Json, "an object, such as one with a title and a text")]
 ReasoningEffort = Annotated[
     str | None, one_of(("none", "minimal", "low", "medium", "high", "xhigh", "max"))
 ]
@@ -102,7 +103,7 @@ class GenerationBody(_WithSamplingFields):  # type: ignore[misc, valid-type]
     # These fields of SamplingParams have other limits or defaults in the API.
     temperature: Annotated[float, numbers(0, 2), Field(description="0 is greedy.")] = 1.0
     top_p: Annotated[float, numbers(0, 1), Field(description="The mass kept. 0 is greedy.")] = 1.0
-    stop: Annotated[Any, _STOPS, Field(description=_STOP_HELP)] = None
+    stop: Annotated[Any, STOPS, Field(description=_STOP_HELP)] = None
     stop_token_ids: Annotated[Any, _TOKEN_IDS] = ()
     banned_token_ids: Annotated[Any, _TOKEN_IDS] = ()
     logit_bias: Annotated[dict[str, float], _BIASES] = Field({})
@@ -128,6 +129,7 @@ class TemplateFields(RequestObject):
     """vLLM's settings for the chat template."""
 
     chat_template_kwargs: Variables = Field({})
+    documents: Annotated[list[Json], list_of(_Document, "documents", MAX_MESSAGES)] = Field([])
     continue_final_message: Flag = False
     add_generation_prompt: Annotated[
         Flag | None, Field(description="Only the opposite of continue_final_message.")

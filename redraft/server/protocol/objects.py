@@ -3,7 +3,7 @@
 import json
 import operator
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Annotated, Any, ClassVar
 
@@ -80,17 +80,20 @@ def list_of(item_type: Any, noun: str, max_length: int, min_length: int = 0) -> 
     return Rule(Annotated[list[item_type], limits], wanted)
 
 
-def tagged_union(classes: Mapping[str, Any], default_type: str) -> Any:
+def tagged_union(
+    classes: Mapping[str, Any], default_type: str, tag_of: Callable[[str], str] = str
+) -> Any:
     """Return the type of an object whose `type` field chooses among `classes`.
 
-    A plain union would try them all, and its refusal would not say what is wrong.
+    A plain union would try them all, and its refusal would not say what is wrong. `tag_of` turns
+    a type into a key of `classes`, where several types share a class.
     """
 
     def type_of(value: Any) -> str | None:
         if not isinstance(value, dict):
             return None
         name = value.get("type") or default_type
-        return name if isinstance(name, str) else None
+        return tag_of(name) if isinstance(name, str) else None
 
     members: list[Any] = [Annotated[cls, Tag(name)] for name, cls in classes.items()]
     wanted = f"an object whose type is one of {', '.join(classes)}"

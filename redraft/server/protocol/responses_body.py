@@ -5,16 +5,17 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from redraft.checks import Flag, Rule, integers, one_of
-from redraft.runtime.inputs.prompt_fields import MAX_TOOLS
 from redraft.server.protocol.bodies import GenerationBody, ReasoningEffort, TemplateFields
 from redraft.server.protocol.fields import IGNORED_FIELDS, NEUTRAL_VALUES
 from redraft.server.protocol.formats import TextFormat
 from redraft.server.protocol.messages import MAX_MESSAGES, ROLES, CalledFunction, Content
 from redraft.server.protocol.objects import OptionalText, RequestObject, Text, list_of, tagged_union
-from redraft.server.protocol.tools import ResponsesTool, ToolChoice
+from redraft.server.protocol.responses_tools import TOOLS, ResponsesTool
+from redraft.server.protocol.tools import ToolChoice
 
 # A client sends back the items of an earlier response with the labels that they had there.
 _IGNORED_IN_ITEMS = IGNORED_FIELDS | {"id", "status", "phase"}
+_NEUTRAL_IN_CALLS = NEUTRAL_VALUES | {"caller": ({"type": "direct"},), "async": (False,)}
 
 
 class MessageItem(RequestObject):
@@ -28,24 +29,28 @@ class MessageItem(RequestObject):
 
 class CallItem(CalledFunction):
     ignored_fields = _IGNORED_IN_ITEMS | CalledFunction.ignored_fields
+    neutral_values = _NEUTRAL_IN_CALLS
 
     type: Literal["function_call"]
     call_id: Text
+    namespace: OptionalText = None
 
 
 class ResultItem(RequestObject):
     label = "A call's output"
     ignored_fields = _IGNORED_IN_ITEMS
+    neutral_values = _NEUTRAL_IN_CALLS
 
     type: Literal["function_call_output"]
     call_id: Text
+    namespace: OptionalText = None
     name: OptionalText = None
     output: Content
 
 
 class ReasoningItem(RequestObject):
     label = "A reasoning item"
-    ignored_fields = _IGNORED_IN_ITEMS | {"summary"}
+    ignored_fields = _IGNORED_IN_ITEMS | {"summary", "encrypted_content"}  # which only OpenAI reads
 
     type: Literal["reasoning"]
     content: Content = None
@@ -75,7 +80,8 @@ _INPUT = Rule(
 
 class Reasoning(RequestObject):
     label = "reasoning"
-    neutral_values = NEUTRAL_VALUES | {"summary": ("auto",)}  # the thought is given whole
+    ignored_fields = IGNORED_FIELDS | {"summary", "generate_summary"}  # the thought is given whole
+    neutral_values = NEUTRAL_VALUES | {"context": ("auto",), "mode": ("standard",)}
 
     effort: ReasoningEffort = None
 
@@ -86,13 +92,26 @@ class TextOptions(RequestObject):
     format: TextFormat | None = None
 
 
+# None of these adds anything. Clients ask for encrypted reasoning to send it back, and here
+# they send back its text. The rest are about hosted tools.
+_Included = Annotated[
+    str,
+    one_of(
+        (
+            "reasoning.encrypted_content",
+            "web_search_call.results",
+            "web_search_call.action.sources",
+            "file_search_call.results",
+            "code_interpreter_call.outputs",
+        )
+    ),
+]
+
+
 class ResponsesBody(GenerationBody, TemplateFields):
     neutral_values = NEUTRAL_VALUES | {
         "background": (False,),
-        "truncation": ("disabled",),
         "top_logprobs": (0,),
-        # Clients ask for encrypted reasoning to send it back. Here they send back its text.
-        "include": ([], ["reasoning.encrypted_content"]),
         "stream_options": ({}, {"include_obfuscation": False}, {"include_obfuscation": True}),
     }
     ignored_fields = IGNORED_FIELDS | {"max_tool_calls"}  # it counts only OpenAI's built-in tools
@@ -102,6 +121,8 @@ class ResponsesBody(GenerationBody, TemplateFields):
     max_output_tokens: Annotated[int | None, integers(1)] = None
     text: TextOptions | None = None
     reasoning: Reasoning | None = None
-    tools: Annotated[list[ResponsesTool], list_of(ResponsesTool, "tools", MAX_TOOLS)] = Field([])
+    tools: Annotated[list[ResponsesTool], TOOLS] = Field([])
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: Flag = True
+    truncation: Annotated[str, one_of(("disabled", "auto"))] = "disabled"
+    include: Annotated[list[str], list_of(_Included, "names", 16)] = Field([])

@@ -36,6 +36,7 @@ class OutputFunctionCall(TypedDict):
     id: str
     call_id: str
     name: str
+    namespace: NotRequired[str]
     status: ItemStatus
     arguments: str
 
@@ -82,6 +83,7 @@ class ResponseSettings(TypedDict):
     tool_choice: str | Json
     parallel_tool_calls: bool
     store: bool
+    truncation: str
 
 
 class ResponseObject(ResponseSettings):

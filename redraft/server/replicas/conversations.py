@@ -23,12 +23,18 @@ def _opening(fields: dict[str, object]) -> object:
     """Return what later turns repeat: the messages before the first answer, or a prompt's start."""
     messages = fields.get("messages") or fields.get("input")
     if isinstance(messages, str):
-        return [messages]
+        return [_texts(messages)]
     if isinstance(messages, list):
         # In /v1/responses, an answer's reasoning and its tool calls are items with no role.
         before_answer = takewhile(
             lambda item: item.get("role") not in ("assistant", None), messages
         )
-        return [message.get("content") for message in before_answer]
+        return [_texts(message.get("content")) for message in before_answer]
     prompt = fields.get("prompt")
     return prompt[:_OPENING_LENGTH] if isinstance(prompt, str | list) else None
+
+
+def _texts(content: object) -> list[object]:
+    """Return only the text of each part. Clients move a part's cache_control at every turn."""
+    parts = content if isinstance(content, list) else [content]
+    return [part.get("text") if isinstance(part, dict) else part for part in parts]

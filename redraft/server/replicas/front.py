@@ -16,13 +16,18 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ReplicaState
 
-from redraft.server.errors import CLIENT_LEFT, ApiError, queue_full
+from redraft.server.errors import CLIENT_LEFT, ApiError, is_anthropic_route, queue_full
 from redraft.server.http.body_limits import BodyReader
-from redraft.server.http.middleware import add_middleware, check_api_key, wait_for_disconnect
+from redraft.server.http.middleware import (
+    KEY_HEADER,
+    add_middleware,
+    check_api_key,
+    wait_for_disconnect,
+)
 from redraft.server.options import ServeOptions
 from redraft.server.replicas.conversations import conversation_key
 from redraft.server.replicas.replica import RelayedRequest, ReplicaMetrics, ReplyPart
-from redraft.server.routes.replying import sse_data
+from redraft.server.routes.replying import sse_data, typed_event
 
 _METRICS_TIMEOUT_SECONDS = 9  # Prometheus itself waits for 10
 _PATHS_WITHOUT_KEY = ("docs", "openapi.json")
@@ -51,7 +56,7 @@ def make_front(
     @app.api_route("/{path:path}", methods=["GET", "POST"])
     async def relay(http: Request, path: str) -> Response:
         if path not in _PATHS_WITHOUT_KEY:
-            check_api_key(api_key, await bearer(http))
+            check_api_key(api_key, await bearer(http), http.headers.get(KEY_HEADER))
         body, session_id = await body_reader.read(http, lambda data: (data, conversation_key(data)))
         handle: Any = replicas.options(stream=True, session_id=session_id or "")
         remote_reply = handle.answer.remote(RelayedRequest(http.method, f"/{path}", body))
@@ -100,10 +105,12 @@ async def _relay_events(
         async for part in parts:
             yield part.body
     except ApiError as error:
-        if path.endswith("responses"):
+        if is_anthropic_route(f"/{path}"):
+            yield typed_event(error.anthropic_body()).encode()
+        elif path.endswith("responses"):
             # That route's events have types. Clients read the error at the top, or nested.
             event = {**error.body["error"], **error.body, "type": "error"}
-            yield f"event: error\n{sse_data(event)}".encode()
+            yield typed_event(event).encode()
         else:
             yield sse_data(error.body).encode()
 

@@ -42,6 +42,11 @@ def sse_data(content: Mapping[str, object]) -> str:
     return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
 
 
+def typed_event(content: Mapping[str, object]) -> str:
+    """Return a server-sent event that is named after the `type` of its content."""
+    return f"event: {content['type']}\n{sse_data(content)}"
+
+
 async def generate_reply(http: Request, parsed: ParsedRequest, engine_loop: EngineLoop) -> Response:
     generation = parsed.generation
     requests = await run_in_threadpool(generation.engine_requests)

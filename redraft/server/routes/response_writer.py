@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 from redraft.runtime.outputs.stream import OutputStream
@@ -24,20 +24,26 @@ from redraft.server.protocol.responses_reply import (
     ResponseUsage,
     UnnumberedEvent,
 )
+from redraft.server.protocol.responses_tools import NameInNamespace
 from redraft.server.routes.generation import Generation
-from redraft.server.routes.replying import sse_data
+from redraft.server.routes.replying import typed_event
 
 
 class ResponseWriter:
     """A response's output is a list of items: a thought, a message, or a tool call."""
 
     def __init__(
-        self, generation: Generation, settings: ResponseSettings, outputs: list[OutputStream]
+        self,
+        generation: Generation,
+        settings: ResponseSettings,
+        namespaced: Mapping[str, NameInNamespace],  # by the name that the model writes
+        outputs: list[OutputStream],
     ) -> None:
         (self._output,) = outputs
         (self._prompt,) = generation.prompts
         self._model_name = generation.model.name
         self._settings = settings
+        self._namespaced = namespaced
         self._parser = AnswerParser(generation.answer_spec)
         self._id = _new_id("resp")
         self._created_at = int(time.time())
@@ -68,7 +74,7 @@ class ResponseWriter:
         for event in events:
             numbered: ResponseEvent = {**event, "sequence_number": self._events_sent}
             self._events_sent += 1
-            texts.append(f"event: {event['type']}\n{sse_data(numbered)}")
+            texts.append(typed_event(numbered))
         return "".join(texts)
 
     def _progress_events(self) -> Iterator[UnnumberedEvent]:
@@ -82,10 +88,19 @@ class ResponseWriter:
         for delta in self._parser.read(chunks):
             if self._open_item is None or delta.kind != self._open_item.delta_kind:
                 yield from self._close_item("completed")
-                self._open_item = _writer_for(delta, output_index=len(self._done_items))
+                self._open_item = self._writer_for(delta)
                 yield from self._open_item.opening_events()
             if delta.kind != "call":  # whose text is the tool's name, which the opening has
                 yield self._open_item.add(delta.text)
+
+    def _writer_for(self, first_delta: Delta) -> "_ItemWriter":
+        output_index = len(self._done_items)
+        if first_delta.kind == "call":
+            namespace, name = self._namespaced.get(first_delta.text, (None, first_delta.text))
+            return _CallWriter(output_index, namespace, name)
+        if first_delta.kind == "reasoning":
+            return _ReasoningWriter(output_index)
+        return _MessageWriter(output_index)
 
     def _final_events(self) -> Iterator[UnnumberedEvent]:
         status: ItemStatus = "incomplete" if self._parser.finish_reason == "length" else "completed"
@@ -251,13 +266,14 @@ class _CallWriter(_ItemWriter):
     delta_kind = "arguments"
     id_prefix = "fc"
 
-    def __init__(self, output_index: int, tool_name: str) -> None:
+    def __init__(self, output_index: int, namespace: str | None, tool_name: str) -> None:
         super().__init__(output_index)
+        self._namespace = namespace
         self._tool_name = tool_name
         self._call_id = new_call_id()
 
     def item(self, status: ItemStatus) -> OutputFunctionCall:
-        return OutputFunctionCall(
+        call = OutputFunctionCall(
             type="function_call",
             id=self._id,
             call_id=self._call_id,
@@ -265,6 +281,9 @@ class _CallWriter(_ItemWriter):
             status=status,
             arguments=self._text(),
         )
+        if self._namespace:
+            call["namespace"] = self._namespace
+        return call
 
     def _delta_event(self, text: str) -> UnnumberedEvent:
         return {**self._text_event("response.function_call_arguments.delta"), "delta": text}
@@ -272,14 +291,6 @@ class _CallWriter(_ItemWriter):
     def _text_done_events(self) -> Iterator[UnnumberedEvent]:
         event = self._text_event("response.function_call_arguments.done")
         yield {**event, "arguments": self._text(), "name": self._tool_name}
-
-
-def _writer_for(first_delta: Delta, output_index: int) -> _ItemWriter:
-    if first_delta.kind == "call":
-        return _CallWriter(output_index, tool_name=first_delta.text)
-    if first_delta.kind == "reasoning":
-        return _ReasoningWriter(output_index)
-    return _MessageWriter(output_index)
 
 
 def _new_id(prefix: str) -> str:

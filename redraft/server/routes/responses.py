@@ -5,6 +5,7 @@ from functools import partial
 
 from redraft.server.model import ServedModel
 from redraft.server.protocol.formats import TextFormat, requested_constraint
+from redraft.server.protocol.hosted_tools import HostedTool, leave_out
 from redraft.server.protocol.messages import engine_message, texts_of
 from redraft.server.protocol.objects import Json
 from redraft.server.protocol.responses_body import (
@@ -16,10 +17,12 @@ from redraft.server.protocol.responses_body import (
     ResultItem,
 )
 from redraft.server.protocol.responses_reply import ResponseSettings
+from redraft.server.protocol.responses_tools import FlatTools, flat_name
 from redraft.server.routes.chat_prompt import ChatInput, prepare_chat
 from redraft.server.routes.generation import default_max_tokens, plan_generation
 from redraft.server.routes.replying import ParsedRequest
 from redraft.server.routes.response_writer import ResponseWriter
+from redraft.server.routes.truncation import prepare_truncated
 from redraft.server.routes.validation import as_api_errors, parse_body
 
 
@@ -31,26 +34,32 @@ def parse_responses_request(data: bytes, model: ServedModel) -> ParsedRequest:
             messages.insert(0, engine_message("system", body.instructions))
         effort = body.reasoning.effort if body.reasoning else None
         text_format = body.text.format if body.text else None
+        tools = FlatTools(body.tools)
         chat = ChatInput(
             messages=messages,
             template_fields=body,
-            tools=body.tools,
-            tool_choice=body.tool_choice,
+            tools=tools.functions,
+            tool_choice=tools.choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
             effort=effort,
             effort_field="reasoning.effort",
             constraint=requested_constraint(text_format, body.structured_outputs),
             cache_salt=body.cache_salt,
         )
-        prepared = prepare_chat(chat, model)
+        max_tokens = body.max_output_tokens or default_max_tokens(body, model)
+        if body.truncation == "auto":
+            prepared = prepare_truncated(chat, model, max_tokens)
+        else:
+            prepared = prepare_chat(chat, model)
         generation = plan_generation(
             body,
             model,
             [prepared.prompt],
             constraint=prepared.constraint,
             answer_spec=prepared.answer_spec,
-            max_tokens=body.max_output_tokens or default_max_tokens(body, model),
+            max_tokens=max_tokens,
         )
+    leave_out(tools.hosted)
     settings = ResponseSettings(
         max_output_tokens=generation.params.max_tokens,
         temperature=generation.params.temperature,
@@ -58,12 +67,14 @@ def parse_responses_request(data: bytes, model: ServedModel) -> ParsedRequest:
         instructions=body.instructions,
         reasoning={"effort": effort},
         text={"format": _describe_format(text_format)},
-        tools=[tool.model_dump() for tool in body.tools],
+        tools=[tool.model_dump() for tool in body.tools if not isinstance(tool, HostedTool)],
         tool_choice=body.tool_choice,
         parallel_tool_calls=body.parallel_tool_calls,
         store=False,
+        truncation=body.truncation,
     )
-    return ParsedRequest(generation, make_writer=partial(ResponseWriter, generation, settings))
+    make_writer = partial(ResponseWriter, generation, settings, tools.namespaced)
+    return ParsedRequest(generation, make_writer)
 
 
 def _describe_format(text_format: TextFormat | None) -> Json:
@@ -87,17 +98,25 @@ def _messages_of(items: Sequence[InputItem]) -> list[Json]:
                     messages.append(engine_message("assistant", "", reasoning=reasoning))
             case MessageItem():
                 text = "\n".join(texts_of(item.content))
-                if item.role == "assistant" and follows_assistant and not messages[-1]["content"]:
-                    messages[-1]["content"] = text
+                if item.role == "assistant" and follows_assistant and _is_unfinished(messages[-1]):
+                    texts = (messages[-1]["content"], text)
+                    messages[-1]["content"] = "\n".join(filter(None, texts))
                 else:
                     messages.append(engine_message(item.role, text))
             case CallItem():
                 if not follows_assistant:
                     messages.append(engine_message("assistant", ""))
-                messages[-1].setdefault("tool_calls", []).append(item.to_engine_call(item.call_id))
+                call = item.model_copy(update={"name": flat_name(item.namespace, item.name)})
+                messages[-1].setdefault("tool_calls", []).append(call.to_engine_call(item.call_id))
             case ResultItem():
                 output = texts_of(item.output)
+                name = flat_name(item.namespace, item.name) if item.name else None
                 messages.append(
-                    engine_message("tool", output, name=item.name, tool_call_id=item.call_id)
+                    engine_message("tool", output, name=name, tool_call_id=item.call_id)
                 )
     return messages
+
+
+def _is_unfinished(answer: Json) -> bool:
+    """Whether a text that follows is part of it. No message may part a call from its result."""
+    return not answer["content"] or "tool_calls" in answer
