@@ -11,6 +11,7 @@ from redraft.format.manifest import Manifest
 from redraft.runtime.constraints.answer import AnswerState
 from redraft.runtime.constraints.constraint import Constraint
 from redraft.runtime.constraints.json_rules import JsonCursor, JsonRules
+from redraft.runtime.constraints.thinking_budget import with_thinking_budget
 from redraft.runtime.inputs.encoding import (
     NO_TOKENIZER,
     Encoded,
@@ -18,14 +19,20 @@ from redraft.runtime.inputs.encoding import (
     describe_unknown_token,
     encode,
 )
-from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name, stop_tokens
+from redraft.runtime.params import (
+    CONSTRAINTS,
+    SamplingParams,
+    constraint_name,
+    has_thinking_budget,
+    stop_tokens,
+)
 from redraft.runtime.request import Request
 
 _DEFAULTS = SamplingParams()
 # The settings that need each optional input of the graph. An older engine may lack an input.
 _SETTINGS_BY_INPUT = {
     "logprob_rows": ("logprobs",),
-    "mask_rows": CONSTRAINTS,
+    "mask_rows": (*CONSTRAINTS, "thinking_token_budget"),
     "control_rows": (
         "repetition_penalty",
         "frequency_penalty",
@@ -90,6 +97,7 @@ def request_for(
         if tokenizer is None:
             raise OptionError(f"{NO_TOKENIZER}, so it cannot honour {name}. Leave that out.")
         constraint = _make_constraint(name, prompt, params, manifest, tokenizer, json_rules)
+    constraint = with_thinking_budget(constraint, prompt.thinking, params, manifest, tokenizer)
     return Request(
         prompt.tokens,
         params,
@@ -186,6 +194,8 @@ def _check_engine_features(
 
 
 def _is_set(params: SamplingParams, name: str) -> bool:
+    if name == "thinking_token_budget":
+        return has_thinking_budget(params)
     return getattr(params, name) != getattr(_DEFAULTS, name)
 
 

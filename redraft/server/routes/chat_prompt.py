@@ -42,7 +42,8 @@ class PreparedChat(NamedTuple):
     answer_spec: AnswerSpec
 
 
-def prepare_chat(chat: ChatInput, model: ServedModel) -> PreparedChat:
+def prepare_chat(chat: ChatInput, model: ServedModel, *, must_fit: bool = True) -> PreparedChat:
+    """`must_fit` is False for a chat whose tokens are only counted."""
     selection = select_tools(chat.tool_choice, chat.tools)
     if selection.required and chat.template_fields.continue_final_message:
         raise OptionError(
@@ -57,7 +58,8 @@ def prepare_chat(chat: ChatInput, model: ServedModel) -> PreparedChat:
     else:
         chat = chat._replace(tools=())  # a model that has not seen the tools does not call them
 
-    prompt = encode(engine_prompt(chat, model.tokenizer), model.manifest, model.tokenizer)
+    fields = engine_prompt(chat, model.tokenizer)
+    prompt = encode(fields, model.manifest, model.tokenizer, must_fit=must_fit)
     constraint = chat.constraint
     if tool_format:
         thinking = prompt.thinking._replace(call_opener=tool_format.opener)
