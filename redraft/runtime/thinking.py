@@ -27,12 +27,31 @@ class Thinking(NamedTuple):
     closer: str = ""  # such as </think>
     call_opener: str = ""  # such as <tool_call>. A call ends a thought too, and begins the answer
 
+    after_call_opener: str = "{"  # a thought may mention that tag, so this must follow it
+    # As in ThoughtFormat.
+    answer_tags: tuple[str, str] | None = None
+    next_message: str = ""
+    answer_header: str = ""
+
+    @property
+    def has_headers(self) -> bool:
+        """Whether a thought, an answer and a call are each a message with a header (harmony)."""
+        return bool(self.next_message)
+
+    @property
+    def markers(self) -> list[str]:
+        """The texts that a reader of the rest of the reply must see, special tokens or not."""
+        if self.phase is Phase.ANSWERING and not self.has_headers:
+            return []
+        return [self.opener, self.closer, self.next_message, self.answer_header]
+
     @property
     def call_starts(self) -> list[str]:
-        """The texts that begin a call. A thought may mention a tag, so a brace must follow."""
-        if self.call_opener.startswith("<"):
-            return [self.call_opener + gap + "{" for gap in ("", "\n", " ")]
-        return [self.call_opener] if self.call_opener else []
+        """The texts that begin a call."""
+        if not self.call_opener:
+            return []
+        gaps = ("", "\n", " ") if self.after_call_opener else ("",)
+        return [self.call_opener + gap + self.after_call_opener for gap in gaps]
 
 
 def thinking_after(
@@ -43,9 +62,11 @@ def thinking_after(
     A template opens the thought itself, or closes an empty one, or leaves it to the model.
     `continued` is the text of the last message, if the model is to continue that.
     """
-    if tokenizer.thought_markers is None:
+    thought_format = tokenizer.thought_format
+    if thought_format is None:
         return Thinking()
-    opener, closer = tokenizer.thought_markers
+    opener = thought_format.opener
+    closer = thought_format.closer
     if continued is not None and continued.strip():
         if opener in continued or closer in continued:
             is_open = continued.rfind(opener) > continued.rfind(closer)
@@ -53,7 +74,7 @@ def thinking_after(
             prompt_text = tokenizer.decode(prompt, with_special=True).rstrip()
             before_message = prompt_text.removesuffix(continued.strip())
             is_open = before_message.rstrip().endswith(opener)
-        return Thinking(Phase.THINKING if is_open else Phase.ANSWERING, opener, closer)
+        return Thinking(Phase.THINKING if is_open else Phase.ANSWERING, **thought_format._asdict())
 
     tail = tokenizer.decode(prompt[-_TAIL_TOKENS:], with_special=True).rstrip()
     if tail.endswith(opener):
@@ -62,4 +83,4 @@ def thinking_after(
         phase = Phase.UNDECIDED
     else:
         phase = Phase.ANSWERING
-    return Thinking(phase, opener, closer)
+    return Thinking(phase, **thought_format._asdict())

@@ -4,6 +4,7 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+from redraft.checkpoints.tokenization.thought_formats import HARMONY
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import EngineError, OptionError, PromptError
 from redraft.format.manifest import TOKENIZER, Manifest
@@ -32,6 +33,7 @@ def load_model(folder: Path, options: ServeOptions, reporter: Reporter) -> Serve
     model = ServedModel(core, served_name(core.manifest, options), defaults)
     if options.chat_template is not None:
         model.tokenizer.use_template(options.chat_template)
+    _use_formats(model.tokenizer, options)
     return model
 
 
@@ -43,8 +45,11 @@ def check_servable(folder: Path, options: ServeOptions, reporter: Reporter) -> d
             f"{folder} has no tokenizer, and the API is made of text. "
             "Build it from a checkpoint that has one."
         )
-    if options.chat_template is not None:
-        _check_template(Tokenizer(folder), options.chat_template)
+    if options.chat_template is not None or options.tool_call_parser or options.reasoning_parser:
+        tokenizer = Tokenizer(folder)
+        if options.chat_template is not None:
+            _check_template(tokenizer, options.chat_template)
+        _use_formats(tokenizer, options)
     if options.use_model_defaults and manifest.generation_config is None:
         problem = "--generation-config model needs the checkpoint's sampling defaults"
         raise manifest.refusal(folder, f"{problem}, and this engine was built without them.")
@@ -100,6 +105,22 @@ def _check_template(tokenizer: Tokenizer, template: str) -> None:
         raise OptionError(
             f"--chat-template fails on one message from a user ({reason}). Correct the file."
         ) from fault
+
+
+def _use_formats(tokenizer: Tokenizer, options: ServeOptions) -> None:
+    """Let the flags overrule the formats that the template shows."""
+    if not options.tool_call_parser and not options.reasoning_parser:
+        return
+    tokenizer.use_formats(
+        tool_call_parser=options.tool_call_parser, reasoning_parser=options.reasoning_parser
+    )
+    tool_format = tokenizer.tool_format
+    thinks_in_harmony = tokenizer.thought_format == HARMONY
+    if tool_format and bool(tool_format.answer_header) != thinks_in_harmony:
+        raise OptionError(
+            "Harmony is one format for both calls and thoughts. Give --tool-call-parser openai "
+            "with --reasoning-parser openai_gptoss, or use neither format."
+        )
 
 
 def _describe(settings: dict[str, Any]) -> str:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from redraft.checkpoints.tokenization.call_formats import TOOL_PARSERS
+from redraft.checkpoints.tokenization.thought_formats import THOUGHT_FORMATS
 from redraft.errors import OptionError
 
 API_KEY_VARIABLE = "REDRAFT_API_KEY"
@@ -19,8 +21,13 @@ class ServeOptions:
     chat_template: str | None = None  # the text of a template that replaces the model's
     origins: Sequence[str] = ()  # the web pages that may call the server (CORS)
     access_log: bool = False
+    # The formats of the model's calls and thoughts, where its template does not tell them.
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
     def __post_init__(self) -> None:
+        _check_name("--tool-call-parser", self.tool_call_parser, list(TOOL_PARSERS))
+        _check_name("--reasoning-parser", self.reasoning_parser, [*THOUGHT_FORMATS, "none"])
         for origin in self.origins:
             if not _ORIGIN.fullmatch(origin):
                 raise OptionError(
@@ -28,6 +35,11 @@ class ServeOptions:
                     "origins in lower case with no path, as in "
                     "https://example.com,http://localhost:3000."
                 )
+
+
+def _check_name(flag: str, name: str | None, known: list[str]) -> None:
+    if name is not None and name not in known:
+        raise OptionError(f"{flag} is {name!r}. Give one of {', '.join(sorted(known))}.")
 
 
 def api_key_from_environment() -> str | None:

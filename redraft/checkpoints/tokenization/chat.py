@@ -5,13 +5,24 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jinja2
 
+from redraft.checkpoints.tokenization.call_formats import (
+    FORMATS,
+    Call,
+    ToolFormat,
+    as_json,
+    format_asked_for,
+    format_of,
+)
 from redraft.checkpoints.tokenization.control_tokens import ControlTokens, Message
+from redraft.checkpoints.tokenization.history import History, add_to_system_prompt
+from redraft.checkpoints.tokenization.quirks import SAMPLE_CALL, SAMPLE_TOOL, HistoryAdapter
 from redraft.checkpoints.tokenization.template_clock import OutOfTime, time_limit
+from redraft.checkpoints.tokenization.thought_formats import ThoughtFormat
 from redraft.errors import PromptError
 
 MAX_TEMPLATE_SECONDS = 5
@@ -20,6 +31,7 @@ _SAMPLE_CHATS = (("system", "user", "assistant", "user"), ("user", "assistant", 
 # This takes the place of a text or a name, to see whether the template writes it.
 _PROBE = "7040593861"
 _LONGEST_REASON = 500
+_EXAMPLE_CALL = Call("tool_name", {"parameter_name": "value"})
 
 
 class ChatOptions(NamedTuple):
@@ -33,12 +45,31 @@ class ChatOptions(NamedTuple):
 PLAIN_CHAT = ChatOptions()
 
 
+class _TooSlow(PromptError):
+    pass
+
+
 class ChatTemplate:
     """Runs a tokenizer's chat template, and refuses what the template would silently drop."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        thought_format: ThoughtFormat | None,
+        named_formats: Sequence[ToolFormat] = (),  # by the user, who overrules the template
+    ) -> None:
         self._tokenizer = tokenizer
+        self._thought_format = thought_format
+        self._named_formats = named_formats
+        self._adapters: dict[bool, HistoryAdapter] = {}  # with tools, and without
         self._knows_developer = bool(re.search("['\"]developer['\"]", str(tokenizer.chat_template)))
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        """The format in which a history shows calls, since the model writes its own in that."""
+        text = self._adapter(with_tools=self._takes_tools).sample_call_text()
+        shown = format_of(SAMPLE_CALL, text, self._named_formats or FORMATS.values())
+        return shown or next(iter(self._named_formats), None)
 
     def reads(self, variable: str, *, with_tools: bool = False) -> bool:
         """Whether the template's source uses this variable."""
@@ -107,8 +138,10 @@ class ChatTemplate:
                 "continue_final_message needs a last message whose role is assistant. Add one.",
                 param="continue_final_message",
             )
-        if options.tools and not self.reads("tools", with_tools=True):
+        if options.tools and not self._takes_tools and self.tool_format is None:
             raise _tools_dropped("the tools")
+        if "documents" in options.variables:
+            self._check_documents(options)
         for name in options.variables:
             subject = f"chat_template_kwargs has {reprlib.repr(name)}"
             if name in self._reserved_names:
@@ -122,10 +155,58 @@ class ChatTemplate:
                     param="chat_template_kwargs",
                 )
 
-    def _apply(
-        self, messages: Sequence[Message], options: ChatOptions, *, opens_reply: bool = True
-    ) -> str:
-        """Run the template under its time limit, with none of `render`'s checks."""
+    def _check_documents(self, options: ChatOptions) -> None:
+        documents = options.variables["documents"]
+        is_list = isinstance(documents, list | tuple)
+        if not is_list or not all(isinstance(document, Mapping) for document in documents):
+            raise PromptError(
+                f"documents must be a list of objects, not {reprlib.repr(documents)}.",
+                param="documents",
+            )
+        if not self.reads("documents", with_tools=bool(options.tools)):
+            raise PromptError(
+                "documents cannot be used: the model's chat template never reads them. Put their "
+                "text in a message.",
+                param="documents",
+            )
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        return self.reads("tools", with_tools=True)
+
+    def _adapter(self, *, with_tools: bool) -> HistoryAdapter:
+        if with_tools not in self._adapters:
+            options = ChatOptions(tools=[SAMPLE_TOOL]) if with_tools else PLAIN_CHAT
+            asked_for = format_asked_for(str(self._tokenizer.chat_template))
+            self._adapters[with_tools] = HistoryAdapter(
+                partial(self._try_sample, options=options),
+                self._thought_format,
+                tool_format=next(iter(self._named_formats), asked_for),
+            )
+        return self._adapters[with_tools]
+
+    def _try_sample(self, messages: History, options: ChatOptions) -> str | None:
+        try:
+            return self._run(messages, options, opens_reply=True)
+        except _TooSlow:  # so the other samples would take as long
+            raise
+        except PromptError:
+            return None
+
+    def _apply(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        """Adapt the history to the template and run that, with none of `render`'s checks."""
+        history = list(messages)
+        if options.tools and not self._takes_tools:
+            assert self.tool_format is not None
+            history = add_to_system_prompt(history, _describe(options.tools, self.tool_format))
+            options = options._replace(tools=())
+        is_one_question = [message["role"] for message in history] == ["user"]
+        if not is_one_question:  # which needs no rewrite, so the samples need not be tried
+            history = self._adapter(with_tools=bool(options.tools)).adapt(history)
+        return self._run(history, options, opens_reply=True)
+
+    def _run(self, messages: Sequence[Message], options: ChatOptions, *, opens_reply: bool) -> str:
+        """Run the template under its time limit."""
         turns = [dict(message) for message in messages]
         for turn in turns:
             if turn["role"] == "developer" and not self._knows_developer:
@@ -141,7 +222,7 @@ class ChatTemplate:
                     **options.variables,
                 )
         except OutOfTime:
-            raise PromptError(
+            raise _TooSlow(
                 f"The model's chat template took over {MAX_TEMPLATE_SECONDS} s. Send fewer "
                 "messages or tools, or use another template."
             ) from None
@@ -157,9 +238,9 @@ class ChatTemplate:
             raise PromptError(message) from cause
 
     def _check_none_is_dropped(self, messages: Sequence[Message], options: ChatOptions) -> None:
-        """Render the chat with a probe for each text and tool name, and require every probe.
+        """Render the chat with a probe for each text, tool and document, and require them all.
 
-        Many templates skip a role that they do not know, or a second system message.
+        Many templates skip a role that they do not know, or a key of a document.
         """
         message_probes = {}
         probed_messages = [dict(message) for message in messages]
@@ -171,14 +252,30 @@ class ChatTemplate:
         tool_probes = [_numbered_probe(len(messages) + i) for i in range(len(options.tools))]
         probed_tools = list(map(_renamed, options.tools, tool_probes))
 
+        probed_options = options._replace(tools=probed_tools)
+        documents = options.variables.get("documents", ())
+        first_number = len(messages) + len(tool_probes)
+        document_probes = [_numbered_probe(first_number + i) for i in range(len(documents))]
+        if documents:
+            probed_documents = list(map(_with_text, documents, document_probes))
+            variables = {**options.variables, "documents": probed_documents}
+            probed_options = probed_options._replace(variables=variables)
+
         try:
-            text = self._apply(probed_messages, options._replace(tools=probed_tools))
+            text = self._apply(probed_messages, probed_options)
         except PromptError:  # a template that refuses the probes does read the messages
             return
         written = set(re.findall(rf"{_PROBE}\d{{9}}", text))
         for index, probe in enumerate(tool_probes):
             if probe not in written:
                 raise _tools_dropped(f"tools[{index}]")
+        for index, probe in enumerate(document_probes):
+            if probe not in written:
+                raise PromptError(
+                    f"The model's chat template would leave out the text of documents[{index}]. "
+                    'Put it under the key that the template reads, which is usually "text".',
+                    param="documents",
+                )
         for index, probe in message_probes.items():
             if probe not in written:
                 raise PromptError(
@@ -193,7 +290,7 @@ class ChatTemplate:
         from transformers import PreTrainedTokenizerBase
 
         arguments = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-        return {"messages", *arguments, *self._tokenizer.special_tokens_map}
+        return {"messages", *arguments, *self._tokenizer.special_tokens_map} - {"documents"}
 
     @cached_property
     def _control_tokens(self) -> ControlTokens:
@@ -206,7 +303,7 @@ class ChatTemplate:
         for roles in _SAMPLE_CHATS:
             turns = [{"role": role, "content": "a"} for role in roles]
             with suppress(PromptError):
-                sample_text += self._apply(turns, PLAIN_CHAT, opens_reply=False)
+                sample_text += self._run(turns, PLAIN_CHAT, opens_reply=False)
         tags = {
             id_: token.content
             for id_, token in self._tokenizer.added_tokens_decoder.items()
@@ -245,6 +342,19 @@ def _renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     if isinstance(function, Mapping):
         return {**tool, "function": {**function, "name": name}}
     return {**tool, "name": name}
+
+
+def _with_text(document: Mapping[str, Any], text: str) -> Mapping[str, Any]:
+    """Return a copy of a document with another text: under "text", or else its longest value."""
+    longest = max(document, key=lambda key: len(str(document[key])), default="text")
+    return {**document, "text" if "text" in document else longest: text}
+
+
+def _describe(tools: Sequence[Mapping[str, Any]], tool_format: ToolFormat) -> str:
+    """Return a system prompt that offers the tools, for a template that has no place for them."""
+    lines = [as_json(tool.get("function", tool)) for tool in tools]
+    example = tool_format.write([_EXAMPLE_CALL])
+    return "\n".join(["You can call these tools:", *lines, "", "To call one, write:", example])
 
 
 def _tools_dropped(which: str) -> PromptError:

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from redraft.checkpoints.tokenization.call_formats import TOOL_PARSERS, ToolFormat
 from redraft.checkpoints.tokenization.chat import PLAIN_CHAT, ChatOptions, ChatTemplate
 from redraft.checkpoints.tokenization.control_tokens import Message
+from redraft.checkpoints.tokenization.thought_formats import THOUGHT_FORMATS, thought_format_in
 from redraft.errors import BuildError, CheckpointError, EngineError, PromptError, RedraftError
 from redraft.format.paths import for_rust, system_error
 from redraft.jsonfile import clean_view, read_object
@@ -21,7 +23,6 @@ _VOCABULARY_FILES = (_PIPELINE, "tokenizer.model", "vocab.json")
 _JSON_FILES = (_PIPELINE, _SETTINGS, "vocab.json", "special_tokens_map.json", "added_tokens.json")
 _REPAIR = "Download its files again, or save it with transformers' save_pretrained."
 _REBUILD = "Rebuild the engine."
-_THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 # Texts on which to try a tokenizer. The last two have what tokenizers differ on: spaces, digits,
 # case, accents, and characters outside the vocabulary.
@@ -54,11 +55,26 @@ class Tokenizer:
 
     def use_template(self, template: Any) -> None:
         self._inner.chat_template = template
-        self._template = ChatTemplate(self._inner)
         self.has_chat_template = bool(template)
-        # Models that never think may have these tokens too, so the template must know of them.
-        known = [(opener, closer) for opener, closer in _THOUGHT_MARKERS if closer in str(template)]
-        self.thought_markers = known[0] if known else None
+        self.use_formats(tool_call_parser=None, reasoning_parser=None)
+
+    def use_formats(self, *, tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+        """Name the formats of the model's calls and thoughts. None leaves one to the template."""
+        if reasoning_parser is None:
+            self.thought_format = thought_format_in(str(self._inner.chat_template))
+        else:
+            self.thought_format = THOUGHT_FORMATS.get(reasoning_parser)  # "none" has no format
+        named_formats = TOOL_PARSERS[tool_call_parser] if tool_call_parser else []
+        self._template = ChatTemplate(self._inner, self.thought_format, named_formats)
+
+    @property
+    def tool_format(self) -> ToolFormat | None:
+        return self._template.tool_format
+
+    def special_tokens_in(self, markers: Iterable[str]) -> set[int]:
+        """Return the special tokens that these texts spell."""
+        tokens = self.encode(" ".join(markers), add_special_tokens=False)
+        return self.special_tokens.keys() & tokens
 
     @classmethod
     def of_checkpoint(cls, folder: Path, adapter: Path | None = None) -> "Tokenizer | None":

@@ -36,8 +36,19 @@ class AnswerState:
     vocabulary: "Vocabulary"
     cursor: JsonCursor | None = None  # None if the answer has no JSON rules to keep
     escape: bytes = b""  # the start of an escape that is held back from the matcher
+    header: tuple[int, ...] = ()  # the tokens that must come before the constrained text begins
+
+    @property
+    def may_end(self) -> bool:
+        return not self.header and self.matcher.is_accepting()
+
+    @property
+    def must_end(self) -> bool:
+        return not self.header and self.matcher.is_stopped()
 
     def after(self, tokens: list[int]) -> Self | None:
+        if self.header:
+            return self._after_header(tokens)
         if self.cursor is None:
             return self._feed(tokens)
         text = b"".join(self.vocabulary.spellings[token] for token in tokens)
@@ -60,6 +71,8 @@ class AnswerState:
 
     def mask(self, size: int) -> bytearray:
         """`size` bytes, with a bit set for each token that may come next."""
+        if self.header:
+            return self._mask_by_trying(self.header[:1], size)
         if self.cursor is None:
             return bytearray(self.matcher.compute_bitmask()[:size])
 
@@ -78,6 +91,13 @@ class AnswerState:
             if has_bit(mask, token) and not self._keeps_json_rules(token):
                 set_bit(mask, token, is_allowed=False)
         return mask
+
+    def _after_header(self, tokens: list[int]) -> Self | None:
+        count = min(len(tokens), len(self.header))
+        if tuple(tokens[:count]) != self.header[:count]:
+            return None
+        state = replace(self, header=self.header[count:])
+        return state.after(tokens[count:]) if tokens[count:] else state
 
     def _mask_by_trying(self, candidates: Iterable[int], size: int) -> bytearray:
         mask = bytearray(size)

@@ -40,7 +40,7 @@ class Constraint:
     def is_complete(self) -> bool:
         """Whether nothing more can be written."""
         is_answering = self.thinking.phase is Phase.ANSWERING
-        return is_answering and self.answer is not None and self.answer.matcher.is_stopped()
+        return is_answering and self.answer is not None and self.answer.must_end
 
     def mask(self) -> bytes:
         """A bit for each token that may come next, the lowest id in the lowest bit."""
@@ -66,6 +66,8 @@ class Constraint:
         """The next token and its probability, if the grammar forces some text. Otherwise empty."""
         if self.thinking.phase is not Phase.ANSWERING or self.answer is None or self.answer.escape:
             return {}
+        if self.answer.header:
+            return {self.answer.header[0]: 1.0}
         matcher = self.answer.matcher
         forced_text = matcher.compute_ff_bytes()
         if not forced_text:
@@ -102,7 +104,7 @@ class Constraint:
     @property
     def _may_end(self) -> bool:
         is_thinking = self.thinking.phase is Phase.THINKING
-        return not is_thinking and self.answer is not None and self.answer.matcher.is_accepting()
+        return not is_thinking and self.answer is not None and self.answer.may_end
 
     def _marker_tokens(self) -> Iterator[int]:
         """The tokens that might open or close a thought here, or pass from it to the answer."""
@@ -145,7 +147,7 @@ class Constraint:
             # A part of the opener that does not suit the answer is allowed only if the model has
             # no token for the whole of it.
             needs_parts = bool(text) and opener not in self.start.vocabulary.token_by_spelling
-            answer_can_go_on = answer is not None and not answer.matcher.is_stopped()
+            answer_can_go_on = answer is not None and not answer.must_end
             if needs_parts or answer_can_go_on:
                 return replace(self, answer=answer, partial_marker=text)
         return self._answering(answer)

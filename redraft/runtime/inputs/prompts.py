@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from redraft import checks
@@ -27,6 +28,7 @@ from redraft.runtime.params import (
     stop_tokens,
 )
 from redraft.runtime.request import Request
+from redraft.runtime.thinking import Phase
 
 _DEFAULTS = SamplingParams()
 # The settings that need each optional input of the graph. An older engine may lack an input.
@@ -59,7 +61,10 @@ def make_request(
         raise checks.refusal("params", "a redraft.SamplingParams", params)
     encoded = encode(prompt, manifest, tokenizer)
     check_settings(encoded, params, manifest, tokenizer, folder)
-    return request_for(encoded, params, manifest, tokenizer)
+    # Without its markers, a reply's thought could not be told from its answer.
+    markers = encoded.thinking.markers if encoded.is_reply else []
+    shown = tokenizer.special_tokens_in(markers) if tokenizer else ()
+    return request_for(encoded, params, manifest, tokenizer, shown_special_tokens=shown)
 
 
 def check_settings(
@@ -125,13 +130,22 @@ def _make_constraint(
     rules = grammar.rules or json_rules
     cursor = JsonCursor.start(rules) if rules else None
     start = AnswerState(grammar.matcher, grammar.vocabulary, cursor)
+    answer = _continued_answer(start, prompt.answer_so_far, is_json=name == "json_schema")
     blank_line_tokens = tokenizer.encode("\n\n", add_special_tokens=False)
+
+    thinking = prompt.thinking
+    if thinking.has_headers and thinking.phase is not Phase.ANSWERING:
+        header = tokenizer.encode(thinking.answer_header, add_special_tokens=False)
+        next_message = tokenizer.encode(thinking.next_message, add_special_tokens=False)
+        answer = replace(answer, header=tuple(header))
+        start = replace(start, header=(*next_message, *header))
+        blank_line_tokens = []
     return Constraint(
         start=start,
-        answer=_continued_answer(start, prompt.answer_so_far, is_json=name == "json_schema"),
+        answer=answer,
         vocab_size=manifest.vocab_size,
         end_tokens=stop_tokens(tuple(manifest.end_tokens), params.stop_token_ids),
-        thinking=prompt.thinking,
+        thinking=thinking,
         blank_line=blank_line_tokens[0] if len(blank_line_tokens) == 1 else None,
     )
 

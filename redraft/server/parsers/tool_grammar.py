@@ -1,117 +1,129 @@
 """The Lark grammar of an answer that may, or must, call tools."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
+from redraft.checkpoints.tokenization.call_formats import ARGUMENTS, ID, ID_LENGTH, NAME, ToolFormat
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
+from redraft.runtime.constraints.branches import BranchFinder
 from redraft.runtime.constraints.json_rules import Constants, JsonRules
 from redraft.runtime.constraints.large_numbers import add_constants
-from redraft.server.parsers.tool_formats import ARGUMENTS, ID, ID_LENGTH, NAME, ToolFormat
+from redraft.runtime.constraints.raw_strings import ANY_TEXT, literal, without
+from redraft.runtime.constraints.schemas import Enforced
+from redraft.server.parsers.lark import Rules
+from redraft.server.parsers.tool_formats import SYNTAXES
 
-Schema = dict[str, Any]
-_ANY_TEXT = "/(?s:.*)/"
+# In harmony, these begin another message, and name the tool that it calls.
+_NEXT_MESSAGE = "<|end|><|start|>"
+_RECIPIENT = "to=functions."
+
+
+class ToolGrammar(NamedTuple):
+    lark: str
+    json_rules: JsonRules | None  # which the host enforces
 
 
 def tool_grammar(
     tool_format: ToolFormat,
     tokenizer: Tokenizer,
-    tools: Mapping[str, Schema],
+    tools: Mapping[str, Enforced],
     *,
     required: bool,
     parallel: bool,
-    answer: Schema | None,
-) -> str:
+    answer: Enforced | None,
+) -> ToolGrammar:
     """Return the grammar. `tools` maps each tool's name to the schema of its arguments.
 
     Unless a call is `required`, the model may instead write JSON that fits `answer`, or any text
     if `answer` is None. With `parallel`, it may make several calls.
     """
-    # A tag that is a token of its own must be written as that token, which Lark spells <[id]>.
-    symbols = {ID: f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/"}
-    for tag in tool_format.tags:
-        if tag in tokenizer.added_ids:
-            symbols[tag] = f"<[{tokenizer.added_ids[tag]}]>"
-    rules = _call_rules(tool_format, tools, symbols, parallel=parallel)
-
-    if tool_format.prelude in tokenizer.added_ids:
-        opener = f"<[{tokenizer.added_ids[tool_format.prelude]}]>?"
+    tags = [*tool_format.tags, tool_format.prelude]
+    rules = Rules({tag: tokenizer.added_ids[tag] for tag in tags if tag in tokenizer.added_ids})
+    calls = _calls(tool_format, tools, rules, parallel=parallel)
+    if tool_format.prelude in rules.tokens:
+        opener = f"{rules.tokens[tool_format.prelude]}?"
     else:
-        opener = _to_lark(tool_format.opener, symbols)
-    # A reasoning model leaves a blank line after its thought.
-    gap = r'"\n\n"?' if tokenizer.thought_markers else ""
+        opener = rules.text(tool_format.opener)
+    answer_header = rules.text(tool_format.answer_header)
+    # A reasoning model leaves a line break or two after its thought.
+    gap = r"/\n{1,2}/?" if tokenizer.thought_format and not answer_header else ""
 
     if required:
-        start = f"{gap} {opener} calls"
+        start = f"{gap} {opener} {calls}"
     elif answer is not None:
-        start = f"{gap} ({opener} calls | answer)"
-        rules.append(f"answer: {_json_rule(answer)}")
+        start = f"{gap} ({opener} {calls} | {answer_header} {rules.json(answer.schema)})"
+    elif answer_header:
+        prose = rules.terminal(f"{ANY_TEXT} & {without(literal(_NEXT_MESSAGE))}")
+        start = f"{calls} | {answer_header} {prose}"
     elif not tool_format.opener:
         # Only its first brace tells a call from prose, so prose must not begin with one.
-        start = f"{opener} calls | PROSE"
-        rules.append(rf"PROSE: {_ANY_TEXT} & ~/\s*\{{(?s:.*)/")
+        prose = rules.terminal(rf"{ANY_TEXT} & ~/\s*\{{(?s:.*)/")
+        start = f"{opener} {calls} | {prose}"
     else:
-        # Prose must not spell the opener, or the call after it would escape its schema.
-        opener_text = json.dumps(tool_format.opener)
-        rules.append(f"PROSE: {_ANY_TEXT} & ~({_ANY_TEXT} {opener_text} {_ANY_TEXT})")
-        if tool_format.opener in tokenizer.added_ids:
-            start = f"PROSE ({opener} calls)?"
-        else:
-            # The two are one lexeme, since the lexer would take most of the opener for prose.
-            start = "PROSE | OPENED calls"
-            rules.append(f"OPENED: PROSE {opener}")
-    return "\n".join([f"start: {start}", *rules])
+        start = _prose_then_calls(tool_format, calls, rules)
+    rules.define("start", start)
+
+    allows_prose = not required and answer is None
+    return ToolGrammar(str(rules), _json_rules(tool_format, tools, answer, allows_prose))
 
 
-def merge_json_rules(all_rules: Sequence[JsonRules], opener: str | None) -> JsonRules:
-    """Return one set of rules for all the schemas in a grammar.
+def _calls(
+    tool_format: ToolFormat, tools: Mapping[str, Enforced], rules: Rules, *, parallel: bool
+) -> str:
+    """Return the rule for all that follows the opener."""
+    spellings = [spelling for spelling in (tool_format.call, tool_format.other_call) if spelling]
+    alternatives = []
+    for name, enforced in tools.items():
+        finder = BranchFinder(enforced.schema, f"tools.{name}.parameters")
+        if tool_format.syntax != "json" and enforced.rules.numbers:
+            raise finder.refusal("an integer constant beyond 2^53")
+        try:
+            arguments = SYNTAXES[tool_format.syntax].rule(finder, rules)
+        except RecursionError:
+            raise finder.refusal("values that are nested too deeply") from None
+        symbols = {ID: f"/[a-zA-Z0-9]{{{ID_LENGTH}}}/", ARGUMENTS: arguments}
+        alternatives += [rules.text(each.replace(NAME, name), symbols) for each in spellings]
+    call = rules.rule(" | ".join(alternatives))
 
-    `opener` is the text that ends the prose and begins the JSON, or None if there is no prose.
-    """
+    more_calls = ""
+    if parallel and tool_format.separator:
+        more_calls = f"({rules.text(tool_format.separator)} {call})*"
+    start = rules.text(tool_format.start)
+    end = rules.text(tool_format.end)
+    return rules.rule(f"{start} {call} {more_calls} {end}")
+
+
+def _prose_then_calls(tool_format: ToolFormat, calls: str, rules: Rules) -> str:
+    # Prose must not spell an opener, or the call after it would escape its schema.
+    openers = [opener for opener in (tool_format.opener, tool_format.bare_opener) if opener]
+    prose = rules.terminal(" & ".join([ANY_TEXT, *(without(literal(each)) for each in openers)]))
+    opener = rules.text(tool_format.opener)
+    if tool_format.opener in rules.tokens:
+        return f"{prose} ({opener} {calls})?"
+    # The two are one lexeme, since the lexer would take most of the opener for prose.
+    return f"{prose} | {rules.terminal(f'{prose} {opener}')} {calls}"
+
+
+def _json_rules(
+    tool_format: ToolFormat,
+    tools: Mapping[str, Enforced],
+    answer: Enforced | None,
+    allows_prose: bool,
+) -> JsonRules | None:
+    """Return one set of rules for all the JSON in the grammar."""
+    if tool_format.syntax != "json":
+        # They would misread the unquoted strings in a call, so they hold only in an answer.
+        return replace(answer.rules, opener=b"") if answer else None
+
+    all_rules = [enforced.rules for enforced in (*tools.values(), answer) if enforced]
     numbers: Constants = {}
     for rules in all_rules:
         add_constants(numbers, rules.numbers, "tools")
+    opener = _RECIPIENT if tool_format.answer_header else tool_format.opener
     return JsonRules(
         escaped_keys=frozenset(key for rules in all_rules for key in rules.escaped_keys),
         has_key_patterns=any(rules.has_key_patterns for rules in all_rules),
         numbers=numbers,
-        opener=None if opener is None else opener.encode(),
+        opener=opener.encode() if allows_prose else None,
     )
-
-
-def _call_rules(
-    tool_format: ToolFormat,
-    tools: Mapping[str, Schema],
-    symbols: dict[str, str],
-    *,
-    parallel: bool,
-) -> list[str]:
-    """Return the rule `calls`, which is all that follows the opener, and the rules that it uses."""
-    rules = []
-    alternatives = []
-    for index, (name, schema) in enumerate(tools.items()):
-        arguments_rule = f"arguments_{index}"
-        rules.append(f"{arguments_rule}: {_json_rule(schema)}")
-        call = tool_format.call.replace(NAME, name)
-        alternatives.append(_to_lark(call, symbols | {ARGUMENTS: arguments_rule}))
-    rules.append(f"call: {' | '.join(alternatives)}")
-
-    more_calls = ""
-    if parallel and tool_format.separator:
-        more_calls = f"({_to_lark(tool_format.separator, symbols)} call)*"
-    start = _to_lark(tool_format.start, symbols)
-    end = _to_lark(tool_format.end, symbols)
-    rules.append(f"calls: {start} call {more_calls} {end}")
-    return rules
-
-
-def _to_lark(text: str, symbols: Mapping[str, str]) -> str:
-    """Quote `text`, except that each key of `symbols` in it is replaced by its Lark expression."""
-    any_symbol = "|".join(re.escape(symbol) for symbol in symbols)
-    parts = re.split(f"({any_symbol})", text)
-    return " ".join(symbols.get(part) or json.dumps(part) for part in parts if part)
-
-
-def _json_rule(schema: Schema) -> str:
-    return f"%json {json.dumps(schema, ensure_ascii=False)}"

@@ -6,21 +6,22 @@ This one reads a character at a time, so its result does not depend on how the t
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from string import whitespace
 from typing import NamedTuple
 
 from pydantic_core import from_json
 
+from redraft.checkpoints.tokenization.call_formats import ToolFormat
+from redraft.runtime.constraints.schema_parts import Schema
 from redraft.server.parsers.delta import MAX_HELD_CHARS, Delta, MarkerScanner
-from redraft.server.parsers.tool_formats import ToolFormat
+from redraft.server.parsers.json_arguments import ArgumentsReader, JsonNesting, JsonReader
+from redraft.server.parsers.tool_formats import SYNTAXES
 
 # A call in JSON, up to the brace that opens its arguments: {"name": "f", "arguments": {
 _JSON_HEADER = re.compile(
     r'\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
-# What Mistral's newer formats put between the opener and the arguments: f[CALL_ID]abc[ARGS]
-_BARE_HEADER = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*")
 _PUNCTUATION_AFTER_CALL = ",;]"
 _KEYS_OF_A_CALL = {"name", "arguments", "parameters", "type", "id"}
 
@@ -33,10 +34,14 @@ class ToolParser:
     """
 
     def __init__(
-        self, tool_format: ToolFormat, tool_names: Collection[str], *, calls_may_follow_text: bool
+        self, tool_format: ToolFormat, tools: Mapping[str, Schema], *, calls_may_follow_text: bool
     ) -> None:
         self._format = tool_format
-        self._tool_names = tool_names
+        self._syntax = SYNTAXES[tool_format.syntax]
+        self._tools = tools
+        self._openers = [
+            opener for opener in (tool_format.opener, tool_format.bare_opener) if opener
+        ]
         # A format with no opener has its calls at the start of the answer, or not at all.
         self._calls_may_follow_text = calls_may_follow_text and bool(tool_format.opener)
 
@@ -44,16 +49,15 @@ class ToolParser:
         self._deltas: list[Delta] = []  # made since the last `read` returned
         self._held: list[str] = []
         self._part_start = 0  # the index in `_held` of the header or object that is being read
-        self._opener_scanner = MarkerScanner(tool_format.opener)
-        self._nesting = _JsonNesting(depth=0)
-        self._depth_around_arguments = 0
+        self._opener_scanner = MarkerScanner(*self._openers)
+        self._nesting = JsonNesting(depth=0)
+        self._arguments: ArgumentsReader | None = None  # of the last call, if that was streamed
         self._has_called = False
-        self._arguments_are_open = False
 
     @property
     def has_whole_calls(self) -> bool:
         """Whether there has been a call, and the last one's arguments are complete."""
-        return self._has_called and not self._arguments_are_open
+        return self._arguments.is_whole if self._arguments else self._has_called
 
     def read(self, text: str) -> list[Delta]:
         for char in text:
@@ -64,6 +68,8 @@ class ToolParser:
 
     def finish(self) -> list[Delta]:
         """Return what is still held back when the text ends, unless it only trails a call."""
+        if self._arguments and self._state == self._in_arguments:
+            return [Delta("arguments", self._arguments.finish())]
         if self._has_called and self._state == self._in_gap:
             return []
         return [Delta("content", self._opener_scanner.release() + "".join(self._held))]
@@ -72,21 +78,25 @@ class ToolParser:
         """At the answer's start or after a call, where either a call or text may begin."""
         self._held.append(char)
         held = "".join(self._held)
-        opener = self._format.opener
-        closer = self._format.closer if self._has_called else ""
-        punctuation = _PUNCTUATION_AFTER_CALL if self._has_called else ""
+        openers = self._openers
+        closers: tuple[str, ...] = ()
+        punctuation = ""
+        if self._has_called:
+            openers = [*openers, (self._format.separator or "").strip()]
+            closers = self._format.closers
+            punctuation = _PUNCTUATION_AFTER_CALL
         text = held.lstrip(whitespace + punctuation)
 
         if not text:
             if len(held) >= MAX_HELD_CHARS:
                 self._reread_as_text(held.lstrip(punctuation))
-        elif text == closer:
+        elif text in closers:
             self._held = []
-        elif text == opener:
+        elif text in openers:
             self._begin_header()
         elif text == "{" and self._call_needs_no_opener():
             self._begin_object()
-        elif not opener.startswith(text) and not closer.startswith(text):
+        elif not any(tag.startswith(text) for tag in (*openers, *closers)):
             self._reread_as_text(held.lstrip(punctuation))
 
     def _in_text(self, char: str) -> None:
@@ -101,16 +111,18 @@ class ToolParser:
             self._begin_header()
 
     def _in_header(self, char: str) -> None:
-        """Between the opener and the first brace."""
+        """Between the opener and a call's object, or a named tool's arguments."""
         header = self._held_part()
         self._held.append(char)
         opener = self._format.opener
-        if char == "{":
-            self._end_header(header)
-        elif (header + char).endswith(opener):  # so the opener before this one began no call
+        if (header + char).endswith(opener):  # so the opener before this one began no call
             self._deltas.append(Delta("content", "".join(self._held).removesuffix(opener)))
             self._held = [opener]
             self._begin_header()
+        elif char == "{" and header.strip() in ("", "["):
+            self._begin_object()
+        elif char == self._syntax.opening:
+            self._end_header(header)
         elif len(header) > MAX_HELD_CHARS:
             self._release_as_content()
 
@@ -121,26 +133,22 @@ class ToolParser:
             self._release_as_content()
         elif char == "{" and len(self._held) - self._part_start < MAX_HELD_CHARS:
             header = _JSON_HEADER.fullmatch(self._held_part())
-            if header and header[1] in self._tool_names:
-                self._begin_arguments(tool_name=header[1])
+            if header and header[1] in self._tools:
+                self._begin_arguments(header[1], JsonReader(depth_around=self._nesting.depth - 1))
         elif self._nesting.depth == 0:
             self._end_object()
 
     def _in_arguments(self, char: str) -> None:
-        """In a call's arguments, or in the rest of the object around them, which is dropped."""
-        if not self._nesting.read(char):
+        assert self._arguments is not None
+        self._deltas.append(Delta("arguments", self._arguments.read(char)))
+        if self._arguments.unread is not None:
             self._state = self._in_gap
-            self._in_gap(char)
-            return
-        if self._arguments_are_open:
-            self._deltas.append(Delta("arguments", char))
-            self._arguments_are_open = self._nesting.depth > self._depth_around_arguments
-        if self._nesting.depth == 0:
-            self._state = self._in_gap
+            for unread in self._arguments.unread:
+                self._state(unread)
 
     def _call_needs_no_opener(self) -> bool:
         """That is so if the format has none, or if it lists all its calls after a single one."""
-        is_in_list = self._has_called and bool(self._format.end)
+        is_in_list = self._has_called and self._format.end == "]"
         return not self._format.opener or is_in_list
 
     def _begin_header(self) -> None:
@@ -149,14 +157,9 @@ class ToolParser:
         self._part_start = len(self._held)
 
     def _end_header(self, header: str) -> None:
-        """A brace has followed `header`. It opens a whole call, or a named tool's arguments."""
-        if header.strip() in ("", "["):
-            self._begin_object()
-            return
-        bare_header = _BARE_HEADER.fullmatch(header) if self._format.markers else None
-        if bare_header and bare_header[1] in self._tool_names:
-            self._nesting = _JsonNesting(depth=1)
-            self._begin_arguments(tool_name=bare_header[1])
+        named = re.fullmatch(self._format.header, header) if self._format.header else None
+        if named and named[1] in self._tools:
+            self._begin_arguments(named[1], self._syntax.reader(self._tools[named[1]]))
         else:
             self._release_as_content()
 
@@ -164,27 +167,26 @@ class ToolParser:
         """The object's opening brace has just been held."""
         self._state = self._in_object
         self._part_start = len(self._held) - 1
-        self._nesting = _JsonNesting(depth=1)
+        self._nesting = JsonNesting(depth=1)
 
     def _end_object(self) -> None:
         """The object has closed, and none of it has been streamed."""
         call = _parse_call(self._held_part())
-        if call is None or call.name not in self._tool_names:
+        if call is None or call.name not in self._tools:
             self._release_as_content()
             return
         self._deltas += [Delta("call", call.name), Delta("arguments", call.arguments)]
         self._held = []
         self._state = self._in_gap
+        self._arguments = None
         self._has_called = True
 
-    def _begin_arguments(self, tool_name: str) -> None:
-        """The arguments' opening brace has just been read."""
+    def _begin_arguments(self, tool_name: str, reader: ArgumentsReader) -> None:
         self._deltas += [Delta("call", tool_name), Delta("arguments", "{")]
         self._held = []
         self._state = self._in_arguments
-        self._depth_around_arguments = self._nesting.depth - 1
+        self._arguments = reader
         self._has_called = True
-        self._arguments_are_open = True
 
     def _release_as_content(self) -> None:
         self._deltas.append(Delta("content", "".join(self._held)))
@@ -200,32 +202,6 @@ class ToolParser:
 
     def _held_part(self) -> str:
         return "".join(self._held[self._part_start :])
-
-
-class _JsonNesting:
-    """Counts the open objects of a JSON text, and passes over the braces in its strings."""
-
-    def __init__(self, depth: int) -> None:
-        self.depth = depth
-        self._in_string = False
-        self._after_backslash = False
-
-    def read(self, char: str) -> bool:
-        """Return False at the start of a tag, which shows that the JSON was left unfinished."""
-        if self._after_backslash:
-            self._after_backslash = False
-        elif self._in_string:
-            self._in_string = char != '"'
-            self._after_backslash = char == "\\"
-        elif char == '"':
-            self._in_string = True
-        elif char == "{":
-            self.depth += 1
-        elif char == "}":
-            self.depth -= 1
-        elif char == "<":
-            return False
-        return True
 
 
 class _ParsedCall(NamedTuple):

@@ -1,9 +1,11 @@
 """From a chat, its tools and its format to a prompt, a constraint and a way to parse the answer."""
 
-import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from redraft.checkpoints.tokenization.call_formats import ToolFormat, as_json
+from redraft.checkpoints.tokenization.history import add_to_system_prompt
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import OptionError
 from redraft.runtime.constraints.schemas import Enforced, enforce
@@ -11,14 +13,15 @@ from redraft.runtime.inputs.encoding import Encoded, encode
 from redraft.runtime.inputs.messages import read_message
 from redraft.server.model import ServedModel
 from redraft.server.parsers.answer_parser import AnswerSpec
-from redraft.server.parsers.tool_formats import ToolFormat, detect_tool_format
-from redraft.server.parsers.tool_grammar import merge_json_rules, tool_grammar
+from redraft.server.parsers.tool_formats import detect_tool_format
+from redraft.server.parsers.tool_grammar import tool_grammar
 from redraft.server.protocol.bodies import TemplateFields
 from redraft.server.protocol.formats import ConstraintSpec
 from redraft.server.protocol.objects import Json
 from redraft.server.protocol.tools import Function, ToolSelection, select_tools
 
 _SCHEMA_NOTE = "When you need no more tools, give your final answer as JSON that fits this schema:"
+_TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
 
 
 class ChatInput(NamedTuple):
@@ -54,15 +57,23 @@ def prepare_chat(chat: ChatInput, model: ServedModel, *, must_fit: bool = True) 
     if selection.tools:
         tool_format = detect_tool_format(model.tokenizer)
         if chat.constraint and not selection.required:
-            chat = chat._replace(messages=_with_answer_schema(chat.messages, chat.constraint))
+            messages = _with_answer_schema(chat.messages, chat.constraint, model.tokenizer)
+            chat = chat._replace(messages=messages)
     else:
         chat = chat._replace(tools=())  # a model that has not seen the tools does not call them
 
     fields = engine_prompt(chat, model.tokenizer)
     prompt = encode(fields, model.manifest, model.tokenizer, must_fit=must_fit)
     constraint = chat.constraint
+    if prompt.thinking.has_headers and not prompt.is_reply:
+        tool_format = None  # the message that the model continues has its header, and is no call
+        selection = ToolSelection([], required=False)
     if tool_format:
-        thinking = prompt.thinking._replace(call_opener=tool_format.opener)
+        thinking = prompt.thinking._replace(
+            call_opener=tool_format.opener,
+            after_call_opener=tool_format.after_opener,
+            answer_header="",  # a call has another header, so the tools' grammar writes them
+        )
         prompt = prompt._replace(thinking=thinking)
         if _needs_tool_grammar(chat, selection):
             constraint = _tool_constraint(chat, selection, tool_format, model.tokenizer)
@@ -71,7 +82,7 @@ def prepare_chat(chat: ChatInput, model: ServedModel, *, must_fit: bool = True) 
         thinking=prompt.thinking,
         include_reasoning=chat.include_reasoning,
         tool_format=tool_format,
-        tool_names={tool.name for tool in selection.tools},
+        tools={tool.name: tool.parameters or {} for tool in selection.tools},
         is_free_text=chat.constraint is None,
     )
     return PreparedChat(prompt, constraint, answer_spec)
@@ -95,8 +106,15 @@ def engine_prompt(chat: ChatInput, tokenizer: Tokenizer) -> Json:
 
 
 def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
-    """Return chat_template_kwargs, with the effort added under the names that the template uses."""
+    """Return chat_template_kwargs, with the documents, and the effort as the template names it."""
     variables = chat.template_fields.chat_template_kwargs
+    documents = chat.template_fields.documents
+    if documents:
+        if "documents" in variables:
+            raise OptionError(
+                "documents is also in chat_template_kwargs. Drop one.", param="documents"
+            )
+        variables = variables | {"documents": documents}
     if chat.effort is None:
         return variables
     wants_thinking = chat.effort != "none"
@@ -106,8 +124,11 @@ def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
         for name, value in spellings.items()
         if tokenizer.template_reads(name, with_tools=bool(chat.tools))
     }
+    # Granite's and DeepSeek's switch has a name that other templates use for their own ends.
+    if not effort_variables and tokenizer.template_reads("thinking", with_tools=bool(chat.tools)):
+        effort_variables = {"thinking": wants_thinking}
     # A model that never thinks needs no setting to honour an effort of "none".
-    if not effort_variables and (wants_thinking or tokenizer.thought_markers):
+    if not effort_variables and (wants_thinking or tokenizer.thought_format):
         raise OptionError(
             f"{chat.effort_field} cannot be used: the model's chat template has no setting for "
             "its thinking. Drop it.",
@@ -122,7 +143,9 @@ def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
     return variables | effort_variables
 
 
-def _with_answer_schema(messages: list[Json], constraint: ConstraintSpec) -> list[Json]:
+def _with_answer_schema(
+    messages: list[Json], constraint: ConstraintSpec, tokenizer: Tokenizer
+) -> list[Json]:
     """Return the messages with the answer's schema added to the system prompt.
 
     A model that has not seen the schema wants to answer in prose. The mask forbids that, and the
@@ -130,12 +153,15 @@ def _with_answer_schema(messages: list[Json], constraint: ConstraintSpec) -> lis
     """
     if constraint.sampling_field != "json_schema":
         return messages
-    schema = json.dumps(constraint.value, ensure_ascii=False)
-    note = f"{_SCHEMA_NOTE}\n{schema}"
-    if not messages or messages[0]["role"] not in ("system", "developer"):
-        return [{"role": "system", "content": note}, *messages]
-    first = read_message(messages[0])
-    return [{**first, "content": f"{first['content']}\n\n{note}"}, *messages[1:]]
+
+    def as_text(tag: re.Match[str]) -> str:
+        """In a system prompt a tag would become its token, so its first character is escaped."""
+        text = tag[0]
+        return f"\\u{ord(text[0]):04x}{text[1:]}" if text in tokenizer.added_ids else text
+
+    schema = _TAG.sub(as_text, as_json(constraint.value))
+    history = [read_message(message) for message in messages]
+    return [dict(each) for each in add_to_system_prompt(history, f"{_SCHEMA_NOTE}\n{schema}")]
 
 
 def _needs_tool_grammar(chat: ChatInput, selection: ToolSelection) -> bool:
@@ -170,23 +196,18 @@ def _tool_constraint(
     grammar = tool_grammar(
         tool_format,
         tokenizer,
-        {name: enforced.schema for name, enforced in arguments.items()},
+        arguments,
         required=selection.required,
         parallel=chat.parallel_tool_calls and not names_one_tool,
-        answer=answer.schema if answer else None,
+        answer=answer,
     )
-
-    all_rules = [enforced.rules for enforced in arguments.values()]
-    if answer:
-        all_rules.append(answer.rules)
-    allows_prose = not selection.required and answer is None
-    json_rules = merge_json_rules(all_rules, opener=tool_format.opener if allows_prose else None)
-    return ConstraintSpec(request_field, "grammar", grammar, json_rules)
+    return ConstraintSpec(request_field, "grammar", grammar.lark, grammar.json_rules)
 
 
 def _answer_schema(constraint: ConstraintSpec, tool_format: ToolFormat) -> Enforced:
-    """Only JSON can share a grammar with calls, and only if an opener tells the two apart."""
-    if constraint.sampling_field != "json_schema" or not tool_format.opener:
+    """Only JSON can share a grammar with calls, and only if a tag tells the two apart."""
+    has_tag = tool_format.opener or tool_format.answer_header
+    if constraint.sampling_field != "json_schema" or not has_tag:
         raise OptionError(
             f"{constraint.request_field} cannot be used with this model's tools. Drop one of the "
             "two, or set tool_choice to none.",
