@@ -19,7 +19,7 @@ def test_what_the_parser_takes_for_the_answer_fits_the_constraint(phase):
     for _ in range(150):
         wanted = "".join([rng.choice(["", " ", "<think>"]), *rng.choices(PARTS, k=4), "</think>7"])
         if (text := steered(root, wanted, rng, most=50)) is not None:
-            parser = ThoughtParser(phase, *MARKERS)
+            parser = ThoughtParser(Thinking(phase, *MARKERS))
             answers.append((parser.read(text)[1] + parser.finish()[1], text))
     assert {answer for answer, _ in answers} == {"7", " 7", "<call>{"}
     assert any("</think>" in text for _, text in answers)

@@ -144,9 +144,33 @@ def test_the_other_choices_of_tool(server):
     # The model would ask for Oslo.
     lima = WEATHER["parameters"] | {"properties": {"city": {"const": "Lima"}}}
     strict = as_tools(WEATHER, parameters=lima, strict=True)
-    for more in ({}, {"response_format": Trip}):
+    for more in ({}, {"response_format": {"type": "json_object"}}):
         choice = chat(server, False, tools=strict, **ending, **more)
         assert calls_of(choice) == [("weather", {"city": "Lima"})]
+
+
+def test_a_model_with_tools_is_shown_the_answers_schema(server):
+    schema = {"const": "<tool_response>"}
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+
+    def prompt(messages, **fields):
+        body = {"messages": messages, "response_format": wanted, "return_token_ids": True}
+        reply = server.http.post(CHAT, json=body | fields | {"max_tokens": 1}).json()
+        return server.tokenizer.decode(reply["prompt_token_ids"], with_special=True)
+
+    tools = as_tools(CLOCK)
+    shown = 'schema:\n{"const": "\\u003ctool_response>"}<end><turn>u:Oslo?'
+    assert shown in prompt(ASK, tools=tools)
+    with_system = prompt([say("system", "Be brief."), *ASK], tools=tools)
+    assert shown in with_system and "<turn>s:Be brief.\n\nWhen" in with_system
+    assert "const" not in prompt(ASK) + prompt(ASK, tools=tools, tool_choice="required")
+
+
+def test_documents_are_shown(server):
+    server.tokenizer.use_template("{{ documents[0].text if documents }}" + CHATML)
+    given = {"documents": [{"text": "Snow"}]}
+    for fields in (given, {"chat_template_kwargs": given}):
+        assert prompt_of(server, messages=ASK, **fields).startswith("Snow<turn>user")
 
 
 def test_a_call_that_is_cut_short_is_not_called_whole(server):

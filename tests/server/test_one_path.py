@@ -8,11 +8,11 @@ import pytest
 from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.hub import locate
 from redraft.checkpoints.tokenization import chat
+from redraft.checkpoints.tokenization.call_formats import FORMATS
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.runtime.inputs.encoding import encode
 from redraft.runtime.thinking import Phase, Thinking
 from redraft.server.parsers.answer_parser import AnswerParser, AnswerSpec
-from redraft.server.parsers.tool_formats import FORMATS
 from redraft.server.protocol import logprobs
 from tests.support import agents, engines
 from tests.support.cli import redraft_command
@@ -131,7 +131,7 @@ def test_a_continued_message_goes_on_under_its_schema(agent, begun, rest):
 
 def deltas_of(text):
     thinking = Thinking(Phase.UNDECIDED, "<think>", "</think>", "<tool_call>")
-    answer = AnswerParser(AnswerSpec(thinking, True, FORMATS["hermes"], {"f"}))
+    answer = AnswerParser(AnswerSpec(thinking, True, FORMATS["hermes"], {"f": {}}))
     chunks = [SimpleNamespace(text=letter, finish_reason=None) for letter in text]
     return answer.read([*chunks, SimpleNamespace(text="", finish_reason="stop")])
 

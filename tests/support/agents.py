@@ -12,6 +12,32 @@ _OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}'
 _LIST = "{{ '[TOOL_CALLS]START' if loop.first else ', ' }}" + _OBJECT + "{{ ']' if loop.last }}"
 _NAMED = "[TOOL_CALLS]{{ f.name }}ID[ARGS]{{ f.arguments | tojson }}"
 _THOUGHT = "{{ '<think>' ~ m.reasoning ~ '</think>' if m.reasoning }}"
+_XML = (
+    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
+    "<parameter={{ key }}>\n{{ value | tojson if value is sequence and value is not string"
+    " else value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+_GEMMA = (
+    "{% macro show(v) %}{% if v is string %}<|\"|>{{ v }}<|\"|>{% elif v is mapping %}{{ '{' }}"
+    "{% for key in v | sort %}{{ key }}:{{ show(v[key]) }}{{ ',' if not loop.last }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for item in v %}{{ show(item) }}{{ ',' if not loop.last }}"
+    "{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+    "<|tool_call>call:{{ f.name }}{{ show(f.arguments) }}<tool_call|>"
+)
+CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEP = (
+    f"<\uff5ctool▁{words}\uff5c>"
+    for words in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+
+
+def _deepseek(call):
+    first, last = (
+        f"{{{{ '{CALLS_BEGIN}' if loop.first }}}}",
+        f"{{{{ '{CALLS_END}' if loop.last }}}}",
+    )
+    return first + CALL_BEGIN + call + CALL_END + last
+
+
 # The prompt's last character tells the model what to do.
 _CUE = (
     "{% if add_generation_prompt %}<turn>{% if messages[-1].role == 'tool' %}!"
@@ -26,12 +52,32 @@ def template(call):
 
 TEMPLATES = {
     "hermes": template(f"<tool_call>\n{_OBJECT}\n</tool_call>"),
-    "llama3": template(_OBJECT.replace('"arguments"', '"parameters"')),
-    "mistral-v3": template(_LIST.replace("START", " [")),
-    "mistral-tekken": template(_LIST.replace("START", "[")),
-    "mistral-v11": template(_NAMED.replace("ID", "[CALL_ID]{{ c.id }}")),
-    "mistral-v13": template(_NAMED.replace("ID", "")),
+    "llama3_json": template(_OBJECT.replace('"arguments"', '"parameters"')),
+    "mistral_v3": template(_LIST.replace("START", " [")),
+    "mistral_tekken": template(_LIST.replace("START", "[")),
+    "mistral_v11": template(_NAMED.replace("ID", "[CALL_ID]{{ c.id }}")),
+    "mistral_v13": template(_NAMED.replace("ID", "")),
+    "qwen3_xml": template(_XML),
+    "granite": template(_LIST.replace("[TOOL_CALLS]START", "<|tool_call|>[")),
+    "gemma4": template(_GEMMA),
+    "deepseek_v31": template(_deepseek("{{ f.name }}" + SEP + "{{ f.arguments | tojson }}")),
+    # As DeepSeek's own, it takes the arguments only as text.
+    "deepseek_v3": template(
+        _deepseek("function" + SEP + "{{ f.name }}\n```json\n{{ '' + f.arguments }}\n```")
+    ),
 }
+# As gpt-oss's, it shows only a message's first call, and a thought only under the key `thinking`.
+HARMONY = _SHOWN + (
+    "{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    "{{ raise_exception('Give one thought') if m.content and m.thinking }}"
+    "{% if m.content or m.thinking %}<|start|>assistant<|channel|>analysis<|message|>"
+    "{{ m.content or m.thinking }}<|end|>{% endif %}<|start|>assistant to=functions.{{ f.name }}"
+    "<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "<|end|>{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+HARMONY_TAGS = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|call|>"]
 TAGS = [
     *map(AddedToken, ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>")),
     *(AddedToken(tag, special=True) for tag in ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")),

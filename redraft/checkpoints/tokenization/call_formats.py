@@ -86,18 +86,18 @@ def _as_xml(arguments: Mapping[str, Any]) -> str:
     return "".join(parameters)
 
 
-def _as_gemma(value: Any) -> str:
+def as_gemma(value: Any) -> str:
     if isinstance(value, str):
         return GEMMA_QUOTE + value + GEMMA_QUOTE
     if isinstance(value, Mapping):
-        members = [f"{key}:{_as_gemma(value[key])}" for key in sorted(value, key=str.lower)]
+        members = [f"{key}:{as_gemma(value[key])}" for key in sorted(value, key=str.lower)]
         return "{" + ",".join(members) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_as_gemma, value)) + "]"
+        return "[" + ",".join(map(as_gemma, value)) + "]"
     return as_json(value)
 
 
-_WRITERS: dict[Syntax, Callable[[Any], str]] = {"json": as_json, "xml": _as_xml, "gemma": _as_gemma}
+_WRITERS: dict[Syntax, Callable[[Any], str]] = {"json": as_json, "xml": _as_xml, "gemma": as_gemma}
 
 _TOOL = r"([\w.-]+)"
 _JSON_CALL = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'

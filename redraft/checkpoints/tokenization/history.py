@@ -41,6 +41,10 @@ def gather_system_messages(history: History) -> History:
     return join_system_messages(sorted(history, key=_is_system, reverse=True))
 
 
+def system_as_developer(history: History) -> History:
+    return _rename_role(history, "system", "developer")
+
+
 def system_into_first_user(history: History) -> History:
     return _system_into_user(history, which=0)
 
@@ -187,10 +191,7 @@ def arguments_as_text(history: History) -> History:
 
 def results_as_tool_response(history: History) -> History:
     """Give results the role that Granite 3.0's template has for them."""
-    return [
-        {**message, "role": "tool_response"} if message["role"] == "tool" else message
-        for message in history
-    ]
+    return _rename_role(history, "tool", "tool_response")
 
 
 def calls_as_text(history: History, tool_format: ToolFormat) -> History:
@@ -222,6 +223,10 @@ def _system_into_user(history: History, which: int) -> History:
     user = rest[users[which]]
     rest[users[which]] = {**user, "content": _paragraphs(system["content"], user["content"])}
     return rest
+
+
+def _rename_role(history: History, old: str, new: str) -> History:
+    return [{**message, "role": new} if message["role"] == old else message for message in history]
 
 
 def _paragraphs(*texts: str) -> str:

@@ -63,6 +63,7 @@ class HistoryAdapter:
         order: list[Rewrite | None] = [
             history.gather_system_messages,
             history.join_system_messages,
+            history.system_as_developer,
             history.system_into_first_user,
             history.system_into_last_user,
             history.join_neighbours,
@@ -118,7 +119,9 @@ class HistoryAdapter:
 
 def _chat_quirks() -> Iterator[_Quirk]:
     """Each sample has one new trait, since it is tried with the remedies for those before it."""
-    yield _Quirk(_sample("system", "user"), [[history.system_into_first_user]])
+    yield _Quirk(
+        _sample("system", "user"), [[history.system_as_developer], [history.system_into_first_user]]
+    )
     yield _Quirk(_sample("system", "system", "user"), [[history.join_system_messages]])
     yield _Quirk(_sample("system", "developer", "user"), [[history.join_system_messages]])
     late_system = _sample("system", "user", "assistant", "system", "user")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from redraft.checkpoints.tokenization.call_formats import GEMMA_QUOTE, as_json
+from redraft.checkpoints.tokenization.call_formats import GEMMA_QUOTE, as_gemma, as_json
 from redraft.runtime.constraints.branches import Branch, BranchFinder
 from redraft.runtime.constraints.raw_strings import (
     ANY_TEXT,
@@ -18,11 +18,14 @@ from redraft.server.parsers.json_arguments import escaped, nested_json_rule, rea
 from redraft.server.parsers.lark import Rules
 
 _CALL_END = "<tool_call|>"
-_BARE_KEY = r"[^\s:,<{}\[\]]+"
+_WORD = r"[^\s:,<{}\[\]]+"
+_BARE_KEY = f"{_WORD}( {_WORD})*"
 _UNENFORCEABLE = {
-    "array": ("prefixItems", "enum", "const"),
-    "object": ("patternProperties", "minProperties", "maxProperties", "enum", "const"),
+    "array": ("prefixItems",),
+    "object": ("patternProperties", "minProperties", "maxProperties"),
 }
+# Beside a constant, these would have to be checked against it.
+_SHAPES = ("items", "minItems", "maxItems", "properties", "required", "additionalProperties")
 
 
 class GemmaReader:
@@ -115,6 +118,9 @@ class _GemmaGrammar:
 
     def _branch(self, branch: Branch) -> str:
         self._finder.refuse_keywords(branch, _UNENFORCEABLE.get(branch.type, ()))
+        if branch.type in ("array", "object") and branch.constants:
+            self._finder.refuse_keywords(branch, _SHAPES)
+            return " | ".join(self._rules.text(as_gemma(value)) for value in branch.constants)
         if branch.type == "object":
             return self._object(branch)
         if branch.type == "array":

@@ -128,6 +128,7 @@ class TemplateFields(RequestObject):
     """vLLM's settings for the chat template."""
 
     chat_template_kwargs: Variables = Field({})
+    documents: list[dict[str, Any]] = Field([])
     continue_final_message: Flag = False
     add_generation_prompt: Annotated[
         Flag | None, Field(description="Only the opposite of continue_final_message.")
