@@ -235,6 +235,9 @@ class Trial:
         answer = "Yes.".join(thinking.answer_tags or (thinking.answer_header, ""))
         text = f"{opener}Clouds.{thinking.closer}{thinking.next_message}{answer}"
         expect(self.parse(prepared, text)[0], [("reasoning", "Clouds."), ("content", "Yes.")])
+        # `redraft run` and Python's callers give a reply back as it came, with its thought.
+        reply = say("assistant", text.replace("Yes.", "keptA"))
+        self.expect_whole({"a whole reply": [QUESTION, reply, QUESTION]})
         return f"`{thinking.opener}`"
 
     def check_tools(self):

@@ -17,6 +17,7 @@ ARGUMENTS = "<arguments>"
 _PLACEHOLDER = re.compile(f"{NAME}|{ID}|{ARGUMENTS}")
 
 ID_LENGTH = 9  # Mistral's templates take no other length
+HARMONY_RECIPIENT = "to=functions."  # in a message's header, before the name of the tool
 GEMMA_QUOTE = '<|"|>'
 
 Syntax = Literal["json", "xml", "gemma"]
@@ -47,7 +48,7 @@ class ToolFormat(NamedTuple):
 
     # What models write besides.
     prelude: str = ""  # a special token that may come first
-    bare_opener: str = ""  # how a call begins if the model forgets the opener
+    bare_opener: str = ""  # how a call begins if the model leaves the opener out
     other_call: str = ""  # a second spelling of `call`
     answer_header: str = ""  # what begins an answer that is no call
 
@@ -152,6 +153,7 @@ FORMATS = {
         start="[",
         end="]",
         cues=("<|tool_call|>",),
+        bare_opener="<tool_call>",  # as Granite 3.1 and 3.2 write it
     ),
     # Each version of Mistral's tokenizer has its own format.
     "mistral_v3": _MISTRAL_LIST._replace(start=" ["),
@@ -202,11 +204,12 @@ FORMATS = {
     # Harmony. A call is a message of its own, which the end token <|call|> closes.
     "openai": ToolFormat(
         opener="",
-        call=f" to=functions.{NAME}<|channel|>commentary json<|message|>{ARGUMENTS}",
+        call=f" {HARMONY_RECIPIENT}{NAME}<|channel|>commentary json<|message|>{ARGUMENTS}",
         separator=None,
         markers=("<|channel|>", "<|constrain|>", "<|message|>"),
         other_call=(
-            f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>{ARGUMENTS}"
+            f"<|channel|>commentary {HARMONY_RECIPIENT}{NAME} "
+            f"<|constrain|>json<|message|>{ARGUMENTS}"
         ),
         answer_header=HARMONY.answer_header,
     ),

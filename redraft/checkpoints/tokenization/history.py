@@ -9,9 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-from redraft.checkpoints.tokenization.call_formats import ID_LENGTH, Call, ToolFormat, as_json
+from redraft.checkpoints.tokenization.call_formats import (
+    HARMONY_RECIPIENT,
+    ID_LENGTH,
+    Call,
+    ToolFormat,
+    as_json,
+)
 from redraft.checkpoints.tokenization.control_tokens import Message
-from redraft.checkpoints.tokenization.thought_formats import ThoughtFormat
+from redraft.checkpoints.tokenization.thought_formats import HARMONY, ThoughtFormat
 
 History = list[Message]
 Rewrite = Callable[[History], History]
@@ -157,6 +163,24 @@ def thoughts_as_text(history: History, thought_format: ThoughtFormat) -> History
             thought = f"{thought_format.opener}{message['reasoning']}{thought_format.closer}"
             rewritten[index] = {**message, "content": thought + message["content"]}
     return rewritten
+
+
+def without_harmony_headers(history: History) -> History:
+    """Keep only the answer of each earlier reply that is given whole, as `generate` returns it.
+
+    gpt-oss's template refuses the headers, and shows no thought of a turn that has ended.
+    """
+
+    def answer_only(message: Message) -> Message:
+        content = message["content"]
+        is_whole_reply = content.startswith((HARMONY.opener, HARMONY.answer_header))
+        before_answer, _, answer = content.partition(HARMONY.answer_header)
+        has_call = HARMONY_RECIPIENT in before_answer or message.get("tool_calls")
+        if message["role"] == "assistant" and is_whole_reply and not has_call:
+            return {**message, "content": answer}
+        return message
+
+    return [*map(answer_only, history[:-1]), *history[-1:]]
 
 
 def short_ids(history: History) -> History:

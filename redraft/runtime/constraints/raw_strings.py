@@ -55,7 +55,8 @@ def string_terminals(branch: Branch) -> list[str]:
     terminals += [regex(f"(?s:.{{{length},}})") for length in branch.values_of("minLength")]
     terminals += [regex(f"(?s:.{{0,{length}}})") for length in branch.values_of("maxLength")]
     terminals += [regex(_as_full_match(str(each))) for each in branch.values_of("pattern")]
-    terminals += [regex(_FORMATS[name]) for name in branch.values_of("format") if name in _FORMATS]
+    formats = map(str, branch.values_of("format"))  # the schema may never have been checked
+    terminals += [regex(_FORMATS[name]) for name in formats if name in _FORMATS]
     return terminals
 
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from redraft.checkpoints.tokenization.chat import ChatOptions
 from redraft.checkpoints.tokenization.control_tokens import Message
+from redraft.checkpoints.tokenization.history import without_harmony_headers
+from redraft.checkpoints.tokenization.thought_formats import HARMONY
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import ContextError, PromptError
 from redraft.format.manifest import Manifest
@@ -176,6 +178,8 @@ class _PromptEncoder:
             raise self.too_long(f"{len(chat):,} messages")
         messages = [read_message(message) for message in chat]
         _check_chat_size(messages, options, self._max_characters(tokenizer))
+        if tokenizer.thought_format == HARMONY:
+            messages = without_harmony_headers(messages)
         text = tokenizer.render_chat(messages, options)
         self._check_text_length(text, tokenizer)
         tokenizer.check_calls_are_shown(messages, options)

@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from redraft.checkpoints.tokenization.call_formats import ARGUMENTS, ID, ID_LENGTH, NAME, ToolFormat
+from redraft.checkpoints.tokenization.call_formats import (
+    ARGUMENTS,
+    HARMONY_RECIPIENT,
+    ID,
+    ID_LENGTH,
+    NAME,
+    ToolFormat,
+)
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.runtime.constraints.branches import BranchFinder
 from redraft.runtime.constraints.json_rules import Constants, JsonRules
@@ -14,9 +21,7 @@ from redraft.runtime.constraints.schemas import Enforced
 from redraft.server.parsers.lark import Rules
 from redraft.server.parsers.tool_formats import SYNTAXES
 
-# In harmony, these begin another message, and name the tool that it calls.
-_NEXT_MESSAGE = "<|end|><|start|>"
-_RECIPIENT = "to=functions."
+_NEXT_MESSAGE = "<|end|><|start|>"  # in harmony
 
 
 class ToolGrammar(NamedTuple):
@@ -40,7 +45,11 @@ def tool_grammar(
     """
     tags = [*tool_format.tags, tool_format.prelude]
     rules = Rules({tag: tokenizer.added_ids[tag] for tag in tags if tag in tokenizer.added_ids})
-    calls = _calls(tool_format, tools, rules, parallel=parallel)
+    has_tag = tool_format.opener or tool_format.answer_header
+    if answer is not None and not has_tag:
+        calls = _call_as_object(tools, rules)
+    else:
+        calls = _calls(tool_format, tools, rules, parallel=parallel)
     if tool_format.prelude in rules.tokens:
         opener = f"{rules.tokens[tool_format.prelude]}?"
     else:
@@ -94,6 +103,25 @@ def _calls(
     return rules.rule(f"{start} {call} {more_calls} {end}")
 
 
+def _call_as_object(tools: Mapping[str, Enforced], rules: Rules) -> str:
+    """Return the rule for Llama 3's call, where an answer in JSON may take its place.
+
+    Both begin with a brace, so the lexer can keep both open only if the call is a schema too.
+    """
+    alternatives = []
+    for name, enforced in tools.items():
+        call = {
+            "type": "object",
+            "properties": {"name": {"const": name}, "parameters": enforced.schema},
+            "required": ["name", "parameters"],
+            "additionalProperties": False,
+        }
+        finder = BranchFinder(enforced.schema, f"tools.{name}.parameters")
+        settings = {"x-guidance": enforced.schema["x-guidance"]}
+        alternatives.append(rules.json(finder.standalone(call) | settings))
+    return rules.rule(" | ".join(alternatives))
+
+
 def _prose_then_calls(tool_format: ToolFormat, calls: str, rules: Rules) -> str:
     # Prose must not spell an opener, or the call after it would escape its schema.
     openers = [opener for opener in (tool_format.opener, tool_format.bare_opener) if opener]
@@ -120,7 +148,7 @@ def _json_rules(
     numbers: Constants = {}
     for rules in all_rules:
         add_constants(numbers, rules.numbers, "tools")
-    opener = _RECIPIENT if tool_format.answer_header else tool_format.opener
+    opener = HARMONY_RECIPIENT if tool_format.answer_header else tool_format.opener
     return JsonRules(
         escaped_keys=frozenset(key for rules in all_rules for key in rules.escaped_keys),
         has_key_patterns=any(rules.has_key_patterns for rules in all_rules),

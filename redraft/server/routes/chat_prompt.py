@@ -182,7 +182,7 @@ def _tool_constraint(
     request_field = "tools"
     answer = None
     if chat.constraint and not selection.required:  # a format is for an answer, not for a call
-        answer = _answer_schema(chat.constraint, tool_format)
+        answer = _answer_schema(chat.constraint)
         request_field = f"tools with {chat.constraint.request_field}"
 
     arguments: dict[str, Enforced] = {}
@@ -204,10 +204,9 @@ def _tool_constraint(
     return ConstraintSpec(request_field, "grammar", grammar.lark, grammar.json_rules)
 
 
-def _answer_schema(constraint: ConstraintSpec, tool_format: ToolFormat) -> Enforced:
-    """Only JSON can share a grammar with calls, and only if a tag tells the two apart."""
-    has_tag = tool_format.opener or tool_format.answer_header
-    if constraint.sampling_field != "json_schema" or not has_tag:
+def _answer_schema(constraint: ConstraintSpec) -> Enforced:
+    """Only JSON can share a grammar with calls."""
+    if constraint.sampling_field != "json_schema":
         raise OptionError(
             f"{constraint.request_field} cannot be used with this model's tools. Drop one of the "
             "two, or set tool_choice to none.",

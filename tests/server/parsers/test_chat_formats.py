@@ -98,6 +98,9 @@ def test_harmony_through_the_engine(gpt_oss):
     with engines.open_engine(gpt_oss, "torch") as engine:
         (plain,) = engine.generate([[QUESTION]], SamplingParams(max_tokens=20))
         assert plain.text.startswith("<|channel|>analysis<|message|>Clouds.<|end|>")
+        for reply, answer in ((plain.text, "Yes."), (plain.text[:34], "")):
+            whole, bare = ([QUESTION, say("assistant", text), QUESTION] for text in (reply, answer))
+            assert engine.tokenize(whole) == engine.tokenize(bare)
         with serving(engine) as server:
 
             def ask(messages=(QUESTION,), **fields):

@@ -73,6 +73,7 @@ def tagged(call):
         ("mistral_v11", f"[TOOL_CALLS]f[CALL_ID]abc123XYZ[ARGS]{TRICKY}", F),
         ("mistral_v13", f"[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g[ARGS]{{}}", F + G),
         ("granite", f"<|tool_call|>[{CALL_F}, {CALL_G}]", F + G),
+        ("granite", f"<tool_call>[{CALL_G}]", G),
         (
             "deepseek_v3",
             f"So{CALLS_BEGIN}{CALL_BEGIN}function{SEP}f\n```json\n{TRICKY}\n```{CALL_END}\n"
@@ -157,6 +158,7 @@ STRING, NUMBER, NULL = {"type": "string"}, {"type": "number"}, {"type": "null"}
         ({"$ref": "#/properties/a"}, "7", 7),
         ({"$ref": "other.json"}, "7", 7),
         ({}, "007", "007"),
+        (STRING | {"format": {"type": "date"}}, "7", "7"),
     ],
 )
 def test_xml_is_typed_by_the_tools_schema(schema, text, value):

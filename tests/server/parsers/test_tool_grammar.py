@@ -81,10 +81,12 @@ def test_a_format_and_its_grammar(tokenizer, name):
             assert takes(tokenizer, form, form.answer_header + prose, required) != required
     if form.opener:
         assert takes(tokenizer, form, f"Let me see. <{one}")
-    if form.opener or form.answer_header:
-        texts = (one, form.answer_header + "[1, 2]", form.answer_header + "a")
-        taken = [takes(tokenizer, form, text, answer={"type": "array"}) for text in texts]
-        assert taken == [True, True, False]
+    answer = closed(name=STRING, age={"type": "integer"})
+    answers = ('{"name": "f", "age": 3}', '{"name": "Ann", "age": 3}', '{"name": "f"}', "a")
+    texts = [one, written(form, other), written(form, ("f", {"a": "b"}))]
+    texts += [form.answer_header + text for text in answers]
+    taken = [takes(tokenizer, form, text, answer=answer) for text in texts]
+    assert taken == [True, True, False, True, True, False, False]
 
 
 def closed(**properties):
