@@ -92,8 +92,13 @@ THINKER = "{# </think> #}"
             [U, calls(1), result(1)],
             '[u:U][a:<|tool_call|>[{"name": "f", "arguments": {}}]][t1:R]',
         ),
+        (
+            "{# <|tool_call|> #}" + refusing("m.role not in ('user', 'assistant') or m.tool_calls"),
+            [U, calls(1), result(1), U],
+            '[u:U][a:<|tool_call|>[{"name": "f", "arguments": {}}]][u:The tool returned:\nR\n\nU]',
+        ),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_history_is_adapted(tmp_path, template, history, expected):
     tokenizer, _ = with_template(tmp_path, template)

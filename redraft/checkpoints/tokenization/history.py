@@ -218,6 +218,17 @@ def results_as_tool_response(history: History) -> History:
     return _rename_role(history, "tool", "tool_response")
 
 
+def results_as_user(history: History) -> History:
+    """Give results as the user's words, for a template that has no role for them."""
+
+    def retold(message: Message) -> Message:
+        if message["role"] != "tool":
+            return message
+        return {"role": "user", "content": f"The tool returned:\n{message['content']}"}
+
+    return join_neighbours([retold(message) for message in history])
+
+
 def calls_as_text(history: History, tool_format: ToolFormat) -> History:
     """Write each message's calls at the end of its content, as the model wrote them."""
 

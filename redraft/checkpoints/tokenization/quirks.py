@@ -80,6 +80,7 @@ class HistoryAdapter:
             history.arguments_as_text,
             as_text,
             history.results_as_tool_response,
+            history.results_as_user,
         ]
         self._order = [rewrite for rewrite in order if rewrite]
         self._rewrites: set[Rewrite] = {history.order_results}
@@ -136,7 +137,9 @@ def _chat_quirks() -> Iterator[_Quirk]:
 def _tool_quirks(calls_as_text: Rewrite | None) -> Iterator[_Quirk]:
     call_remedies: list[list[Rewrite]] = [[history.arguments_as_text]]
     if calls_as_text:
-        call_remedies += [[calls_as_text], [calls_as_text, history.results_as_tool_response]]
+        call_remedies.append([calls_as_text])
+        call_remedies.append([calls_as_text, history.results_as_tool_response])
+        call_remedies.append([calls_as_text, history.results_as_user])
     yield _Quirk(_sample("user", *_call()), call_remedies)
     yield _Quirk(_sample("system", "user", *_call()), [[history.system_into_last_user]])
     yield _Quirk(_sample("user", *_call(), "user"), [[history.answer_after_results]])
