@@ -2,6 +2,7 @@
 
 import pytest
 
+from redraft.checkpoints.tokenization.chat import ChatOptions
 from redraft.runtime.inputs.messages import read_message
 from tests.support.text import say, with_template
 
@@ -109,3 +110,23 @@ def test_a_users_tag_stays_text_when_it_is_joined_to_a_system_message(tmp_path):
     tokenizer, _ = with_template(tmp_path, ALTERNATING, ["<tag>"])
     tokens = tokenizer.encode_turns([say("system", "<tag>"), say("user", "<tag>")])
     assert tokens == [*b"[u:", tokenizer.added_ids["<tag>"], *b"\n\n<tag>]"]
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [("'=' + p.default if p.enum else p.default + 1", "=null;=b;4;"), ("p.default", "None;b;3;")],
+)
+def test_the_default_of_a_choice_is_text_where_the_template_needs_that(tmp_path, shown, expected):
+    listing = (
+        "{% for t in tools %}{{ t.function.name }}:"
+        "{% for p in t.function.parameters.properties.values() %}{{ SHOWN }};{% endfor %}"
+        "{% endfor %}"
+    )
+    tokenizer, _ = with_template(tmp_path, listing.replace("SHOWN", shown) + ANYTHING)
+    properties = {
+        "a": {"enum": [1, None], "default": None},
+        "b": {"enum": ["b"], "default": "b"},
+        "c": {"default": 3},
+    }
+    tool = {"function": {"name": "f", "parameters": {"properties": properties}}}
+    assert tokenizer.render_chat([U], ChatOptions([tool])) == f"f:{expected}[u:U]"

@@ -23,6 +23,11 @@ from redraft.checkpoints.tokenization.history import History, add_to_system_prom
 from redraft.checkpoints.tokenization.quirks import SAMPLE_CALL, SAMPLE_TOOL, HistoryAdapter
 from redraft.checkpoints.tokenization.template_clock import OutOfTime, time_limit
 from redraft.checkpoints.tokenization.thought_formats import ThoughtFormat
+from redraft.checkpoints.tokenization.tool_defaults import (
+    Tool,
+    needs_text_defaults,
+    with_text_defaults,
+)
 from redraft.errors import PromptError
 
 MAX_TEMPLATE_SECONDS = 5
@@ -174,6 +179,14 @@ class ChatTemplate:
     def _takes_tools(self) -> bool:
         return self.reads("tools", with_tools=True)
 
+    @cached_property
+    def _needs_text_defaults(self) -> bool:
+        def renders(tool: Tool) -> bool:
+            question = {"role": "user", "content": "a"}
+            return self._try_sample([question], ChatOptions(tools=[tool])) is not None
+
+        return needs_text_defaults(renders)
+
     def _adapter(self, *, with_tools: bool) -> HistoryAdapter:
         if with_tools not in self._adapters:
             options = ChatOptions(tools=[SAMPLE_TOOL]) if with_tools else PLAIN_CHAT
@@ -200,6 +213,8 @@ class ChatTemplate:
             assert self.tool_format is not None
             history = add_to_system_prompt(history, _describe(options.tools, self.tool_format))
             options = options._replace(tools=())
+        if options.tools and self._needs_text_defaults:
+            options = options._replace(tools=[with_text_defaults(tool) for tool in options.tools])
         is_one_question = [message["role"] for message in history] == ["user"]
         if not is_one_question:  # which needs no rewrite, so the samples need not be tried
             history = self._adapter(with_tools=bool(options.tools)).adapt(history)
