@@ -2,10 +2,13 @@
 
 import pytest
 
+from benchmarks.chat_templates import FORECAST, QUESTION, Trial
 from redraft import RedraftError, SamplingParams
-from redraft.runtime.inputs.prompts import make_request
-from tests.support import engines, tiny
-from tests.support.text import say
+from redraft.checkpoints.tokenization.thought_formats import THOUGHT_FORMATS
+from redraft.runtime.inputs.prompts import make_request, request_for
+from tests.support import agents, engines, tiny
+from tests.support.text import CHATML, say
+from tests.support.walks import allowed
 
 TEMPLATE = "{# </think> #}{{ messages[-1].content }}"
 CLOSER = "</think>"
@@ -58,6 +61,40 @@ def test_an_answer_without_a_thought_is_unchanged(thinker):
         settings = {"temperature": 30.0, "seed": seed, "max_tokens": 12}
         budgeted = answer(thinker, "A", thinking_token_budget=0, **settings)
         assert budgeted.token_ids == answer(thinker, "A", **settings).token_ids
+
+
+def budgeted(trial, prepared, **settings):
+    params = SamplingParams(thinking_token_budget=3, **settings)
+    return request_for(prepared.prompt, params, trial.manifest, trial.tokenizer).constraint
+
+
+def write(state, tokens):
+    for token in tokens:
+        assert token in allowed(state)
+        state = state.take(token)
+    return state
+
+
+@pytest.mark.parametrize("settings", [{}, {"choice": ["Yes"]}])
+@pytest.mark.parametrize("name", THOUGHT_FORMATS)
+def test_each_format_of_thoughts_is_closed_by_its_own_marker(name, settings):
+    thought = THOUGHT_FORMATS[name]
+    markers = [thought.opener, thought.closer, thought.next_message, thought.answer_header]
+    trial = Trial(f"{{# {' '.join(markers)} #}}{CHATML}")
+    state = budgeted(trial, trial.prepare([QUESTION]), **settings)
+    state = write(state, trial.encode(f"{thought.opener}abc"))
+    for token in trial.encode(thought.closer):
+        assert allowed(state) == [token]
+        state = state.take(token)
+    rest = trial.encode(f"{thought.next_message}{thought.answer_header}Yes")
+    write(state, [*rest, trial.tokenizer.end_token])
+
+
+def test_a_call_ends_a_thought_and_its_count():
+    trial = Trial(agents.TEMPLATES["hermes"].replace("<end>", "</s>"))
+    state = budgeted(trial, trial.prepare([QUESTION], tools=[FORECAST]))
+    call = '<tool_call>{"name": "forecast", "arguments": {}}</tool_call>'
+    write(state, [*trial.encode(f"<think>a{call}"), trial.tokenizer.end_token])
 
 
 @pytest.mark.parametrize("budget", [-1, 40])

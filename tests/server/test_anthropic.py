@@ -91,6 +91,14 @@ def test_a_plain_answer_and_its_usage(server, stream):
     assert again.usage.cache_read_input_tokens >= 32
 
 
+def test_only_requests_with_one_salt_share_a_prefix(server):
+    def cached_tokens(salt):
+        message = ask(server, False, system="Be brief. " * 5, extra={"cache_salt": salt})
+        return message.usage.cache_read_input_tokens
+
+    assert [cached_tokens(salt) > 0 for salt in "aba"] == [False, False, True]
+
+
 @both_ways
 def test_a_round_trip(server, stream):
     first = ask(server, stream, tools=[FORECAST, SEARCH])
@@ -187,6 +195,11 @@ def test_thinking(server, stream):
     assert answer.text == "It is cold."
     off = {"thinking": {"type": "disabled"}, "output_config": {"effort": "low"}}
     assert ask(server, stream, **off).content[0].text == "Sunny today."
+
+
+def test_thinking_reaches_a_template_that_names_its_switch_as_granites_does(server):
+    server.tokenizer.use_template(agents.TEMPLATES["hermes"].replace("enable_thinking", "thinking"))
+    assert ask(server, False, thinking=THINK).content[0].thinking == "Let me see."
 
 
 def test_a_model_that_never_thinks_may_be_allowed_to(server):

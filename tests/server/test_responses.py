@@ -130,6 +130,7 @@ ONLY_SEARCH = {"type": "allowed_tools", "mode": "required", "tools": [SEARCH]}
         # The client would run these itself, so to leave them out would cripple it.
         ({"tools": [{"type": "custom", "name": "patch"}]}, "type is one of function"),
         ({"tools": [{"type": "local_shell"}]}, "type is one of function"),
+        ({"tools": [{"type": "hosted"}]}, "type is one of function"),
         ({"tools": [SKY | {"tools": [SEARCH]}]}, "external_web_access"),
         ({"tools": [SKY, FLAT_CLOCK | {"name": "sky__clock"}]}, "same name"),
         ({"tools": [SKY | {"name": "a" * 125}]}, "over 128 characters"),

@@ -16,7 +16,8 @@ from redraft.errors import OptionError
 from redraft.server.protocol.objects import OptionalText
 
 _log = logging.getLogger("redraft.server")
-HOSTED = "hosted"  # the tag of all of them in a union of tools
+# The tag of all of them in a union of tools. A client may send a tag, so it is one of their types.
+HOSTED = "web_search"
 # A tool's type is its kind, and sometimes a version: web_search_20250305.
 _HOSTED_TYPE = re.compile(
     "(web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|mcp)"

@@ -9,7 +9,6 @@ from redraft.checks import Flag, Rule, one_of
 from redraft.errors import OptionError
 from redraft.runtime.constraints.schemas import Enforced, enforce
 from redraft.runtime.inputs.prompt_fields import MAX_TOOLS
-from redraft.server.protocol.fields import NEUTRAL_VALUES
 from redraft.server.protocol.objects import Json, OptionalText, RequestObject, Schema
 
 _NAME = Rule(
@@ -54,12 +53,6 @@ class ChatTool(RequestObject):
 
     type: _FunctionType = "function"
     function: Function
-
-
-class ResponsesTool(Function):
-    neutral_values = NEUTRAL_VALUES | {"defer_loading": (False,), "async": (False,)}
-
-    type: _FunctionType
 
 
 class ToolSelection(NamedTuple):

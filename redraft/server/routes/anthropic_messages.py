@@ -182,7 +182,7 @@ def _effort(
     """
     if body.thinking and body.thinking.type == "disabled":
         return "none", "thinking"
-    names = ("reasoning_effort", "enable_thinking")
+    names = ("reasoning_effort", "enable_thinking", "thinking")
     has_setting = any(tokenizer.template_reads(name, with_tools=with_tools) for name in names)
     effort = body.output_config.effort if body.output_config else None
     if effort and (has_setting or effort != _DEFAULT_EFFORT):
