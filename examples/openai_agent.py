@@ -1,7 +1,7 @@
 """An agent of OpenAI's Agents SDK, which calls a tool and returns a typed result.
 
 pip install openai-agents
-redraft build ibm-granite/granite-4.0-350m --out engine --max-seq-len 2048
+redraft build ibm-granite/granite-4.0-350m --out engine
 redraft serve engine
 python examples/openai_agent.py [QUESTION] [--model MODEL] [--url URL]
 """
