@@ -1,6 +1,6 @@
 """From a checkpoint's config.json to our decoder's shape, refusing what we do not implement."""
 
-import copy
+import json
 import reprlib
 from typing import Any
 
@@ -132,8 +132,9 @@ class ModelConfig:
     def _parse(self, raw: dict[str, Any]) -> Any:
         """Return transformers' config object."""
         try:
+            fields = json.loads(json.dumps(raw), object_hook=_untag_float)  # a copy, to be changed
             with quiet_libraries():
-                return CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw))
+                return CONFIG_MAPPING[raw["model_type"]].from_dict(fields)
         except Exception as cause:  # its validators raise classes of several libraries
             reason = " ".join(str(cause).split())
             raise CheckpointError(f"{self._origin} is not valid: {reason} Correct it.") from cause
@@ -177,3 +178,8 @@ class ModelConfig:
                 raise CheckpointError(
                     f"{self._origin} needs {field} as a positive integer, not {size!r}."
                 )
+
+
+def _untag_float(value: dict[str, Any]) -> object:
+    """JSON has no infinity, so transformers saves one as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value

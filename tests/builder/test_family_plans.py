@@ -20,8 +20,8 @@ QWEN2 = {"hidden_size": 512, "num_key_value_heads": 1, "vocab_size": 152064}
 PHI3 = {"hidden_size": 384, "num_key_value_heads": 4, "vocab_size": 32064, "sliding_window": 32}
 
 # Width, heads, key-value heads and head size of GPT-2, OPT 1.3B, Bloom 560M, Gemma 2 2B, Gemma 3
-# 1B, Granite 3.3 8B, OLMo 2 1B, SmolLM3 3B, Ministral 8B, Ministral 3 14B, Mixtral 8x7B, Qwen3 30B,
-# gpt-oss 20B, Qwen3.5 9B and Qwen3.5 35B.
+# 1B, Granite 3.3 8B, Granite 4.0 350M, OLMo 2 1B, SmolLM3 3B, Ministral 8B, Ministral 3 14B,
+# Mixtral 8x7B, Qwen3 30B, gpt-oss 20B, Qwen3.5 9B and Qwen3.5 35B.
 REAL_SIZES = {
     "gpt2": (768, 12, 12, 64),
     "opt": (2048, 32, 32, 64),
@@ -29,6 +29,7 @@ REAL_SIZES = {
     "gemma2": (2304, 8, 4, 256),
     "gemma3_text": (1152, 4, 1, 256),
     "granite": (4096, 32, 8, 128),
+    "granitemoehybrid": (1024, 16, 4, 64),
     "olmo2": (2048, 16, 16, 128),
     "smollm3": (2048, 16, 4, 128),
     "ministral": (4096, 32, 8, 128),
