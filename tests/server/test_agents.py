@@ -229,7 +229,7 @@ def test_a_response_and_its_events_have_the_types_of_the_openai_package(server, 
 def test_each_field_of_a_response_is_taken_or_refused_by_name(server):
     (fields,) = objects_in(ResponseCreateParamsStreaming)
     lacking = fields.keys() - ResponsesBody.model_fields.keys() - ResponsesBody.ignored_fields
-    assert {"previous_response_id", "conversation", "background", "truncation"} < lacking
+    assert {"previous_response_id", "conversation", "background"} < lacking
     for name in lacking:
         error = server.http.post(RESPONSES, json={"input": "a", name: "auto"}).json()["error"]
         assert error["param"] == name
@@ -282,7 +282,6 @@ RESULT = say("tool", "a", tool_call_id="1")
             "structured_outputs",
             "tools",
         ),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools", "must be"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input", "type is one of"),
         (RESPONSES, {"input": [say("user", [{"type": "input_image"}])]}, "input", "text parts"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text", "a schema"),

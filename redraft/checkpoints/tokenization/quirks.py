@@ -176,6 +176,7 @@ def _sample(*turns: str | Message) -> _Sample:
     messages: History = []
     texts = []
     for index, turn in enumerate(turns):
+        message: Message
         message = {"role": turn, "content": f"text{index}"} if isinstance(turn, str) else turn
         messages.append(message)
         texts += [message["content"], message.get("reasoning", "")]
