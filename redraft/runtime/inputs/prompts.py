@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from redraft import checks
@@ -11,6 +12,7 @@ from redraft.format.manifest import Manifest
 from redraft.runtime.constraints.answer import AnswerState
 from redraft.runtime.constraints.constraint import Constraint
 from redraft.runtime.constraints.json_rules import JsonCursor, JsonRules
+from redraft.runtime.constraints.thinking_budget import with_thinking_budget
 from redraft.runtime.inputs.encoding import (
     NO_TOKENIZER,
     Encoded,
@@ -18,14 +20,21 @@ from redraft.runtime.inputs.encoding import (
     describe_unknown_token,
     encode,
 )
-from redraft.runtime.params import CONSTRAINTS, SamplingParams, constraint_name, stop_tokens
+from redraft.runtime.params import (
+    CONSTRAINTS,
+    SamplingParams,
+    constraint_name,
+    has_thinking_budget,
+    stop_tokens,
+)
 from redraft.runtime.request import Request
+from redraft.runtime.thinking import Phase
 
 _DEFAULTS = SamplingParams()
 # The settings that need each optional input of the graph. An older engine may lack an input.
 _SETTINGS_BY_INPUT = {
     "logprob_rows": ("logprobs",),
-    "mask_rows": CONSTRAINTS,
+    "mask_rows": (*CONSTRAINTS, "thinking_token_budget"),
     "control_rows": (
         "repetition_penalty",
         "frequency_penalty",
@@ -52,7 +61,10 @@ def make_request(
         raise checks.refusal("params", "a redraft.SamplingParams", params)
     encoded = encode(prompt, manifest, tokenizer)
     check_settings(encoded, params, manifest, tokenizer, folder)
-    return request_for(encoded, params, manifest, tokenizer)
+    # Without its markers, a reply's thought could not be told from its answer.
+    markers = encoded.thinking.markers if encoded.is_reply else []
+    shown = tokenizer.special_tokens_in(markers) if tokenizer else ()
+    return request_for(encoded, params, manifest, tokenizer, shown_special_tokens=shown)
 
 
 def check_settings(
@@ -90,6 +102,7 @@ def request_for(
         if tokenizer is None:
             raise OptionError(f"{NO_TOKENIZER}, so it cannot honour {name}. Leave that out.")
         constraint = _make_constraint(name, prompt, params, manifest, tokenizer, json_rules)
+    constraint = with_thinking_budget(constraint, prompt.thinking, params, manifest, tokenizer)
     return Request(
         prompt.tokens,
         params,
@@ -117,13 +130,22 @@ def _make_constraint(
     rules = grammar.rules or json_rules
     cursor = JsonCursor.start(rules) if rules else None
     start = AnswerState(grammar.matcher, grammar.vocabulary, cursor)
+    answer = _continued_answer(start, prompt.answer_so_far, is_json=name == "json_schema")
     blank_line_tokens = tokenizer.encode("\n\n", add_special_tokens=False)
+
+    thinking = prompt.thinking
+    if thinking.has_headers and thinking.phase is not Phase.ANSWERING:
+        header = tokenizer.encode(thinking.answer_header, add_special_tokens=False)
+        next_message = tokenizer.encode(thinking.next_message, add_special_tokens=False)
+        answer = replace(answer, header=tuple(header))
+        start = replace(start, header=(*next_message, *header))
+        blank_line_tokens = []
     return Constraint(
         start=start,
-        answer=_continued_answer(start, prompt.answer_so_far, is_json=name == "json_schema"),
+        answer=answer,
         vocab_size=manifest.vocab_size,
         end_tokens=stop_tokens(tuple(manifest.end_tokens), params.stop_token_ids),
-        thinking=prompt.thinking,
+        thinking=thinking,
         blank_line=blank_line_tokens[0] if len(blank_line_tokens) == 1 else None,
     )
 
@@ -186,6 +208,8 @@ def _check_engine_features(
 
 
 def _is_set(params: SamplingParams, name: str) -> bool:
+    if name == "thinking_token_budget":
+        return has_thinking_budget(params)
     return getattr(params, name) != getattr(_DEFAULTS, name)
 
 
