@@ -1,8 +1,10 @@
 """What each back end can do, and which of them this machine can build for and run."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from redraft.errors import BackendError
@@ -12,6 +14,11 @@ STANDARD = "tensorrt"
 RTX = "tensorrt_rtx"
 INSTALL = {STANDARD: "pip install 'redraft[tensorrt]'", RTX: "pip install 'redraft[rtx]'"}
 RTX_TARGETS = ["sm_80", "sm_86", "sm_89", "sm_120", "sm_121"]
+# By the controller that /proc/self/cgroup names, which is empty in version 2.
+_CGROUP_LIMIT_FILES = {
+    "": ("sys/fs/cgroup", "memory.max"),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +115,7 @@ class BackendChoice(NamedTuple):
     library: str | None  # the TensorRT module that compiles the plan
     reason: str  # completes the sentence "Back end: torch in bf16, ..."
     in_place: bool = True  # whether a plan may try to read its cache in place
+    replicas: int = 1  # the copies of the engine that will run on this machine
 
     @property
     def traits(self) -> BackendTraits:
@@ -173,6 +181,21 @@ def gpu_target() -> str | None:
     return _target_name(gpu) if gpu else None
 
 
+def gpu_name() -> str | None:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def gpu_memory(count: int = 1) -> int | None:
+    """The bytes of the smallest of this machine's first `count` GPUs, or None if it has no GPU."""
+    import torch
+
+    devices = range(min(count, torch.cuda.device_count())) if torch.cuda.is_available() else ()
+    sizes = [torch.cuda.get_device_properties(device).total_memory for device in devices]
+    return min(sizes, default=None)
+
+
 def gpu_lacks_bf16() -> bool:
     """Whether this machine has a GPU from before Ampere."""
     gpu = gpu_capability()
@@ -189,8 +212,29 @@ def _target_name(gpu: tuple[int, int]) -> str:
 
 
 def host_memory() -> int:
-    """This machine's physical memory, in bytes."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """This machine's physical memory in bytes, or its container's limit if that is less."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *cgroup_memory_limits()])
+
+
+def cgroup_memory_limits(root: Path = Path("/")) -> list[int]:
+    """The limits of this process's control group and of those above it, in cgroups v1 or v2."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    limits = []
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if controllers not in _CGROUP_LIMIT_FILES:
+            continue
+        mount, name = _CGROUP_LIMIT_FILES[controllers]
+        group = Path(path.lstrip("/"))
+        # A container may see only its own group, mounted as the topmost.
+        for ancestor in (group, *group.parents):
+            with suppress(OSError, ValueError):  # no such file, or a limit of "max"
+                limits.append(int((root / mount / ancestor / name).read_text()))
+    return limits
 
 
 def installed(module: str) -> bool:

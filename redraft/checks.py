@@ -62,8 +62,14 @@ def numbers(low: float, high: float, *, above: bool = False, metavar: str | None
     return Rule(Annotated[float, limits], wanted, prepare=_to_builtin_int, metavar=metavar)
 
 
-def one_of(choices: Iterable[str]) -> Rule:
-    return Rule(Literal[*choices], f"one of {', '.join(choices)}", metavar="|".join(choices))
+def one_of(choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> Rule:
+    """`aliases` maps other spellings to the choices that they stand for."""
+
+    def to_choice(value: object) -> object:
+        return aliases.get(value, value) if aliases and isinstance(value, str) else value
+
+    wanted = f"one of {', '.join(choices)}"
+    return Rule(Literal[*choices], wanted, prepare=to_choice, metavar="|".join(choices))
 
 
 def strings(wanted: str, longest: int | None = None, metavar: str | None = None) -> Rule:

@@ -65,9 +65,15 @@ class _SourceModel(NamedTuple):
     end_tokens: list[int]
 
 
-def build_engine(recipe: Recipe, out: Path, reporter: Reporter, prove: Prover) -> Manifest:
-    """Write the engine to `out`. If the plan of `--backend auto` fails, build for torch instead."""
-    choice = fallback.avoid_poor_plan(recipe, choose_backend(recipe.backend))
+def build_engine(
+    recipe: Recipe, out: Path, reporter: Reporter, prove: Prover, replicas: int = 1
+) -> Manifest:
+    """Write the engine to `out`. If the plan of `--backend auto` fails, build for torch instead.
+
+    On a CPU, the default sizes leave room for `replicas` copies of the engine.
+    """
+    choice = choose_backend(recipe.backend)._replace(replicas=replicas)
+    choice = fallback.avoid_poor_plan(recipe, choice)
     choose_targets(recipe, choice)  # a mistake in them should not wait for a download
     with staged(out, _check_is_engine) as folder:
         model = _read_model(recipe, reporter)

@@ -20,7 +20,7 @@ def refuse_unused_options(recipe: Recipe, choice: BackendChoice) -> None:
         _refuse_if_set(recipe, "keep_onnx", is_for="a back end that makes an ONNX graph")
     if recipe.drafter != "self":
         _refuse_if_set(recipe, "skip", is_for="--drafter self")
-    if recipe.kv_cache != "paged":
+    if recipe.kv_cache == "linear":
         _refuse_if_set(recipe, "cache_memory", "kv_dtype", is_for="--kv-cache paged")
     if not choice.traits.compiles_plan:
         _refuse_if_set(recipe, *PLAN_OPTIONS, is_for="--backend tensorrt")

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, replace
 
 from redraft.backends import BackendChoice, gpu_lacks_bf16
-from redraft.builder import option_checks
+from redraft.builder import option_checks, sizing
 from redraft.builder.drafting.drafters import DRAFTERS
 from redraft.builder.drafting.selection import select_drafter
 from redraft.builder.drafting.speculative import BuildContext, SpeculativeConfig, TreeShape
+from redraft.builder.memory import Graph, memory_budget
 from redraft.builder.quantization.weight_format import choose_weight_format, quantized_decoder
 from redraft.builder.sharding import check_ranks, with_ranks
 from redraft.builder.tensorrt.limits import check_sizes
@@ -15,7 +16,7 @@ from redraft.builder.tensorrt.targets import choose_targets, copying_targets
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.errors import OptionError
 from redraft.format.recipe import DTYPES, Recipe
-from redraft.format.tensors import Signature, lookahead
+from redraft.format.tensors import Signature
 from redraft.models.decoder import DecoderConfig
 from redraft.models.delta_net import LONGEST_CHUNK
 from redraft.plugins.lowering.lower_tensorrt_attention import TILE, attention_fuses
@@ -26,7 +27,6 @@ from redraft.step.signature import declare
 from redraft.step.step import Step
 
 BLOCK_SIZE = 16  # tokens in a block of a paged cache
-_RESERVED_BLOCKS = 1  # block 0 pads the block tables, so no request is given it
 # TensorRT wants each address on a 256-byte boundary, and a prompt binds one row of the cache.
 _CAPACITY_MULTIPLE = 128
 # A draft model lags by two tokens after a run that was accepted whole, and takes them in one call.
@@ -35,18 +35,13 @@ _DRAFT_MODEL_NODES = 2
 
 @dataclass(frozen=True)
 class _Defaults:
-    max_seq_len: int
     tree: TreeShape
     prompt_chunk: int
     max_batch_size: int = 8
 
 
-_FOR_GPU = _Defaults(
-    max_seq_len=4096, tree=TreeShape(beams=8, draft_len=5, max_nodes=32), prompt_chunk=512
-)
-_FOR_CPU = _Defaults(
-    max_seq_len=2048, tree=TreeShape(beams=4, draft_len=4, max_nodes=16), prompt_chunk=128
-)
+_FOR_GPU = _Defaults(tree=TreeShape(beams=8, draft_len=5, max_nodes=32), prompt_chunk=512)
+_FOR_CPU = _Defaults(tree=TreeShape(beams=4, draft_len=4, max_nodes=16), prompt_chunk=128)
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ def resolve(
     defaults = _FOR_GPU if choice.for_gpu else _FOR_CPU
     option_checks.refuse_unused_options(recipe, choice)
     option_checks.check_backend_support(recipe, choice, reporter)
-    max_seq_len = _max_seq_len(recipe.max_seq_len, checkpoint, defaults)
+    length = sizing.wanted_length(recipe.max_seq_len, checkpoint)
     dtype = _dtype(recipe.dtype, checkpoint, choice)
 
     drafter = select_drafter(recipe.drafter, checkpoint, reporter)
@@ -84,12 +79,15 @@ def resolve(
         checkpoint=checkpoint,
         source=drafter.source,
         default_tree=defaults.tree,
-        max_seq_len=max_seq_len,
+        max_seq_len=length.tokens,
         for_gpu=choice.for_gpu,
         reporter=reporter,
     )
     speculative = DRAFTERS[drafter.kind].configure(context)
     option_checks.check_draft_quantize(recipe.draft_quantize, speculative)
+    drafter_limit = speculative.max_seq_len
+    if recipe.max_seq_len is None and drafter_limit is not None and drafter_limit < length.tokens:
+        length = sizing.Length(drafter_limit, "all that the drafter was made for")
 
     recipe = replace(
         _with_model_names(recipe, checkpoint),
@@ -97,7 +95,6 @@ def resolve(
         backend=choice.backend,
         dtype=dtype,
         max_batch_size=recipe.max_batch_size or defaults.max_batch_size,
-        max_seq_len=max_seq_len,
     )
     if speculative.chains:  # with no drafter, the recipe must not have a tree's options
         tree = speculative.tree
@@ -108,48 +105,69 @@ def resolve(
     if recipe.drafter == "bundled" and choice.traits.prefers_int8_drafter:
         recipe = replace(recipe, draft_quantize="int8")
 
-    capacity = _capacity(max_seq_len, speculative.tree, defaults)
-    step = _main_step(recipe, checkpoint, speculative, capacity, choice, reporter)
+    step = _main_step(recipe, checkpoint, speculative, choice, reporter)
     check_ranks(step, recipe.ranks)
-    rank_step = with_ranks(step, recipe.ranks)
-    rank_step = replace(rank_step, cache_blocks=_cache_blocks(recipe, rank_step))
+    checkpoints = [checkpoint]
+    steps = [with_ranks(step, recipe.ranks)]
+    if speculative.draft_model:
+        checkpoints.append(speculative.draft_model)
+        steps.append(_draft_model_step(step, speculative.draft_model, recipe, choice, reporter))
 
     prompt_chunk = defaults.prompt_chunk
     if step.decoder.is_hybrid:
         prompt_chunk = min(prompt_chunk, LONGEST_CHUNK)
 
-    def declare_graph(checkpoint: Checkpoint, config: StepConfig) -> GraphConfig:
+    def declare_graph(config: StepConfig) -> Graph:
         assert recipe.max_batch_size is not None
-        weight_bytes = sum(tensor.nbytes for tensor in Step(config).state_dict().values())
         signature = declare(config, recipe.max_batch_size, prompt_chunk, step.draft_len)
-        if choice.traits.compiles_plan:
-            check_sizes(config, signature)
-        return GraphConfig(checkpoint, config, signature, weight_bytes)
+        return Graph(config, signature)
 
-    main = declare_graph(checkpoint, rank_step)
+    def graphs_of(sized: Recipe) -> list[Graph]:
+        return [declare_graph(config) for config in _with_caches(steps, sized, defaults, choice)]
+
+    loaded_bytes = sum(
+        _loaded_bytes(config, source, choice)
+        for config, source in zip(steps, checkpoints, strict=True)
+    )
+    sizer = sizing.Sizer(recipe, graphs_of, memory_budget(recipe, choice, loaded_bytes), choice)
+    recipe, size_summary = sizer.choose(length)
+
+    main_graph, *draft_graphs = graphs_of(recipe)
+    main = _graph_config(checkpoint, main_graph, choice)
     draft = None
     if speculative.draft_model:
-        draft_step = _draft_model_step(step, speculative.draft_model, recipe, choice, reporter)
-        draft = declare_graph(speculative.draft_model, draft_step)
+        draft = _graph_config(speculative.draft_model, draft_graphs[0], choice)
+    reporter.say(size_summary)
     _report_caveats(main, draft, choice, reporter)
 
     skippable = speculative.find_skippable()  # last, since it may run a slow calibration
     if skippable:
-        decoder = replace(rank_step.decoder, skippable=skippable)
-        main = declare_graph(checkpoint, replace(rank_step, decoder=decoder))
+        decoder = replace(main.step.decoder, skippable=skippable)
+        main = _graph_config(checkpoint, declare_graph(replace(main.step, decoder=decoder)), choice)
     recipe = replace(recipe, skip=",".join(skippable) or None)
     return ResolvedBuild(recipe, drafter.kind, speculative, main, draft)
 
 
-def _max_seq_len(wanted: int | None, checkpoint: Checkpoint, defaults: _Defaults) -> int:
-    max_positions = checkpoint.config.max_positions
-    max_seq_len = wanted or min(defaults.max_seq_len, max_positions)
-    if max_seq_len > max_positions:
-        raise OptionError(
-            f"max_seq_len is {max_seq_len}, but {checkpoint.source.name} was made for "
-            f"{max_positions} positions (max_position_embeddings). Lower --max-seq-len."
-        )
-    return max_seq_len
+def _graph_config(checkpoint: Checkpoint, graph: Graph, choice: BackendChoice) -> GraphConfig:
+    if choice.traits.compiles_plan:
+        check_sizes(graph.step, graph.signature)
+    return GraphConfig(checkpoint, graph.step, graph.signature, _weight_bytes(graph.step))
+
+
+def _weight_bytes(step: StepConfig) -> int:
+    return sum(tensor.nbytes for tensor in Step(step).state_dict().values())
+
+
+def _loaded_bytes(step: StepConfig, checkpoint: Checkpoint, choice: BackendChoice) -> int:
+    """The memory that the weights will take. The CPU kernels keep 16-bit ones in 16 bits."""
+    stays_narrow = (
+        choice.traits.compiles_cpu_kernels
+        and step.dtype == "float32"
+        and checkpoint.config.dtype in ("float16", "bfloat16")
+        and not step.precisions
+        and not checkpoint.lora
+    )
+    return _weight_bytes(step) // 2 if stays_narrow else _weight_bytes(step)
 
 
 def _dtype(wanted: str | None, checkpoint: Checkpoint, choice: BackendChoice) -> str:
@@ -185,10 +203,21 @@ def _with_model_names(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
     return replace(recipe, model=model.name, revision=model.revision, lora=lora_name)
 
 
-def _capacity(max_seq_len: int, tree: TreeShape, defaults: _Defaults) -> int:
+def _with_caches(
+    steps: list[StepConfig], recipe: Recipe, defaults: _Defaults, choice: BackendChoice
+) -> list[StepConfig]:
+    """The model's step and any draft model's, with caches of the sizes that the recipe gives."""
+    assert recipe.max_seq_len is not None
+    capacity = _capacity(recipe.max_seq_len, steps[0], defaults)
+    block_size = _block_size(recipe, steps[0].decoder, choice)
+    main, *drafts = (replace(step, capacity=capacity, block_size=block_size) for step in steps)
+    return [replace(main, cache_blocks=sizing.cache_blocks(recipe, main)), *drafts]
+
+
+def _capacity(max_seq_len: int, step: StepConfig, defaults: _Defaults) -> int:
     """The slots in a row of the cache: the longest text, and what a call may write past it."""
     # A draft model pads its last tokens, so the reserve has room for a draft and for that.
-    reserve = max(defaults.prompt_chunk, tree.max_nodes, tree.draft_len + 2)
+    reserve = max(defaults.prompt_chunk, step.max_nodes, step.draft_len + 2)
     return math.ceil((max_seq_len + reserve) / _CAPACITY_MULTIPLE) * _CAPACITY_MULTIPLE
 
 
@@ -196,11 +225,10 @@ def _main_step(
     recipe: Recipe,
     checkpoint: Checkpoint,
     speculative: SpeculativeConfig,
-    capacity: int,
     choice: BackendChoice,
     reporter: Reporter,
 ) -> StepConfig:
-    """The model's step, before it is split over ranks and before a paged cache is sized."""
+    """The model's step, before it is split over ranks and before its cache is sized."""
     weight_format = choose_weight_format(recipe.quantize, checkpoint, choice.traits)
     decoder = quantized_decoder(
         checkpoint, weight_format, recipe, choice, reporter, ranks=recipe.ranks
@@ -214,8 +242,8 @@ def _main_step(
         draft_len=speculative.tree.draft_len,
         max_nodes=speculative.tree.max_nodes,
         chains=speculative.chains,
-        capacity=capacity,
-        block_size=_block_size(recipe, decoder, choice),
+        capacity=_CAPACITY_MULTIPLE,  # `_with_caches` replaces these two
+        block_size=BLOCK_SIZE,
         dtype=DTYPES[str(recipe.dtype)],
         quantize=weight_format.precision,
         int4_block=weight_format.int4_block,
@@ -266,27 +294,6 @@ def _block_size(recipe: Recipe, decoder: DecoderConfig, choice: BackendChoice) -
         and any(attention_fuses(dtype, attention.head_size) for attention in decoder.attentions)
     )
     return TILE if reads_pool_in_place else BLOCK_SIZE
-
-
-def _cache_blocks(recipe: Recipe, step: StepConfig) -> int:
-    """The blocks in a paged cache: what --cache-memory buys, or a full batch at full length."""
-    if recipe.kv_cache != "paged":
-        return 0
-    assert recipe.max_seq_len is not None and recipe.max_batch_size is not None
-    request_tokens = recipe.max_seq_len + lookahead(step.max_nodes, step.draft_len)
-    request_blocks = math.ceil(request_tokens / step.block_size)
-    if recipe.cache_memory is None:
-        return _RESERVED_BLOCKS + request_blocks * recipe.max_batch_size
-    block_bytes = step.block_size * step.token_bytes
-    blocks = int(recipe.cache_memory * 1e9 / block_bytes)
-    fewest_blocks = _RESERVED_BLOCKS + request_blocks
-    if blocks < fewest_blocks:
-        needed = 1.01 * fewest_blocks * block_bytes / 1e9  # so that it is not rounded down
-        raise OptionError(
-            f"--cache-memory is {recipe.cache_memory:g} GB, but a request of {recipe.max_seq_len} "
-            f"tokens needs {needed:.3g}. Raise it, or lower --max-seq-len."
-        )
-    return blocks
 
 
 def _report_caveats(

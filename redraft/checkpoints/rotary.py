@@ -91,6 +91,20 @@ class Rotary:
         original = rope.get("original_max_position_embeddings", stated)
         return max(stated, int(original * (rope.get("factor") or 1)))
 
+    @property
+    def rescaled_after(self) -> int | None:
+        """The `max_seq_len` past which the tables change at every position, if there is one.
+
+        The other kinds of scaling are the same at any length.
+        """
+        lengths = []
+        for rope in self._settings.values():
+            if rope["rope_type"] == "longrope":
+                lengths.append(rope["original_max_position_embeddings"])
+            elif rope["rope_type"] == "dynamic":
+                lengths.append(self._parsed.max_position_embeddings)
+        return min(lengths, default=None)
+
     def tables(self, size: int, capacity: int, max_seq_len: int) -> tuple[Tensor, Tensor]:
         """Return cos and sin, each [capacity, size / 2], with a row for each position.
 

@@ -18,11 +18,13 @@ MAX_BEAMS = 64
 _MAX_DRAFT_LEN = 16
 _MAX_NODES = 256
 MAX_RANKS = 64
+MAX_GIGABYTES = 1024
 REVISION_HELP = "The hub model's branch, tag or commit."
 
 _NAME = strings("a name or a path")
 _ITEMS = strings("a string, with commas between its items")
-_GIGABYTES = numbers(0, 1024, above=True, metavar="GB")
+_DTYPE = one_of(DTYPES, aliases={torch_name: name for name, torch_name in DTYPES.items()})
+_GIGABYTES = numbers(0, MAX_GIGABYTES, above=True, metavar="GB")
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,15 @@ class Recipe:
         "name of a ReDrafter, an EAGLE-3 or DFlash head, or a draft model.",
     ] = "auto"
     backend: Annotated[str, one_of(BACKENDS), "auto takes the fastest that runs here."] = "auto"
-    dtype: Annotated[str | None, one_of(DTYPES), "Default: fp32 (CPU), 16 bits (GPU)."] = None
+    dtype: Annotated[str | None, _DTYPE, "Default: fp32 (CPU), 16 bits (GPU)."] = None
     quantize: Annotated[str | None, one_of(PRECISIONS), "Store the weights in 8 or 4 bits."] = None
-    kv_cache: Annotated[str, one_of(KV_CACHES), "The kind of cache."] = "linear"
+    kv_cache: Annotated[
+        str | None, one_of(KV_CACHES), "Default: linear, or paged if a full batch would not fit."
+    ] = None
     keep_onnx: Annotated[Flag, "Keep model.onnx beside a plan."] = False
     max_batch_size: Annotated[int | None, integers(1, 256), "Requests at once. Default: 8."] = None
     max_seq_len: Annotated[
-        int | None, integers(2), "Prompt and answer together. Default: 2048 (CPU), 4096 (GPU)."
+        int | None, integers(2), "Prompt and answer together. Default: what fits, up to 32768."
     ] = None
     beams: Annotated[
         int | None, integers(1, MAX_BEAMS), "Beams in a draft. Default: 4 (CPU), 8 (GPU)."
@@ -67,7 +71,9 @@ class Recipe:
         "For the drafter. Default: as --quantize; int8 for the bundled one on ONNX Runtime.",
     ] = None
     cache_memory: Annotated[
-        float | None, _GIGABYTES, "The size of a paged cache. Default: room for a full batch."
+        float | None,
+        _GIGABYTES,
+        "The size of a paged cache. Default: what fits, up to a full batch.",
     ] = None
     gpu_targets: Annotated[
         str | None, _ITEMS, "A plan's GPUs, as sm_86,sm_89. Default: this one, or sm_89 and later."

@@ -29,7 +29,7 @@ def snapshot(folder):
         ({"dtype": "bf16", "backend": "onnxruntime"}, "no bf16"),
         ({"quantize": "fp4"}, "quantize must be one of"),
         ({"kv_cache": "ring"}, "kv_cache must be one of"),
-        ({"cache_memory": 1}, "--cache-memory is for --kv-cache paged"),
+        ({"kv_cache": "linear", "cache_memory": 1}, "--cache-memory is for --kv-cache paged"),
         ({"kv_cache": "paged", "cache_memory": 1e-5}, "a request of 256 tokens needs 0.000149"),
         ({"opt_level": 0}, "--opt-level is for --backend tensorrt"),
         ({"opt_level": 6}, "opt_level must be"),
@@ -80,6 +80,7 @@ def test_auto_says_what_it_chose_and_records_it(checkpoint, tmp_path, capsys):
     )
     recipe, said = Manifest.read(folder).recipe, capsys.readouterr()
     assert (recipe.drafter, recipe.max_nodes, recipe.max_seq_len) == ("ngram", 7, 256)
+    assert recipe.kv_cache == "linear" and "Context: 256 tokens, all that the model" in said.err
     assert "Drafter: ngram, since no ReDrafter is bundled" in said.err
     assert f"Wrote {folder} (" in said.err and not said.out
 

@@ -92,7 +92,12 @@ def _configure_draft_head(build: BuildContext) -> SpeculativeConfig:
     stored = StoredDraftHead(build.source, build.checkpoint)
     for warning in stored.warnings:
         build.reporter.say(warning)
-    config = stored.config(positions=build.max_seq_len + _PAST_THE_END)
+    # Its rotary tables are made for the engine's length, so its own max_position_embeddings is no
+    # limit. Published heads state as few as 2,048.
+    max_seq_len = build.max_seq_len
+    if build.recipe.max_seq_len is None and stored.rescaled_after is not None:
+        max_seq_len = min(max_seq_len, stored.rescaled_after)
+    config = stored.config(positions=max_seq_len + _PAST_THE_END)
 
     default_trees = _GPU_HEAD_TREES if build.for_gpu else _CPU_HEAD_TREES
     default_tree = default_trees[stored.kind]
@@ -108,13 +113,17 @@ def _configure_draft_head(build: BuildContext) -> SpeculativeConfig:
         )
     _warn_if_unlike_training(build, stored.provenance, tree)
 
-    load_weights = partial(stored.weights, config, build.max_seq_len)
+    load_weights = partial(stored.weights, config, max_seq_len)
     if len(stored.readings) > 1:  # its config.json leaves it open which layers it taps
         config = choose_taps(
             build.checkpoint, config, stored.readings, load_weights, build.reporter
         )
     return SpeculativeConfig(
-        tree, chains=_NGRAM_CHAINS, graph_drafter=config, load_weights=load_weights
+        tree,
+        chains=_NGRAM_CHAINS,
+        graph_drafter=config,
+        load_weights=load_weights,
+        max_seq_len=max_seq_len,
     )
 
 
@@ -131,7 +140,8 @@ def _configure_draft_model(build: BuildContext) -> SpeculativeConfig:
             f"{draft.source.name} cannot draft for {build.checkpoint.source.name}: {difference}. "
             "Take a draft model with the same tokenizer, or train a drafter with `redraft train`."
         )
-    return SpeculativeConfig(tree, chains=tree.beams, draft_model=draft)
+    max_seq_len = draft.config.rescaled_after or draft.config.max_positions
+    return SpeculativeConfig(tree, chains=tree.beams, draft_model=draft, max_seq_len=max_seq_len)
 
 
 def _refuse_hybrid(drafting_model: Checkpoint) -> None:

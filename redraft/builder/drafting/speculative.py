@@ -26,7 +26,7 @@ class BuildContext:
     checkpoint: Checkpoint
     source: Source | None  # the drafter's own folder
     default_tree: TreeShape  # for a GPU or for a CPU
-    max_seq_len: int
+    max_seq_len: int  # a default one may yet be shortened, for the drafter or for lack of memory
     for_gpu: bool
     reporter: Reporter
 
@@ -72,3 +72,4 @@ class SpeculativeConfig:
     load_weights: Callable[[], Mapping[str, Tensor]] = _no_weights  # the graph drafter's
     find_skippable: Callable[[], tuple[str, ...]] = _nothing_skippable  # sublayers, for `self`
     draft_model: Checkpoint | None = None  # which gets a graph of its own
+    max_seq_len: int | None = None  # if the drafter has a limit, which a default does not pass
