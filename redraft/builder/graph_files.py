@@ -90,8 +90,8 @@ def _write_plan(
     in_place = choice.in_place and not copying_gpus and not pool_too_large
     lowerings = lower_tensorrt.lowerings(step.dtype, in_place=in_place)
     written = write_onnx(model, with_separate_caches(signature), lowerings, weights, folder)
-    with reporter.task("Compiling the plan"):
-        compiled = compile_plan(folder, written.signature, choice.library, recipe)
+    with reporter.share("Compiling the plan") as show_progress:
+        compiled = compile_plan(folder, written.signature, choice.library, recipe, show_progress)
 
     # Only attention that reads its cache in place adds scratch outputs to the graph.
     reads_in_place = any(spec.role == "scratch" for spec in written.signature.outputs)

@@ -9,6 +9,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +34,7 @@ _TENSORRT_DTYPES = {
     "INT64": "int64",
     "BOOL": "bool",
 }
+_PROGRESS_PREFIX = "redraft-progress:"  # marks such lines on the child's standard error
 
 
 class CompiledPlan(NamedTuple):
@@ -39,8 +42,17 @@ class CompiledPlan(NamedTuple):
     fusion_failed: bool = False  # so attention was compiled as separate ops
 
 
-def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recipe) -> CompiledPlan:
-    """Write the plan and its list of kernels beside the ONNX graph in `folder`."""
+def compile_plan(
+    folder: Path,
+    signature: Signature,
+    library: str,
+    recipe: Recipe,
+    show_progress: Callable[[float], None] = lambda share: None,
+) -> CompiledPlan:
+    """Write the plan and its list of kernels beside the ONNX graph in `folder`.
+
+    `show_progress` is called with the share of the work that is done, from 0 to 1.
+    """
     profiles = [
         {spec.name: spec.bounds(profile) for spec in signature.inputs}
         for profile in signature.profiles.values()
@@ -57,8 +69,9 @@ def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recip
             "opt_level": recipe.opt_level,
             "workspace": int(recipe.workspace * 1e9) if recipe.workspace else None,
             "timing_cache": str(timing_cache_path()),
+            "progress_prefix": _PROGRESS_PREFIX,
         }
-        report = _run_compiler(job, library)
+        report = _run_compiler(job, library, show_progress)
         if "errno" in report:
             raise OSError(report["errno"], os.strerror(report["errno"]), job["plan"])
         if "error" in report:
@@ -74,21 +87,27 @@ def compile_plan(folder: Path, signature: Signature, library: str, recipe: Recip
     return CompiledPlan(report["version"], report["fusion_failed"])
 
 
-def _run_compiler(job: dict[str, Any], library: str) -> dict[str, Any]:
+def _run_compiler(
+    job: dict[str, Any], library: str, show_progress: Callable[[float], None]
+) -> dict[str, Any]:
     """Run plan_compiler.py on the job, and return its report. Raise if it leaves none."""
-    child = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, "-P", str(Path(__file__).with_name("plan_compiler.py"))],
-        input=json.dumps(job),
         env=os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1" if library == RTX else "0"},
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
         text=True,
         errors="replace",
-    )
+    ) as child:
+        try:
+            last_error = _follow(child, job, show_progress)
+        except BaseException:
+            child.kill()
+            raise
     report_path = Path(job["report"])
     if report_path.exists():
         return json.loads(report_path.read_text())
-    error_lines = child.stderr.strip().splitlines()
-    last_error = error_lines[-1] if error_lines else ""
     os_error = system_error(RuntimeError(last_error))
     if os_error:  # the report could not be written
         raise OSError(os_error.errno, os_error.strerror, str(report_path))
@@ -96,6 +115,23 @@ def _run_compiler(job: dict[str, Any], library: str) -> dict[str, Any]:
         f"TensorRT stopped with status {child.returncode}. {last_error}",
         "If memory ran out, use --quantize, a 16-bit --dtype, or a lower --max-batch-size.",
     )
+
+
+def _follow(
+    child: subprocess.Popen[str], job: dict[str, Any], show_progress: Callable[[float], None]
+) -> str:
+    """Send the job, and show the child's progress until it ends. Return its last other line."""
+    assert child.stdin is not None and child.stderr is not None
+    with suppress(BrokenPipeError), child.stdin:  # if it has ended already, its last line says why
+        json.dump(job, child.stdin)
+    last_line = ""
+    for line in child.stderr:
+        if line.startswith(_PROGRESS_PREFIX):
+            with suppress(ValueError):  # one of TensorRT's threads wrote into the line
+                show_progress(float(line.removeprefix(_PROGRESS_PREFIX)))
+        elif line.strip():
+            last_line = line.strip()
+    return last_line
 
 
 def timing_cache_path() -> Path:

@@ -13,6 +13,9 @@ from polygraphy.backend import trt as backend
 from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
+# Nearly all of a compile's time goes to this phase, which has a few steps for each profile.
+_LONGEST_PHASE = "Computing profile costs"
+
 
 def compile_job(job: dict[str, Any], log: list[str], *, decompose: bool) -> dict[str, Any]:
     """Write the plan and the log, and return the report. `log` fills as TensorRT works.
@@ -43,6 +46,7 @@ def compile_job(job: dict[str, Any], log: list[str], *, decompose: bool) -> dict
         config = backend.CreateConfig(**options)(builder, network)
         timings = load_timings(config, Path(job["timing_cache"]))
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.progress_monitor = _progress_monitor(trt, job["progress_prefix"])
 
     log.clear()
     with backend.engine_bytes_from_network((builder, network, parser), config) as plan:
@@ -51,6 +55,27 @@ def compile_job(job: dict[str, Any], log: list[str], *, decompose: bool) -> dict
         save_timings(config, Path(job["timing_cache"]))
     Path(job["log"]).write_text("\n".join(log))
     return {"tensors": tensors, "fusion_failed": decompose, "version": trt.__version__}
+
+
+def _progress_monitor(trt: Any, prefix: str) -> Any:
+    """A monitor that prints the share of the work that is done, as lines on standard error."""
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        steps = 1
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            if phase_name == _LONGEST_PHASE:
+                self.steps = num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if phase_name == _LONGEST_PHASE:
+                print(f"{prefix}{(step + 1) / self.steps}", file=sys.stderr, flush=True)
+            return True  # False would cancel the build
+
+        def phase_finish(self, phase_name: str) -> None:
+            pass
+
+    return Monitor()
 
 
 def _profile(bounds: dict[str, list[list[int]]]) -> Any:
