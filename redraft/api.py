@@ -29,16 +29,19 @@ def build(
     recipe = Recipe(_name_or_path(model), drafter=_name_or_path(drafter), **options)
     if not isinstance(out, str | os.PathLike) or not os.fspath(out):
         raise checks.refusal("out", "a path", out)
+    folder = user_path(out)
+    build_recipe(recipe, folder, Reporter(quiet))
+    return folder
+
+
+def build_recipe(recipe: Recipe, folder: Path, reporter: Reporter, replicas: int = 1) -> None:
     # Imported late, so that a mistaken option is refused before torch loads.
     from redraft.builder.build import build_engine
     from redraft.runtime import proof
 
-    folder = user_path(out)
-    reporter = Reporter(quiet)
-    manifest = build_engine(recipe, folder, reporter, proof.prove)
+    manifest = build_engine(recipe, folder, reporter, proof.prove, replicas)
     size = human_size(sum(record.size for record in manifest.files.values()))
     reporter.say(f"Wrote {folder} ({size}): {', '.join(manifest.files)} and manifest.json.")
-    return folder
 
 
 def _name_or_path(value: str | os.PathLike[str]) -> str:

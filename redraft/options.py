@@ -17,11 +17,16 @@ def keywords_of(
 
     Only the signature that `help` and the CLI see is changed. `annotate` gives a field's
     annotation. Fields that the function already has, or that `without` names, are left out.
+    A function may be given the fields of several records.
     """
 
     def decorate(function: Any) -> Any:
         original = signature(function)
-        parameters = list(original.parameters.values())[:-1]  # all but **options
+        parameters = [
+            parameter
+            for parameter in original.parameters.values()
+            if parameter.kind is not Parameter.VAR_KEYWORD
+        ]
         keywords = [
             Parameter(
                 field.name,

@@ -1,5 +1,6 @@
 """Turning a folder or a hub name into local files."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from redraft.quiet import quiet_libraries
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 _SUBFOLDERS = "*/*"
+# No build reads these, and a training run may go on writing them. merges.txt is the exception.
+_UNREAD_SUFFIXES = (".csv", ".jsonl", ".log", ".md", ".out", ".txt")
+_NAMED_TEMPLATES = "additional_chat_templates/*"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -33,6 +37,20 @@ class Source:
             with _hub_errors(self.name, self.revision):
                 _download(self.name, self.revision, patterns)
 
+    def version(self) -> list[object]:
+        """Return a value that changes whenever a file that a build could read does."""
+        small_files = sorted({path for kind in _SMALL_FILES for path in self.folder.glob(kind)})
+        if self.revision is not None:
+            # The commit stands for the weights, which may not be here yet. Users do edit the rest.
+            digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in small_files]
+            return [self.revision, *digests]
+        paths = [*self.folder.iterdir(), *self.folder.glob(_NAMED_TEMPLATES)]
+        return [
+            _file_version(path)
+            for path in sorted(paths)
+            if path.is_file() and (path in small_files or _may_be_read(path))
+        ]
+
     def check_hub(self) -> None:
         """Raise if the hub cannot be reached.
 
@@ -41,6 +59,16 @@ class Source:
         if self.revision is not None:
             with _hub_errors(self.name, self.revision):
                 hub.HfApi().model_info(self.name, revision=self.revision)
+
+
+def _may_be_read(path: Path) -> bool:
+    return not path.name.startswith(".") and path.suffix not in _UNREAD_SUFFIXES
+
+
+def _file_version(path: Path) -> tuple[object, ...]:
+    """A copy may keep a file's size and its time of modification, but not its ctime."""
+    status = path.stat()
+    return path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def locate(name: str, revision: str | None = None) -> Source:

@@ -15,7 +15,6 @@ from redraft.format.records import PromptRecord, read_records
 from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
 from redraft.runtime.engine import explained
-from redraft.runtime.inputs.encoding import Prompt
 from redraft.runtime.inputs.prompt_fields import OPTION_KEYS
 from redraft.runtime.inputs.prompts import make_request
 from redraft.runtime.outputs.stream import OutputStream
@@ -56,8 +55,13 @@ class _SubmittedPrompt(NamedTuple):
         return isinstance(self.outcome, PromptError) or self.outcome.done
 
 
-def answer_file(folder: Path, path: Path, params: SamplingParams, *, raw: bool) -> None:
-    """Print a line of JSON for each prompt. If any of them failed, raise an error at the end."""
+def answer_file(
+    folder: Path, path: Path, params: SamplingParams, *, raw: bool, system: str | None
+) -> None:
+    """Print a line of JSON for each prompt. If any of them failed, raise an error at the end.
+
+    `system` is the system message of the prompts that have none of their own.
+    """
     stdout = sys.stdout  # A progress bar will take over sys.stdout.
     total = _count_records(path)
     written = 0
@@ -70,7 +74,7 @@ def answer_file(folder: Path, path: Path, params: SamplingParams, *, raw: bool) 
             raw = True
         # On the same terminal as the answers, a progress bar would spoil them.
         with Reporter(quiet=stdout.isatty()).task("Answering", total) as advance:
-            for prompt in _run_in_order(core, _submit_prompts(core, path, params, raw)):
+            for prompt in _run_in_order(core, _submit_prompts(core, path, params, raw, system)):
                 line = {"index": written, **_result_fields(prompt)}
                 print(json.dumps(line), file=stdout, flush=True)
                 written += 1
@@ -100,12 +104,14 @@ def _count_records(path: Path) -> int | None:
 
 
 def _submit_prompts(
-    core: EngineCore, path: Path, params: SamplingParams, raw: bool
+    core: EngineCore, path: Path, params: SamplingParams, raw: bool, system: str | None
 ) -> Iterator[_SubmittedPrompt]:
     """Add the file's next prompt to the core each time that an item is taken."""
     for record, place in _records(path):
         try:
             prompt = _prompt_of(record, place, raw)
+            if system is not None:
+                prompt = _with_system(prompt, system, place)
         except PromptError as error:
             yield _SubmittedPrompt(place, error)
             continue
@@ -145,7 +151,7 @@ def _parse_cell(key: str, value: Any) -> Any:
     return value
 
 
-def _prompt_of(record: Any, place: str, raw: bool) -> Prompt:
+def _prompt_of(record: Any, place: str, raw: bool) -> dict[str, Any]:
     """A record as token ids, a chat or, with `raw`, a text. Options such as tools go with it."""
     record_fields = record if isinstance(record, dict) else {}
     options = {key: record_fields[key] for key in OPTION_KEYS if record_fields.get(key)}
@@ -175,6 +181,16 @@ def _prompt_of(record: Any, place: str, raw: bool) -> Prompt:
     # The turns' other fields, such as an earlier answer's reasoning, are put back.
     pairs = zip(system_turns + turns, messages_of(record, place), strict=False)
     return {"messages": [turn | message for turn, message in pairs], **options}
+
+
+def _with_system(prompt: dict[str, Any], system: str, place: str) -> dict[str, Any]:
+    """The prompt with --system as its first message, unless it begins with a system message."""
+    match prompt:
+        case {"messages": [{"role": "system" | "developer"}, *_]}:
+            return prompt
+        case {"messages": messages}:
+            return prompt | {"messages": [{"role": "system", "content": system}, *messages]}
+    raise PromptError(f"{place}: --system needs a chat, not token ids. Drop it.")
 
 
 def _system_turns(record: dict[str, Any], place: str) -> list[dict[str, str]]:

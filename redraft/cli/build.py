@@ -42,7 +42,7 @@ def first_command(folder: Path) -> str:
     path = f"./{folder}" if str(folder).startswith("-") else str(folder)
     if TOKENIZER in manifest.files:
         tokenizer = Tokenizer(folder)
-        run_command = ["redraft", "run", path, "--prompt", _QUESTION]
+        run_command = ["redraft", "run", path, _QUESTION]
         chat = [{"role": "user", "content": _QUESTION}]
         with suppress(PromptError):
             encode_prompt(chat if tokenizer.has_chat_template else _QUESTION, manifest, tokenizer)

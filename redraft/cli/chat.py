@@ -28,6 +28,7 @@ class TerminalChat:
         params: SamplingParams,
         reporter: Reporter,
         *,
+        system: str | None,
         raw: bool,
         show_drafts: bool,
     ) -> None:
@@ -47,11 +48,14 @@ class TerminalChat:
         self._reporter = reporter
         self._raw = raw
         self._show_drafts = show_drafts
+        self._system_turns = [] if system is None else [{"role": "system", "content": system}]
         self._history: list[dict[str, str]] = []
 
     def prompt_for(self, text: str) -> Prompt:
         """The chat so far with `text` as the user's next turn, or in raw mode just `text`."""
-        return text if self._raw else [*self._history, {"role": "user", "content": text}]
+        if self._raw:
+            return text
+        return [*self._system_turns, *self._history, {"role": "user", "content": text}]
 
     def answer(self, text: str) -> None:
         """Stream the answer to standard output, and report its speed on standard error."""

@@ -41,6 +41,8 @@ def flags_of(record: Any, without: Collection[str] = ()) -> Callable[[Function],
     def flag(field: Field[Any]) -> Any:
         value_type, *rules, help_text = get_args(field.type)
         name = f"--{field.name.replace('_', '-')}"
+        if field.default is True:
+            name += f"/--no-{name.removeprefix('--')}"
         metavar = rules[0].metavar if rules else None
         is_collection = any(get_origin(member) for member in get_args(value_type))
         if is_collection:

@@ -1,25 +1,27 @@
 """`redraft run`: answering one prompt, a file of prompts, or a chat."""
 
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import redraft
 from redraft.cli.common import (
     AsJson,
-    EngineFolder,
     entries,
     flags_of,
     print_json,
     starting_up,
     text_file,
 )
+from redraft.cli.engines import ModelOrEngine, choose_engine, engine_folder
 from redraft.errors import OptionError, PromptError
-from redraft.format.manifest import Manifest
+from redraft.format.manifest import CHAT_TEMPLATE, Manifest
 from redraft.format.paths import user_path
+from redraft.format.recipe import Recipe
 from redraft.jsonfile import read_object
 from redraft.progress import Reporter
 from redraft.runtime.params import SamplingParams
@@ -29,11 +31,15 @@ _LONGEST_PIPED_PROMPT = 16_000_000  # bytes
 
 
 @flags_of(SamplingParams, without=["logits_processors"])
+@flags_of(Recipe)
 def run(
-    folder: EngineFolder,
-    prompt: Annotated[
-        str | None, Option(help="Without it: standard input, or on a terminal a chat.")
+    model: ModelOrEngine,
+    text: Annotated[
+        str | None,
+        Argument(metavar="[PROMPT]", help="Without it: standard input, or on a terminal a chat."),
     ] = None,
+    prompt: Annotated[str | None, Option(help="Another way to give PROMPT.")] = None,
+    system: Annotated[str | None, Option(help="A system message to begin each chat.")] = None,
     prompts: Annotated[
         Path | None, Option(metavar="FILE", help="Answer a file of prompts, and print JSONL.")
     ] = None,
@@ -51,11 +57,18 @@ def run(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Generate text with an engine."""
+    """Generate text with an engine, or with a model, for which it takes the flags of `build`."""
+    chosen = choose_engine(model, options)
+    if text is not None:
+        if prompt is not None:
+            raise OptionError("The prompt is given both as a word and as --prompt. Drop one.")
+        prompt = text
+    if system is not None and raw:
+        raise OptionError("--system needs a chat, and --raw has none. Drop one of the two.")
     if no_speculation and options["tree_size"] not in (None, 1):
         raise OptionError("--no-speculation means --tree-size 1. Drop one of the two.")
     if prompts and prompt is not None:
-        raise OptionError("--prompts cannot be used with --prompt. Drop one of the two.")
+        raise OptionError("--prompts cannot be used with another prompt. Drop one of the two.")
     if (as_json or prompts) and show_drafts:
         other_flag = "--prompts" if prompts else "--json"
         raise OptionError(
@@ -68,26 +81,32 @@ def run(
     if prompts:
         from redraft.cli.batch import answer_file
 
-        _mention_unused_defaults(Manifest.read(folder), params)
-        answer_file(folder, user_path(prompts), params, raw=raw)
+        prompt_file = user_path(prompts)
+        with engine_folder(chosen) as folder:
+            _check_takes_system(Manifest.read(folder), system)
+            _mention_unused_defaults(Manifest.read(folder), params)
+            answer_file(folder, prompt_file, params, raw=raw, system=system)
         return
 
     if prompt is None and not sys.stdin.isatty():
         prompt = _read_piped_prompt(raw)
     if prompt is None and as_json:
-        raise OptionError("--json needs one prompt. Give --prompt, or pipe it in.")
+        raise OptionError("--json needs one prompt. Give it after MODEL, or pipe it in.")
     if prompt is not None:
         content = prompt if raw else prompt.strip()  # Raw text may be only white space.
         if not content:
-            raise PromptError("The prompt is empty. Give --prompt some text, or pipe some in.")
+            raise PromptError("The prompt is empty. Give some text, or pipe some in.")
 
-    with starting_up():
-        from redraft.cli.chat import TerminalChat
+    with ExitStack() as stack:
+        folder = stack.enter_context(engine_folder(chosen))
+        _check_takes_system(Manifest.read(folder), system)
+        with starting_up():
+            from redraft.cli.chat import TerminalChat
 
-        engine = redraft.Engine(folder)
-    with engine:
-        folder = folder.expanduser()
-        chat = TerminalChat(engine, folder, params, Reporter(), raw=raw, show_drafts=show_drafts)
+            engine = stack.enter_context(redraft.Engine(folder))
+        chat = TerminalChat(
+            engine, folder, params, Reporter(), system=system, raw=raw, show_drafts=show_drafts
+        )
         _mention_unused_defaults(Manifest.read(folder), params)
         if prompt is None:
             chat.run_interactively()
@@ -110,6 +129,11 @@ def _sampling_params(
         "grammar": text_file("--grammar", grammar_file) if grammar_file else None,
     }
     return SamplingParams(**(flags | parsed))
+
+
+def _check_takes_system(manifest: Manifest, system: str | None) -> None:
+    if system is not None and CHAT_TEMPLATE not in manifest.files:
+        raise OptionError("--system needs a chat template, and this model has none. Drop it.")
 
 
 def _mention_unused_defaults(manifest: Manifest, params: SamplingParams) -> None:

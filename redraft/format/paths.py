@@ -135,6 +135,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redraft"
 
 
+def engine_cache_folder() -> Path:
+    """Return the folder of the engines that `run` and `serve` have built for themselves."""
+    return cache_folder() / "engines"
+
+
 def keep_in_cache(path: Path, content: bytes) -> bool:
     """Write the file atomically, and return whether that worked. A failure only costs time."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from redraft.errors import BuildError, EngineError
-from redraft.format.paths import stamp, user_path, writing
+from redraft.format.paths import engine_cache_folder, stamp, user_path, writing
 from redraft.progress import human_size
 
 
@@ -19,7 +19,7 @@ def staged(out: Path, check_replaceable: Callable[[Path], None]) -> Iterator[Pat
     `check_replaceable` raises unless the files in a folder may be lost.
     """
     out = user_path(out).resolve()
-    with writing(out, "--out"):
+    with writing(out, _setting_behind(out)):
         _check_target(out, check_replaceable)
         partial = _hidden_sibling(out, "new")
         old = _hidden_sibling(out, "old")
@@ -60,10 +60,7 @@ def unchanged(folder: Path, names: Iterable[str]) -> Iterator[None]:
                 "Wait for the build or the copy to end, and open it again."
             )
 
-    if not folder.exists() and _hidden_sibling(folder.resolve(), "new").exists():
-        raise EngineError(
-            f"{folder} is still being built, or its build was killed. Wait, or build it again."
-        )
+    refuse_unfinished(folder)
     try:
         yield
     except Exception:
@@ -72,13 +69,25 @@ def unchanged(folder: Path, names: Iterable[str]) -> Iterator[None]:
     check()
 
 
+def refuse_unfinished(folder: Path) -> None:
+    if not folder.exists() and _hidden_sibling(folder.resolve(), "new").exists():
+        raise EngineError(
+            f"{folder} is still being built, or its build was killed. Wait, or build it again."
+        )
+
+
 def check_space(folder: Path, needed: float) -> None:
     free = shutil.disk_usage(folder).free
     if free < needed:
         raise BuildError(
             f"This needs {human_size(needed)} in {folder.parent}, and {human_size(free)} is free. "
-            "Free some space, or choose another --out."
+            f"Free some space, or choose another {_setting_behind(folder)}."
         )
+
+
+def _setting_behind(out: Path) -> str:
+    """What the user must change for `out` to be somewhere else."""
+    return "XDG_CACHE_HOME" if out.is_relative_to(engine_cache_folder().resolve()) else "--out"
 
 
 def _hidden_sibling(out: Path, suffix: str) -> Path:

@@ -26,6 +26,42 @@ def test_run_streams_text_and_keeps_the_figures_off_standard_output(folder):
     assert "5 tokens (length)" in err and "tokens per step" in err
 
 
+def test_the_prompt_may_be_the_second_word(folder):
+    assert redraft_command("run", folder, "a", "--raw", "--max-tokens", 2).out == "bc\n"
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["serve"], ["build"]])
+def test_h_is_help(command):
+    short, long = redraft_command(*command, "-h"), redraft_command(*command, "--help")
+    assert short == long and short.status == 0 and ("--kv-cache" in short.out) == bool(command)
+
+
+def test_a_system_message_begins_each_chat(folder, monkeypatch):
+    seen, stream = [], redraft.Engine.stream
+    monkeypatch.setattr(
+        redraft.Engine, "stream", lambda *call: seen.append(call[1]) or stream(*call)
+    )
+    flags = ("--system", "S", "--max-tokens", 1)
+    redraft_command("run", folder, *flags, stdin=b"a\nb\n/new\nc\n", terminal=True)
+    assert ["".join(turn["content"] for turn in chat) for chat in seen] == ["Sa", "SaAb", "Sc"]
+    assert {chat[0]["role"] for chat in seen} == {"system"}
+
+
+def test_a_system_message_is_for_the_records_that_have_none(folder, tmp_path):
+    records = [{"prompt": "a"}, {"prompt": "a", "system": "b"}, {"prompt": [1]}]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    out = redraft_command("run", folder, "--prompts", path, "--system", "12345", "--max-tokens", 1)
+    given, own, ids = map(json.loads, out.out.splitlines())
+    assert (given["stats"]["prompt_tokens"], own["stats"]["prompt_tokens"]) == (9, 5)
+    assert "--system needs a chat" in ids["error"]
+
+
+def test_a_system_message_needs_a_chat_template(model, tmp_path):
+    tiny.byte_tokenizer(None).save_pretrained(tiny.save(model, tmp_path / "m", tokenizer=False))
+    out = engines.build(tmp_path / "m", tmp_path / "e", "torch")
+    assert "--system needs a chat template" in redraft_command("run", out, "a", "--system", "b").err
+
+
 @pytest.mark.parametrize("piped", [b"x\na", b"x\na\n", b"\xef\xbb\xbfx\r\na\r\n", b"\n\na\n"])
 def test_a_piped_prompt(folder, piped):
     answer = json.loads(
@@ -90,6 +126,8 @@ def test_a_terminal_with_no_prompt_is_a_chat_that_remembers(folder):
     [
         (["--prompt", ""], "empty"),
         ([], "empty"),
+        (["a", "--prompt", "b"], "Drop one"),
+        (["a", "--system", "b", "--raw"], "Drop one"),
         (["--prompt", "a", "--top-p", "0"], "top_p"),
         (["--prompt", "a", "--logit-bias", "5"], "ID=BIAS"),
         (["--prompt", "a", "--stop-token-ids", "x"], "--stop-token-ids"),
@@ -108,7 +146,7 @@ def test_a_name_in_an_error_stays_text():
 
 def test_build_ends_with_the_next_command_and_inspect_shows_the_recipe(checkpoint, tmp_path):
     out = tmp_path / "my engine"
-    flags = "--backend torch --dtype fp16 --quantize int8 --max-batch-size 3 --max-seq-len 40"
+    flags = "--backend torch --dtype float16 --quantize int8 --max-batch-size 3 --max-seq-len 40"
     flags += " --max-nodes 5"
     status, _, err = redraft_command("build", checkpoint, "--out", out, *flags.split())
     assert status == 0 and f"Next: redraft run '{out}'" in err

@@ -1,4 +1,4 @@
-"""The checkpoint's own sampling defaults: stored at build, mentioned if unused, used on request."""
+"""The checkpoint's own sampling defaults: the server uses them, and `run` mentions them."""
 
 import json
 import shlex
@@ -94,12 +94,13 @@ def test_config_json_stands_in_for_a_missing_file(checkpoint, tmp_path):
     assert sampling_settings(Checkpoint(locate(str(tmp_path))).generation_config) == {}
 
 
-def test_serve_says_whose_defaults_it_uses(folder, start):
-    unused, used = start(folder), start(folder, "--generation-config", "model")
-    assert (unused.defaults, used.defaults) == ({}, SETTINGS)
-    assert "top_k=9" in unused.said and "not used. For them, add --generation-c" in unused.said
-    assert "top_k=9" in used.said and "not used" not in used.said
+def test_serve_uses_the_checkpoints_defaults_and_says_so(folder, start):
+    used, unused = start(folder), start(folder, "--generation-config", "openai")
+    assert (used.defaults, unused.defaults) == (SETTINGS, {})
+    assert start(folder, "--generation-config", "model").defaults == SETTINGS
+    assert "top_k=9" in used.said and "add --generation-config openai" in used.said
     assert "cannot follow the checkpoint's typical_p=0.5." in used.said
+    assert "checkpoint's" not in unused.said
     assert "one of openai, model" in start(folder, "--generation-config", "auto").said
 
 
@@ -107,7 +108,8 @@ def test_an_older_engine_is_refused_the_flag_and_a_rebuilt_one_takes_it(start, t
     old = shutil.copytree(OLD, tmp_path / "engine")
     manifest, checkpoint = Manifest.read(old), str(RELEASES[0] / "checkpoint")
     replace(manifest, recipe=replace(manifest.recipe, model=checkpoint, revision=None)).write(old)
-    assert "defaults" not in start(old).said
+    started = start(old)
+    assert started.defaults == {} and "defaults" not in started.said
     refused = start(old, "--generation-config", "model")
     assert refused.status and "--generation-config model needs" in refused.said
     assert redraft_command(*shlex.split(refused.said.splitlines()[-1])[1:]).status == 0
@@ -136,6 +138,12 @@ def test_the_defaults_fill_in_what_a_request_leaves_out(folder, route):
     assert schemas["ChatBody"]["properties"]["top_k"]["default"] == 9
     output_limit = schemas["ResponsesBody"]["properties"]["max_output_tokens"]
     assert (output_limit["default"], output_limit["minimum"]) == (20, 1)
+
+
+def test_a_default_limit_beyond_the_context_refuses_no_request(folder):
+    with redraft.Engine(folder) as engine, serving(engine, defaults={"max_tokens": 2048}) as server:
+        reply = server.http.post(CHAT, json=NEEDED[CHAT] | {"ignore_eos": True}).json()
+        assert reply["usage"]["total_tokens"] == engine.max_seq_len
 
 
 def test_run_names_the_flags_for_the_defaults_that_go_unused(folder):

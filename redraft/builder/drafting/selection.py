@@ -19,10 +19,10 @@ class SelectedDrafter(NamedTuple):
 
 def select_drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> SelectedDrafter:
     """`spec` is `auto`, `bundled`, a kind such as `ngram`, or a drafter's folder or hub name."""
-    if spec in DRAFTERS and DRAFTERS[spec].matches_config is None:
+    if source := locate_drafter(spec):
+        return _identify(source, reporter)
+    if spec in DRAFTERS:
         return SelectedDrafter(spec)
-    if spec not in ("auto", "bundled"):
-        return _identify(locate(spec), reporter)
     bundled = choose_bundled(checkpoint, reporter, required=spec == "bundled")
     if bundled:
         return SelectedDrafter("redrafter", bundled)
@@ -32,6 +32,12 @@ def select_drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> Sel
     if hint := suggest_published_head(checkpoint.source.name):
         reporter.say(hint)
     return SelectedDrafter("ngram")
+
+
+def locate_drafter(spec: str) -> Source | None:
+    """The files that --drafter names, or None if it is a keyword such as `auto` or `ngram`."""
+    is_kind = spec in DRAFTERS and DRAFTERS[spec].matches_config is None
+    return None if is_kind or spec in ("auto", "bundled") else locate(spec)
 
 
 def _identify(source: Source, reporter: Reporter) -> SelectedDrafter:
