@@ -84,7 +84,7 @@ def test_a_path_need_not_be_utf8():
     [
         (Recipe, {"beams": 0}, "beams must be an integer from 1 to 64, not 0."),
         (Recipe, {"beams": "2"}, "beams must be an integer from 1 to 64, not '2'."),
-        (Recipe, {"kv_cache": None}, "kv_cache must be one of linear, paged, not None."),
+        (Recipe, {"kv_cache": "ring"}, "kv_cache must be one of linear, paged, not 'ring'."),
         (Recipe, {"keep_onnx": 1}, "keep_onnx must be True or False, not 1."),
         (Recipe, {"revision": ""}, "revision must be a name or a path, not ''."),
         (TrainingOptions, {"epochs": True}, "epochs must be an integer of at least 1, not True."),

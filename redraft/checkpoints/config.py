@@ -92,6 +92,11 @@ class ModelConfig:
             learned_positions = self.decoder.learned_positions - self.decoder.first_position
             self.max_positions = learned_positions or _ALIBI_POSITIONS
 
+    @property
+    def rescaled_after(self) -> int | None:
+        """The `max_seq_len` past which rotary scaling would change short answers, if any."""
+        return self._rotary.rescaled_after if self._rotary else None
+
     def rotary_tables(self, capacity: int, max_seq_len: int) -> tuple[Tensor, Tensor]:
         """Return cos and sin, [capacity, rotary size / 2]. `max_seq_len` matters to longrope."""
         assert self._rotary is not None

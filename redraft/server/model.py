@@ -11,7 +11,6 @@ from redraft.progress import Reporter
 from redraft.runtime.core import EngineCore
 from redraft.runtime.sampling_defaults import sampling_defaults
 from redraft.server.options import ServeOptions
-from redraft.server.protocol.bodies import ChatBody
 
 
 class ServedModel:
@@ -62,28 +61,18 @@ def served_name(manifest: Manifest, options: ServeOptions) -> str:
 def _choose_defaults(
     manifest: Manifest, options: ServeOptions, reporter: Reporter
 ) -> dict[str, Any]:
-    """Return the checkpoint's sampling defaults if the options ask for them, and otherwise none.
-
-    The user is told of any that go unused.
-    """
+    """Return the checkpoint's sampling defaults, unless the options ask for OpenAI's."""
+    if options.use_model_defaults is False:
+        return {}
     settings, unusable = sampling_defaults(manifest)
     if unusable:
         reporter.say(f"Warning: redraft cannot follow the checkpoint's {_describe(unusable)}.")
-    if options.use_model_defaults:
-        description = _describe(settings) or "none, so OpenAI's are used"
-        reporter.say(f"The checkpoint's sampling defaults: {description}.")
-        return settings
-    unlike_openai = {
-        name: value
-        for name, value in settings.items()
-        if value != ChatBody.model_fields[name].default
-    }
-    if unlike_openai:
+    if settings:
         reporter.say(
-            f"The checkpoint's own sampling defaults ({_describe(unlike_openai)}) are not used. "
-            "For them, add --generation-config model"
+            f"The checkpoint's sampling defaults apply: {_describe(settings)}. "
+            "For OpenAI's, add --generation-config openai"
         )
-    return {}
+    return settings
 
 
 def _check_template(tokenizer: Tokenizer, template: str) -> None:

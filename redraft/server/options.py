@@ -15,10 +15,13 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+")  # as a browse
 class ServeOptions:
     name: str | None = None  # the model's name in the API
     max_queue: int = 128
-    use_model_defaults: bool = False  # the checkpoint's sampling defaults replace OpenAI's
+    # Whether the checkpoint's sampling defaults replace OpenAI's. None: if the engine stores them.
+    use_model_defaults: bool | None = None
     chat_template: str | None = None  # the text of a template that replaces the model's
     origins: Sequence[str] = ()  # the web pages that may call the server (CORS)
     access_log: bool = False
+    tool_call_parser: str | None = None  # TEMP
+    reasoning_parser: str | None = None  # TEMP
 
     def __post_init__(self) -> None:
         for origin in self.origins:

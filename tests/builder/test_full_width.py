@@ -60,7 +60,7 @@ def test_it_compiles_and_its_weights_stay_small(sources, quantize, kv_cache, cap
     manifest = Manifest.read(out)
     shutil.rmtree(out)
     recipe, said = manifest.recipe, capsys.readouterr().err
-    assert (recipe.dtype, recipe.max_batch_size, recipe.max_seq_len) == ("bf16", 8, 4096)
+    assert (recipe.dtype, recipe.max_batch_size, recipe.max_seq_len) == ("bf16", 8, 32768)
     assert (recipe.max_nodes, manifest.signature.profiles["prompt"]["nodes"].max) == (32, 512)
     assert "Back end: tensorrt" in said and "decomposed" not in said
 

@@ -108,6 +108,7 @@ def test_a_pool_is_too_large_when_its_mask_passes_the_limit(tmp_path, batch, is_
     model = tiny.random_model(head_dim=64, max_position_embeddings=2048)
     checkpoint = open_model(str(tiny.save(model, tmp_path, tokenizer=False)))
     options = {"kv_cache": "paged", "max_batch_size": batch, "gpu_targets": "sm_89"}
+    options["cache_memory"] = batch * 2112 * 1024e-9  # a pool that is chosen is never too large
     recipe = Recipe(str(tmp_path), drafter="ngram", dtype="bf16", **options)
     choice = BackendChoice("tensorrt", for_gpu=True, library="tensorrt_rtx", reason="")
     graph = resolve.resolve(recipe, checkpoint, choice, mock.Mock()).main

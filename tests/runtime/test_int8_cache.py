@@ -71,4 +71,4 @@ def test_it_takes_little_over_half_of_16_bits(tmp_path):
 
 def test_it_is_refused_for_a_linear_cache(checkpoint, tmp_path):
     with pytest.raises(RedraftError, match="--kv-dtype is for --kv-cache paged"):
-        engines.build(checkpoint, tmp_path / "e", "torch", kv_dtype="int8")
+        engines.build(checkpoint, tmp_path / "e", "torch", kv_cache="linear", kv_dtype="int8")

@@ -19,10 +19,23 @@ _UNDOCUMENTED = {
     )
 }
 
+# What a release offered, and what took its place. CHANGELOG.md has the steps for the defaults.
+_CHANGED = {
+    "build takes kv_cache='linear'": "build takes kv_cache=None",
+    "redraft build --kv-cache: value, default 'linear'": (
+        "redraft build --kv-cache: value, default None"
+    ),
+    "redraft serve --generation-config: value, default 'openai'": (
+        "redraft serve --generation-config: value, default None"
+    ),
+    "redraft run requires ['folder']": "redraft run requires ['model']",
+    "redraft serve requires ['folder']": "redraft serve requires ['model']",
+}
+
 
 def surface_of(release):
     lines = (release / "surface.txt").read_text().splitlines()
-    return [line for line in lines if line not in _UNDOCUMENTED]
+    return [_CHANGED.get(line, line) for line in lines if line not in _UNDOCUMENTED]
 
 
 def expected_of(release):

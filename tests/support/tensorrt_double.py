@@ -28,7 +28,7 @@ __version__ = "0.double"
 _SCRATCH_BYTES, _ALIGNMENT = 1024, 256
 
 
-def compile_plan(folder, signature, library, recipe):
+def compile_plan(folder, signature, library, recipe, show_progress=None):
     """In place of the compiler: the plan is the graph and the profiles."""
     model = onnx.load(folder / "model.onnx")
     for node in model.graph.node:

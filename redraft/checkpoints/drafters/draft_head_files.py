@@ -75,6 +75,10 @@ class StoredDraftHead:
             self._dflash_fields() if self.kind == "dflash" else self._eagle3_fields()
         )
 
+    @property
+    def rescaled_after(self) -> int | None:
+        return self._layers_config.rescaled_after
+
     def config(self, positions: int) -> DraftHeadConfig:
         """Return our config for it. This fetches the weights, to see which tensors it has."""
         decoder = self._layers_config.decoder

@@ -109,7 +109,7 @@ class _ClusterArguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     gpu: bool | None = None
     name: str | None = None
     max_queue: PositiveInt = ServeOptions.max_queue
-    generation_config: Literal["openai", "model"] = "openai"
+    generation_config: Literal["openai", "model"] | None = None
     chat_template: str | None = None
     allowed_origins: str = ""
     access_log: bool = False
@@ -118,10 +118,11 @@ class _ClusterArguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
         template = self.chat_template
         if template:
             template = user_path(template).read_text("utf-8-sig")
+        config = self.generation_config
         return ServeOptions(
             name=self.name,
             max_queue=self.max_queue,
-            use_model_defaults=self.generation_config == "model",
+            use_model_defaults=None if config is None else config == "model",
             chat_template=template,
             origins=self.allowed_origins.replace(",", " ").split(),
             access_log=self.access_log,
