@@ -16,17 +16,16 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from redraft import backends
-from redraft.builder.drafting.selection import locate_drafter
-from redraft.checkpoints.checkpoint import open_model
+from redraft.checkpoints.hub import ADAPTER_CONFIG, Source, find
 from redraft.errors import BuildError, EngineError
 from redraft.format.manifest import MANIFEST, Manifest
 from redraft.format.paths import engine_cache_folder, writing
-from redraft.format.recipe import Recipe
+from redraft.format.recipe import DRAFTER_KEYWORDS, Recipe
 from redraft.progress import Reporter
 
 # Matched as prefixes, since builds differ in their names: onnxruntime-gpu, tensorrt_rtx_cu13.
@@ -69,6 +68,7 @@ def cached_engine(
             if not _is_whole(entry.folder):
                 reporter.say(f"Building the engine once, in {entry.folder}")
                 _remove(entry.folder)  # what is left of it
+                _remove_killed_builds(entry)
                 build(entry.folder)
                 _refuse_if_changed(entry, recipe, replicas)
                 _remove_outdated(entry)
@@ -81,22 +81,37 @@ def cached_engine(
 
 def _entry_for(recipe: Recipe, replicas: int) -> _Entry:
     """This asks the hub for each name's commit, and falls back on its cache. It reads no weight."""
-    checkpoint = open_model(recipe.model, recipe.revision, recipe.lora)
-    model = checkpoint.source
-    lora = checkpoint.lora.source if checkpoint.lora else None
-    drafter = locate_drafter(recipe.drafter)
+    sources = _named_sources(recipe)
     # With full names, one folder is the same model however its path is written.
-    options = replace(
-        recipe,
-        model=model.name,
-        lora=lora.name if lora else None,
-        drafter=drafter.name if drafter else recipe.drafter,
-    )
-    request = _hash(options, recipe.lora is None, _machine(recipe, replicas), sys.prefix)
-    versions = [source.version() for source in (model, lora, drafter) if source]
+    names: dict[str, Any] = {option: source.name for option, source in sources.items()}
+    options = replace(recipe, **names)
+    request = _hash(options.given(), _machine(recipe, replicas), sys.prefix)
+
+    versions = [source.version() for source in sources.values()]
+    if (sources["model"].folder / ADAPTER_CONFIG).exists():
+        versions.append(_base_model(recipe).version())
     contents = _hash(versions, _source_digest(), _library_versions())
-    label = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(model.name).name).strip(".-")
+
+    label = re.sub(r"[^A-Za-z0-9_.-]+", "-", Path(options.model).name).strip(".-")
     return _Entry(f"{label[:_LONGEST_LABEL] or 'model'}-{request}", contents)
+
+
+def _named_sources(recipe: Recipe) -> dict[str, Source]:
+    """The files that each of the recipe's options names."""
+    sources = {"model": find(recipe.model, recipe.revision)}
+    if recipe.lora:
+        sources["lora"] = find(recipe.lora)
+    if recipe.drafter not in DRAFTER_KEYWORDS:
+        sources["drafter"] = find(recipe.drafter)
+    return sources
+
+
+def _base_model(recipe: Recipe) -> Source:
+    """The model of an adapter that was given in the place of one."""
+    # Imported late: transformers' configs take seconds to load, and no other start needs them.
+    from redraft.checkpoints.checkpoint import open_model
+
+    return open_model(recipe.model, recipe.revision, recipe.lora).source
 
 
 def _machine(recipe: Recipe, replicas: int) -> tuple[object, ...]:
@@ -172,10 +187,27 @@ def _refuse_if_changed(entry: _Entry, recipe: Recipe, replicas: int) -> None:
         raise
 
 
-def _remove_outdated(entry: _Entry) -> None:
-    """Delete the request's earlier engines that are not in use, and what killed builds left."""
-    for leftover in engine_cache_folder().glob(f".{entry.request}-*"):
+def _remove_killed_builds(entry: _Entry) -> None:
+    """Delete the unfinished folders of this request, and of any other that no process is building.
+
+    After a build was killed for lack of memory, the next one usually has other flags.
+    """
+    _remove_unfinished(entry.request)
+    for path in engine_cache_folder().glob("[!.]*.lock"):
+        if path.stem == entry.request:
+            continue
+        with suppress(OSError), FileLock(path, blocking=False):  # a Timeout is an OSError
+            _remove_unfinished(path.stem)
+            path.unlink()
+
+
+def _remove_unfinished(request: str) -> None:
+    for leftover in engine_cache_folder().glob(f".{request}-*"):
         _remove(leftover)
+
+
+def _remove_outdated(entry: _Entry) -> None:
+    """Delete the request's earlier engines that are not in use."""
     for folder in engine_cache_folder().glob(f"{entry.request}-*"):
         if folder != entry.folder and not _is_in_use(folder):
             _remove(folder)

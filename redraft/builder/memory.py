@@ -16,7 +16,7 @@ from redraft.builder.tensorrt.targets import choose_targets, copying_targets
 from redraft.format.recipe import Recipe
 from redraft.format.sizes import largest_bytes
 from redraft.format.tensors import Signature
-from redraft.plugins.lowering.lower_tensorrt_attention import attention_fuses
+from redraft.plugins.lowering.lower_tensorrt_attention import attention_fuses, query_axes
 from redraft.progress import human_size
 from redraft.step.config import StepConfig
 
@@ -26,7 +26,6 @@ _GPU_SPARE_SHARE = 0.1
 _LEAST_GPU_SPARE_BYTES = 10**9
 _HOST_SHARE = 0.5  # of what the weights leave. The rest is for the machine's other work
 _CHUNKS_PER_CALL = 4  # of prompts
-_SNAPSHOTS_PER_REQUEST = 2  # of a hybrid's recurrent states, which later requests may start from
 # These two follow the scratch memory that TensorRT-RTX 1.7 reports for plans of 32,768 tokens.
 _MASK_ELEMENT_BYTES = 4
 _SCORE_BYTES = 8  # in fp32, before the softmax and after it
@@ -84,13 +83,22 @@ def is_within_plan_limits(graph: Graph, choice: BackendChoice) -> bool:
 
 def _buffer_bytes(graph: Graph) -> int:
     """The inputs and outputs, the caches among them, and a hybrid's snapshots."""
+    signature = graph.signature
+    batch = signature.largest["batch"]
     total = 0
-    for spec in graph.signature.tensors.values():
+    for spec in signature.tensors.values():
         if spec.feeds and spec.role != "fresh":  # it shares the buffer of the input that it feeds
             continue
-        copies = 1 + _SNAPSHOTS_PER_REQUEST if spec.role == "state" else 1
-        total += copies * largest_bytes(spec, graph.signature)
+        size = largest_bytes(spec, signature)
+        total += size
+        if spec.role == "state":
+            total += _snapshots(batch) * size // batch
     return total
+
+
+def _snapshots(max_batch_size: int) -> int:
+    """The copies of one request's recurrent states that the runtime keeps, to reuse prefixes."""
+    return 2 * max_batch_size + 1
 
 
 def _scratch_bytes(graph: Graph, recipe: Recipe, choice: BackendChoice) -> int:
@@ -104,11 +112,12 @@ def _scratch_bytes(graph: Graph, recipe: Recipe, choice: BackendChoice) -> int:
     else:
         copy_bytes = 0
 
-    masked_slots = step.capacity
     if step.cache_blocks and choice.traits.compiles_plan and not copy_bytes:
-        masked_slots = step.cache_blocks * step.block_size  # the pool is read in place
-    mask_bytes = _most_queries(graph) * masked_slots * _MASK_ELEMENT_BYTES
-    return mask_bytes + score_elements * _SCORE_BYTES + copy_bytes
+        # The pool is read in place, under a mask over all its slots.
+        mask_elements = _most_pool_queries(graph) * step.cache_blocks * step.block_size
+    else:
+        mask_elements = _most_queries(graph) * step.capacity
+    return mask_elements * _MASK_ELEMENT_BYTES + score_elements * _SCORE_BYTES + copy_bytes
 
 
 def _most_queries(graph: Graph) -> int:
@@ -116,6 +125,13 @@ def _most_queries(graph: Graph) -> int:
     prompt_chunk = graph.signature.profiles["prompt"]["width"].max
     tree_nodes = graph.signature.largest["batch"] * graph.step.max_nodes
     return max(_CHUNKS_PER_CALL * prompt_chunk, tree_nodes)
+
+
+def _most_pool_queries(graph: Graph) -> int:
+    """To read a pool in place, a plan pads each request's queries."""
+    axes = [query_axes(profile) for profile in graph.signature.profiles.values()]
+    padded = [bounds.max for axis in axes for bounds in axis.values()]
+    return max(_most_queries(graph), *padded)
 
 
 def _score_elements(graph: Graph, choice: BackendChoice) -> int:

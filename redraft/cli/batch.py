@@ -56,14 +56,20 @@ class _SubmittedPrompt(NamedTuple):
 
 
 def answer_file(
-    folder: Path, path: Path, params: SamplingParams, *, raw: bool, system: str | None
+    folder: Path,
+    path: Path,
+    total: int | None,
+    params: SamplingParams,
+    *,
+    raw: bool,
+    system: str | None,
 ) -> None:
     """Print a line of JSON for each prompt. If any of them failed, raise an error at the end.
 
-    `system` is the system message of the prompts that have none of their own.
+    `total` is what `count_records` gave. `system` is the system message of the prompts that have
+    none of their own.
     """
     stdout = sys.stdout  # A progress bar will take over sys.stdout.
-    total = _count_records(path)
     written = 0
     failed = 0
     with closing(EngineCore.open(folder)) as core:
@@ -93,7 +99,7 @@ def _records(path: Path) -> Iterator[PromptRecord]:
     return read_records(path, COLUMNS, lambda share: None)
 
 
-def _count_records(path: Path) -> int | None:
+def count_records(path: Path) -> int | None:
     """Read the file through, so that a broken one is refused before any work.
 
     A pipe can be read only once, so its count is None.

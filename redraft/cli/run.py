@@ -36,7 +36,7 @@ def run(
     model: ModelOrEngine,
     text: Annotated[
         str | None,
-        Argument(metavar="[PROMPT]", help="Without it: standard input, or on a terminal a chat."),
+        Argument(metavar="PROMPT", help="Without it: standard input, or on a terminal a chat."),
     ] = None,
     prompt: Annotated[str | None, Option(help="Another way to give PROMPT.")] = None,
     system: Annotated[str | None, Option(help="A system message to begin each chat.")] = None,
@@ -57,7 +57,10 @@ def run(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Generate text with an engine, or with a model, for which it takes the flags of `build`."""
+    """Generate text with an engine or a model.
+
+    With a model, it takes the flags of `build` too.
+    """
     chosen = choose_engine(model, options)
     if text is not None:
         if prompt is not None:
@@ -79,13 +82,14 @@ def run(
     params = _sampling_params(options, json_schema, grammar)
 
     if prompts:
-        from redraft.cli.batch import answer_file
+        from redraft.cli.batch import answer_file, count_records
 
         prompt_file = user_path(prompts)
+        total = count_records(prompt_file)
         with engine_folder(chosen) as folder:
             _check_takes_system(Manifest.read(folder), system)
             _mention_unused_defaults(Manifest.read(folder), params)
-            answer_file(folder, prompt_file, params, raw=raw, system=system)
+            answer_file(folder, prompt_file, total, params, raw=raw, system=system)
         return
 
     if prompt is None and not sys.stdin.isatty():

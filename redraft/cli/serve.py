@@ -65,9 +65,10 @@ def serve(
     ] = False,
     **build_flags: Any,
 ) -> None:
-    """Serve an engine, or a model, for which it takes the flags of `build`.
+    """Serve an engine or a model over HTTP.
 
-    If REDRAFT_API_KEY is set, callers must send it.
+    With a model, it takes the flags of `build` too. If REDRAFT_API_KEY is set, callers must send
+    it.
     """
     chosen = choose_engine(model, build_flags)
     config_kind = Annotated[str | None, _GENERATION_CONFIGS]

@@ -1,7 +1,7 @@
 """What an engine is built from, and how."""
 
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +18,7 @@ MAX_BEAMS = 64
 _MAX_DRAFT_LEN = 16
 _MAX_NODES = 256
 MAX_RANKS = 64
+DRAFTER_KEYWORDS = ("auto", "bundled", "ngram", "self", "none")  # any other names a drafter's files
 MAX_GIGABYTES = 1024
 REVISION_HELP = "The hub model's branch, tag or commit."
 
@@ -112,6 +113,11 @@ class Recipe:
         if self.draft_quantize == "fp8":
             return "--draft-quantize fp8"
         return None
+
+    def given(self) -> dict[str, object]:
+        """The options that are not at their defaults."""
+        defaults = {field.name: field.default for field in fields(self)}
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
     def command(self, out: Path) -> str:
         """The command line that builds this recipe."""

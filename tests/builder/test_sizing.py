@@ -140,13 +140,13 @@ def test_decomposed_attention_counts_its_scores(size):
     assert 20 * GB < bytes_with_scores(decomposed) < 21.6 * GB < bytes_with_scores(fused)
 
 
-def test_a_hybrid_counts_two_snapshots_for_each_request(size, monkeypatch):
+def test_a_hybrid_counts_its_snapshots(size, monkeypatch):
     resolved = size(QWEN_3_5_9B, TORCH_GPU)
-    monkeypatch.setattr(memory, "_SNAPSHOTS_PER_REQUEST", 0)
+    monkeypatch.setattr(memory, "_snapshots", lambda max_batch_size: 0)
     spared = cache_bytes(size(QWEN_3_5_9B, TORCH_GPU).main) - cache_bytes(resolved.main)
     state_bytes = 24 * 4 * (32 * 128 * 128 + 3 * 8192)  # the memories, and the convolutions' inputs
     assert chosen(resolved) == (32768, "paged")
-    assert spared == pytest.approx(2 * 8 * state_bytes, rel=0.01)
+    assert spared == pytest.approx(17 * state_bytes, rel=0.01)
 
 
 def test_a_draft_models_linear_cache_counts(size):

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -205,9 +207,40 @@ def test_an_outdated_engine_stays_while_it_is_in_use(source, using, folder_for, 
     with using(source) as running:
         (source / "a.json").touch()
         assert folder_for(source) != running and running.exists()
-    running.with_name(f".{running.name}.new").mkdir()  # as a killed build leaves
     (source / "b.json").touch()
     assert [folder_for(source)] == [*cache.iterdir()]
+
+
+def test_a_build_deletes_what_killed_ones_left_but_not_a_running_ones_files(
+    source, built, folder_for, cache
+):
+    def partial_of(folder):
+        return folder.with_name(f".{folder.name}.new")
+
+    def build_beside_another(out):
+        shutil.copytree(built, partial_of(out))
+        others.append(folder_for(source, beams=3))
+        partial_of(out).rename(out)
+
+    killed, others = [folder_for(source), folder_for(source, beams=2)], []
+    for folder in killed:
+        folder.rename(partial_of(folder))
+        (cache / f"{folder.name.rpartition('-')[0]}.lock").touch()
+    folder = folder_for(source, build=build_beside_another)
+    assert {*cache.iterdir()} == {folder, *others}
+
+
+def test_a_start_from_the_cache_loads_no_library_that_only_builds_need():
+    program = (
+        "import sys, redraft.builder.engine_cache; "
+        "print(*{'onnx', 'torch', 'transformers'} & sys.modules.keys(), end='')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == ""
+
+
+def test_a_broken_file_of_prompts_is_refused_before_the_build(source, cache, tmp_path):
+    status, _, err = redraft_command("run", source, *TORCH, "--prompts", tmp_path / "none.jsonl")
+    assert status == 2 and "none.jsonl" in err and not cache.exists()
 
 
 @pytest.mark.parametrize("lost", ["manifest.json", "tokenizer.json"])

@@ -9,6 +9,7 @@ from redraft.checkpoints.checkpoint import Checkpoint, read_config
 from redraft.checkpoints.drafters.draft_head_keys import relative_kind, relative_refusal
 from redraft.checkpoints.hub import Source, locate
 from redraft.errors import CheckpointError
+from redraft.format.recipe import DRAFTER_KEYWORDS
 from redraft.progress import Reporter
 
 
@@ -19,8 +20,8 @@ class SelectedDrafter(NamedTuple):
 
 def select_drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> SelectedDrafter:
     """`spec` is `auto`, `bundled`, a kind such as `ngram`, or a drafter's folder or hub name."""
-    if source := locate_drafter(spec):
-        return _identify(source, reporter)
+    if spec not in DRAFTER_KEYWORDS:
+        return _identify(locate(spec), reporter)
     if spec in DRAFTERS:
         return SelectedDrafter(spec)
     bundled = choose_bundled(checkpoint, reporter, required=spec == "bundled")
@@ -32,12 +33,6 @@ def select_drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> Sel
     if hint := suggest_published_head(checkpoint.source.name):
         reporter.say(hint)
     return SelectedDrafter("ngram")
-
-
-def locate_drafter(spec: str) -> Source | None:
-    """The files that --drafter names, or None if it is a keyword such as `auto` or `ngram`."""
-    is_kind = spec in DRAFTERS and DRAFTERS[spec].matches_config is None
-    return None if is_kind or spec in ("auto", "bundled") else locate(spec)
 
 
 def _identify(source: Source, reporter: Reporter) -> SelectedDrafter:
