@@ -25,7 +25,7 @@ from redraft.checkpoints.hub import ADAPTER_CONFIG, Source, find
 from redraft.errors import BuildError, EngineError
 from redraft.format.manifest import MANIFEST, Manifest
 from redraft.format.paths import engine_cache_folder, writing
-from redraft.format.recipe import DRAFTER_KEYWORDS, Recipe
+from redraft.format.recipe import Recipe
 from redraft.progress import Reporter
 
 # Matched as prefixes, since builds differ in their names: onnxruntime-gpu, tensorrt_rtx_cu13.
@@ -41,6 +41,8 @@ _LIBRARIES = (
     "transformers",
 )
 _SOURCE_PATTERNS = ("**/*.py", "**/*.c", "**/*.h", "bundled/*/*")
+# The values of --drafter that name no files. DRAFTERS would tell, but takes seconds to import.
+_DRAFTER_KEYWORDS = ("auto", "bundled", "ngram", "none", "self")
 _HASH_DIGITS = 12
 _LONGEST_LABEL = 60
 
@@ -101,7 +103,7 @@ def _named_sources(recipe: Recipe) -> dict[str, Source]:
     sources = {"model": find(recipe.model, recipe.revision)}
     if recipe.lora:
         sources["lora"] = find(recipe.lora)
-    if recipe.drafter not in DRAFTER_KEYWORDS:
+    if recipe.drafter not in _DRAFTER_KEYWORDS:
         sources["drafter"] = find(recipe.drafter)
     return sources
 

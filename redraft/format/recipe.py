@@ -18,7 +18,6 @@ MAX_BEAMS = 64
 _MAX_DRAFT_LEN = 16
 _MAX_NODES = 256
 MAX_RANKS = 64
-DRAFTER_KEYWORDS = ("auto", "bundled", "ngram", "self", "none")  # any other names a drafter's files
 MAX_GIGABYTES = 1024
 REVISION_HELP = "The hub model's branch, tag or commit."
 

@@ -18,6 +18,7 @@ from huggingface_hub import constants
 
 from redraft import RedraftError, backends
 from redraft.builder import engine_cache
+from redraft.builder.drafting.drafters import DRAFTERS
 from redraft.format.manifest import Manifest
 from redraft.format.recipe import Recipe
 from redraft.progress import Reporter
@@ -122,6 +123,12 @@ def test_each_flag_and_each_machine_has_its_own_engine(source, folder_for, monke
         monkeypatch.setattr(backends, name, mock.Mock(return_value=value))
         folders.append(folder_for(source))
     assert len({*folders}) == 8 and all(folder.exists() for folder in folders)
+
+
+def test_a_drafter_with_no_files_is_not_looked_for(source, folder_for):
+    kinds = [name for name, kind in DRAFTERS.items() if kind.matches_config is None]
+    folders = {folder_for(source, drafter=name) for name in ("auto", "bundled", *kinds)}
+    assert len(folders) == len(kinds) + 2
 
 
 def test_what_changes_no_engine_rebuilds_none(source, folder_for, monkeypatch):

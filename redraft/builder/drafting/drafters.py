@@ -196,7 +196,6 @@ def _vocabulary_difference(model: Checkpoint, draft: Checkpoint) -> str | None:
     return None
 
 
-# A kind that has no files is listed in DRAFTER_KEYWORDS too.
 DRAFTERS = {
     "none": DrafterKind(_configure_none),
     "ngram": DrafterKind(_configure_ngram),

@@ -9,7 +9,6 @@ from redraft.checkpoints.checkpoint import Checkpoint, read_config
 from redraft.checkpoints.drafters.draft_head_keys import relative_kind, relative_refusal
 from redraft.checkpoints.hub import Source, locate
 from redraft.errors import CheckpointError
-from redraft.format.recipe import DRAFTER_KEYWORDS
 from redraft.progress import Reporter
 
 
@@ -20,10 +19,10 @@ class SelectedDrafter(NamedTuple):
 
 def select_drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> SelectedDrafter:
     """`spec` is `auto`, `bundled`, a kind such as `ngram`, or a drafter's folder or hub name."""
-    if spec not in DRAFTER_KEYWORDS:
-        return _identify(locate(spec), reporter)
-    if spec in DRAFTERS:
+    if spec in DRAFTERS and DRAFTERS[spec].matches_config is None:
         return SelectedDrafter(spec)
+    if spec not in ("auto", "bundled"):
+        return _identify(locate(spec), reporter)
     bundled = choose_bundled(checkpoint, reporter, required=spec == "bundled")
     if bundled:
         return SelectedDrafter("redrafter", bundled)
