@@ -38,7 +38,7 @@ _UNSUPPORTED_FIELDS = {
     "function_call": "Use `redraft serve`.",
     "n": "Use `redraft serve`.",
     "chat_template": "Drop it.",
-    "documents": "Drop it.",
+    "documents": "Use chat_template_kwargs.",
     "top_logprobs": "Drop it.",
     "instructions": "Use system.",
 }

@@ -20,8 +20,9 @@ class ServeOptions:
     chat_template: str | None = None  # the text of a template that replaces the model's
     origins: Sequence[str] = ()  # the web pages that may call the server (CORS)
     access_log: bool = False
-    tool_call_parser: str | None = None  # TEMP
-    reasoning_parser: str | None = None  # TEMP
+    # The formats of the model's calls and thoughts, where its template does not tell them.
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
     def __post_init__(self) -> None:
         for origin in self.origins:
