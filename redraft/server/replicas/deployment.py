@@ -109,22 +109,27 @@ class _ClusterArguments(BaseModel, extra="forbid", coerce_numbers_to_str=True):
     gpu: bool | None = None
     name: str | None = None
     max_queue: PositiveInt = ServeOptions.max_queue
-    generation_config: Literal["openai", "model"] = "openai"
+    generation_config: Literal["openai", "model"] | None = None
     chat_template: str | None = None
     allowed_origins: str = ""
     access_log: bool = False
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
     def serve_options(self) -> ServeOptions:
         template = self.chat_template
         if template:
             template = user_path(template).read_text("utf-8-sig")
+        config = self.generation_config
         return ServeOptions(
             name=self.name,
             max_queue=self.max_queue,
-            use_model_defaults=self.generation_config == "model",
+            use_model_defaults=None if config is None else config == "model",
             chat_template=template,
             origins=self.allowed_origins.replace(",", " ").split(),
             access_log=self.access_log,
+            tool_call_parser=self.tool_call_parser,
+            reasoning_parser=self.reasoning_parser,
         )
 
 
