@@ -1,10 +1,9 @@
-"""Total tokens/s through the server, for 1 to 8 users, and what a cached prefix saves.
+"""Total tokens/s through the server, for 1 to 8 users.
 
 The load is bounded, and goes only to the servers that this starts on the loopback address.
 """
 
-import random
-import statistics
+import secrets
 import sys
 import time
 from collections import Counter
@@ -21,7 +20,6 @@ from redraft.progress import Reporter
 USER_COUNTS = (1, 2, 4, 8)
 PAGED_USER_COUNTS = (1, 8)
 MAX_USERS = max(USER_COUNTS)
-PREFIX_TOKENS = 1000
 
 
 class Run(NamedTuple):
@@ -42,7 +40,9 @@ def send_prompts(url, prompts, users, fields):
     """Have the server complete every prompt, with `users` requests under way at a time."""
 
     def complete(prompt):
-        reply = post(f"{url}/v1/completions", {"prompt": prompt, **fields})
+        # With a new salt, it finds nothing cached from another run.
+        body = {"prompt": prompt, "cache_salt": secrets.token_hex(), **fields}
+        reply = post(f"{url}/v1/completions", body)
         return reply["usage"]["completion_tokens"]
 
     started = time.perf_counter()
@@ -84,19 +84,6 @@ def throughput(runs, prompts, max_tokens):
     return {cell: tokens[cell] / seconds[cell] for cell in tokens}
 
 
-def first_token_seconds(url, vocab_size):
-    """Return the median time for a new prefix, and for the same one before another question."""
-    rng = random.Random(0)
-    cold = []
-    warm = []
-    for _ in range(3):
-        prefix = rng.choices(range(vocab_size), k=PREFIX_TOKENS)
-        for times in (cold, warm):
-            prompt = prefix + rng.choices(range(vocab_size), k=16)
-            times.append(send_prompts(url, [prompt], users=1, fields={"max_tokens": 1}).seconds)
-    return statistics.median(cold), statistics.median(warm)
-
-
 def print_speeds(speeds):
     rows = [("", *map(str, USER_COUNTS))]
     for name in dict.fromkeys(name for name, _ in speeds):
@@ -112,34 +99,24 @@ def main():
     linear_folder = built(arguments, "fp32")
     paged_folder = built(arguments, "paged", kv_cache="paged")
     with closing(opened(arguments, "fp32")) as core:
-        vocab_size = core.manifest.vocab_size
         prompts = [case.tokens for case in cases_for(arguments, core)]
         gguf = gguf_file(arguments, core, "F16")
 
     with ExitStack() as stack:
         serve = (sys.executable, "-m", "redraft", "serve")
         linear_url = stack.enter_context(server_process(*serve, linear_folder))
-        # Each load has its own server, since one that had seen the prompts would have them cached.
-        paged_urls = {
-            users: stack.enter_context(server_process(*serve, paged_folder))
-            for users in PAGED_USER_COUNTS
-        }
+        paged_url = stack.enter_context(server_process(*serve, paged_folder))
         llama_url, _ = stack.enter_context(llama_cpp.llama_server(gguf, users=MAX_USERS))
         runs = []
         for users in USER_COUNTS:
             runs.append(Run("plain decoding", users, linear_url, {"tree_size": 1}))
             runs.append(Run("default", users, linear_url, {}))
-            if users in paged_urls:
-                runs.append(Run("paged cache", users, paged_urls[users], {}))
+            if users in PAGED_USER_COUNTS:
+                runs.append(Run("paged cache", users, paged_url, {}))
         runs.append(Run("llama.cpp F16", MAX_USERS, llama_url, {"cache_prompt": False}))
         speeds = throughput(runs, prompts, arguments.max_tokens)
-        cold, warm = first_token_seconds(paged_urls[1], vocab_size)
 
     print_speeds(speeds)
-    print(
-        f"First token after {PREFIX_TOKENS} new tokens: {cold:.2f} s. "
-        f"After cached ones: {warm:.2f} s."
-    )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def test_each_field_is_a_flag_with_its_default_and_help(command, record):
     for field in (field for field in fields(record) if field.name not in NO_FLAG):
         flag = flags[f"--{field.name.replace('_', '-')}"]
         assert (flag.default, flag.help) == (field.default, get_args(field.type)[-1])
-        assert not flag.secondary_opts
+        assert bool(flag.secondary_opts) == (field.default is True)  # its --no-... form
 
 
 def test_help_shows_choices_and_units():

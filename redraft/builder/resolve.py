@@ -295,7 +295,8 @@ def _shared_chunk(
 
     A plan's memory has room for every row at that size, unless it reads a pool in place.
     """
-    if not choice.traits.compiles_plan or (step.block_size == TILE and not step.decoder.is_hybrid):
+    reads_pool_in_place = step.cache_blocks > 0 and step.block_size == TILE
+    if not choice.traits.compiles_plan or (reads_pool_in_place and not step.decoder.is_hybrid):
         return prompt_chunk
     return min(max(_PADDED_CHUNKS * prompt_chunk // max_batch_size, 1), prompt_chunk)
 

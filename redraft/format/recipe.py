@@ -46,7 +46,7 @@ class Recipe:
     dtype: Annotated[str | None, _DTYPE, "Default: fp32 (CPU), 16 bits (GPU)."] = None
     quantize: Annotated[str | None, one_of(PRECISIONS), "Store the weights in 8 or 4 bits."] = None
     kv_cache: Annotated[
-        str | None, one_of(KV_CACHES), "Default: linear, or paged if a full batch would not fit."
+        str | None, one_of(KV_CACHES), "Default: linear, or paged to fit the default context."
     ] = None
     keep_onnx: Annotated[Flag, "Keep model.onnx beside a plan."] = False
     max_batch_size: Annotated[int | None, integers(1, 256), "Requests at once. Default: 8."] = None

@@ -138,12 +138,16 @@ class EngineCore:
 
     def reset_prefix_cache(self) -> None:
         """Drop all that is cached, so that the next prompt is prefilled in full."""
+        self._was_interrupted = True
         self._start_over()
+        self._was_interrupted = False
 
     def warm_up(self, reporter: Reporter) -> None:
         """Capture the CUDA graphs of the common steps."""
+        self._was_interrupted = True
         self._start_over()
         self._worker.warm_up(reporter)
+        self._was_interrupted = False
 
     def close(self) -> None:
         self._worker.close()
@@ -252,7 +256,7 @@ class EngineCore:
             snapshots = SnapshotManager(manifest.snapshots, manifest.end_tokens, reach)
         budget = TokenBudget(
             tokens=manifest.prompt_chunk,
-            shared_chunk=self._worker.shared_chunk,
+            shared_chunk=self._worker.padding.shared_chunk,
             scored_chunk=manifest.signature.profiles["prompt"]["scored"].max,
         )
         return Scheduler(rows, budget, KVManager(rows, store, manifest.lookahead, snapshots))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from operator import itemgetter
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from redraft.runtime.kv_manager.manager import KVManager
@@ -10,7 +11,7 @@ from redraft.runtime.kv_manager.prefixes import CacheHolder, common_prefix
 from redraft.runtime.virtual_tokens import VirtualTokens
 from redraft.runtime.worker.batch import Place, Update, WritePrefix
 
-_OLDEST_SHARE = 4  # the oldest prompt gets at least one in this many of a call's prompt tokens
+_OLDEST_SHARE = 4  # the oldest prompt gets one in this many prompt tokens, or calls of its own
 _LEAST_AWAITED = 16  # a request waits for another's prompt only if that spares it so many tokens
 
 
@@ -65,9 +66,10 @@ class Scheduler(Generic[RequestT]):
         self.running: list[RequestT] = []  # the newest last
         self._prefilling: list[RequestT] = []  # those of them whose prompts are being read
         self._free_seq_slots = list(reversed(range(max_batch_size)))
-        # Prompts that need calls of their own take turns, with each other and with the rest.
-        self._last_turns: dict[RequestT | None, int] = {}
-        self._calls = 0
+        # For a waiting request: the prompt that it begins like, and how far the two agree.
+        self._awaited: dict[RequestT, tuple[RequestT, int]] = {}
+        self._solo_calls = 0  # in which one prompt had a call of its own
+        self._last_call_was_solo = False
         self._queue_grew = False
 
     def add(self, request: RequestT) -> None:
@@ -97,7 +99,6 @@ class Scheduler(Generic[RequestT]):
 
     def finish_prefill(self, request: RequestT) -> None:
         self._prefilling.remove(request)
-        self._last_turns.pop(request, None)
 
     def preempt(self, request: RequestT) -> None:
         """It will be prefilled again, which leaves its text as it would have been."""
@@ -120,6 +121,7 @@ class Scheduler(Generic[RequestT]):
         abandoned = [request for request in self.waiting if request.done]
         for request in abandoned:
             self.waiting.remove(request)
+            self._awaited.pop(request, None)
         return abandoned
 
     def _admit(self, most_admitted: int | None) -> dict[RequestT, int]:
@@ -143,21 +145,24 @@ class Scheduler(Generic[RequestT]):
             request.shareable = reused
             request.seq_slot = self._free_seq_slots.pop()
             self.waiting.remove(request)
+            self._awaited.pop(request, None)
             self.running.append(request)
             self._prefilling.append(request)
             admitted[request] = reused
         return admitted
 
     def _awaits_prefix(self, request: RequestT) -> bool:
-        """Whether a prompt that is being read has yet to reach the end of what the two share."""
-        if request.needs_every_logit:
-            return False
-        for other in self._prefilling:
-            if other.salt == request.salt and other.shareable == other.cached:
-                common = min(common_prefix(other.tokens, request.tokens), len(request.tokens) - 1)
-                if common // _LEAST_AWAITED * _LEAST_AWAITED > other.cached:
-                    return True
-        return False
+        """Whether a prompt that is being read has yet to reach the end of what the two share.
+
+        A request waits for one prompt only, since the cache may not keep all that they share.
+        """
+        if request not in self._awaited:
+            shared = {other: _unread_prefix(other, request) for other in self._prefilling}
+            if not any(shared.values()):
+                return False
+            self._awaited[request] = max(shared.items(), key=itemgetter(1))
+        other, end = self._awaited[request]
+        return other in self._prefilling and other.shareable == other.cached < end
 
     def _tuned_prefix(self, request: RequestT, row: int) -> list[Update]:
         """The update that caches a request's tuned prefix, except for what it has reused."""
@@ -179,15 +184,15 @@ class Scheduler(Generic[RequestT]):
         if generating:
             tokens = max(tokens // 2, 1)
         sharing = [request for request in self._prefilling if self._can_share(request, len(rows))]
+        solo = [request for request in self._prefilling if request not in sharing]
 
-        self._calls += 1
-        turns: list[RequestT | None] = [other for other in self._prefilling if other not in sharing]
-        if generating or sharing:
-            is_their_turn = self._last_turns.get(None, 0) < self._calls - 1
-            turns = [None] if is_their_turn or not turns else turns
-        alone = min(turns, key=lambda request: self._last_turns.get(request, 0))
-        self._last_turns[alone] = self._calls
-        if alone is not None:
+        # Calls that one prompt has to itself alternate with those that the others share.
+        is_shared_turn = self._last_call_was_solo and bool(generating or sharing)
+        self._last_call_was_solo = bool(solo) and not is_shared_turn
+        if self._last_call_was_solo:
+            self._solo_calls += 1
+            is_oldests_turn = self._solo_calls % _OLDEST_SHARE == 0
+            alone = solo[0] if is_oldests_turn else min(solo, key=self._tokens_to_go)
             longest = self.budget.scored_chunk if alone.needs_every_logit else self.budget.tokens
             return rows.index(alone), [alone], {0: min(self._unread(alone), longest)}
 
@@ -208,7 +213,7 @@ class Scheduler(Generic[RequestT]):
     def _divide(self, tokens: int, prompts: list[RequestT]) -> dict[RequestT, int]:
         """Share out a call's tokens: some to the oldest prompt, and the rest to the shortest."""
         sizes = dict.fromkeys(prompts, 0)
-        offers = [(request, tokens) for request in sorted(prompts, key=self._unread)]
+        offers = [(request, tokens) for request in sorted(prompts, key=self._tokens_to_go)]
         if prompts:
             offers.insert(0, (prompts[0], max(tokens // _OLDEST_SHARE, 1)))
         for request, most in offers:
@@ -218,7 +223,23 @@ class Scheduler(Generic[RequestT]):
             tokens -= granted
         return sizes
 
+    def _tokens_to_go(self, request: RequestT) -> int:
+        """How many it must read before it, or a request that waits for its prefix, can go on."""
+        ends = [end for other, end in self._awaited.values() if other is request]
+        return min([request.prefill_end, *ends]) - request.cached
+
     def _unread(self, request: RequestT) -> int:
         """The most tokens that its next chunk may have, if the budget allows."""
         end = self.kv.next_branch_point(request) or request.prefill_end
         return end - request.cached
+
+
+def _unread_prefix(reader: Scheduled, request: Scheduled) -> int:
+    """Where the prefix ends that `reader` is about to cache for `request`. 0 if it is too short."""
+    if request.needs_every_logit or reader.salt != request.salt:
+        return 0
+    ahead = slice(reader.cached, reader.cached + _LEAST_AWAITED)
+    if ahead.stop >= len(request.tokens) or reader.tokens[ahead] != request.tokens[ahead]:
+        return 0  # which spares most pairs the comparison of their whole texts
+    end = min(common_prefix(reader.tokens, request.tokens), len(request.tokens) - 1)
+    return end if end >= ahead.stop else 0

@@ -127,8 +127,8 @@ def test_an_escape_may_lie_across_two_of_the_parsers_chunks(tmp_path, shift):
     assert read(tmp_path / "prompts.json", json.dumps(texts)) == texts
 
 
-def test_a_piped_prompt_with_a_nul_is_refused(tmp_path):
-    ran = redraft_command("run", tmp_path, stdin="Hello".encode("utf-16-le"))
+def test_a_piped_prompt_with_a_nul_is_refused(checkpoint):
+    ran = redraft_command("run", checkpoint, stdin="Hello".encode("utf-16-le"))
     assert ran.status == 2 and "has a NUL character" in ran.err
 
 

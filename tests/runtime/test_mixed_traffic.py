@@ -70,7 +70,7 @@ class Traffic:
         tokens = self.rng.choice([most.tokens, self.rng.randint(1, most.tokens)])
         scheduler.budget = TokenBudget(tokens, min(most.shared_chunk, tokens), most.scored_chunk)
         running = [request for request in scheduler.running if not request.done]
-        if running and self.rng.random() < 0.04:
+        if running and self.rng.random() < 0.08:
             scheduler.preempt(self.rng.choice(running))
             self.counts["preemptions"] += 1
         schedule = self._schedule(**limits)

@@ -292,3 +292,31 @@ def test_a_hybrid_branches_after_the_system_prompt_the_last_message_and_the_answ
     assert reused([*first.tokens, END, 6]) == len(first.tokens) - 1
     assert reused([*system, *question, 7, 7, 7]) == len(system + question)
     assert reused([*system, 8, 8, 8]) == len(system)
+
+
+def test_a_long_prompt_keeps_its_share_of_the_calls_that_prompts_have_to_themselves():
+    simulation = Simulation(budget=BUDGET._replace(shared_chunk=3))
+    long = simulation.add([0] * 200, length=300)
+    for call in range(80):
+        simulation.add([call + END] * 9, length=10)
+        simulation.step()
+    assert long.cached >= 80 // 2 // 4 * BUDGET.tokens
+
+
+def test_a_prompt_is_read_first_as_far_as_a_short_request_waits_for_it():
+    simulation = Simulation()
+    simulation.add([0] * 200, length=300)
+    simulation.step()
+    simulation.add([1] * 20 + [3] * 300, length=400)
+    short = simulation.add([1] * 20 + [4])
+    for _ in range(3):
+        simulation.step()
+    assert short.has_answered and short.reused == 20
+
+
+def test_requests_wait_only_once_for_a_prefix_that_the_cache_does_not_keep():
+    simulation = Simulation(snapshots=1, rows=8, budget=TokenBudget(256, 256, 4))
+    jobs = [simulation.add([0] * 17 + [last] * 2) for last in range(3, 11)]
+    for _ in range(4):
+        simulation.step()
+    assert all(job.has_answered for job in jobs)

@@ -41,7 +41,7 @@ def test_a_client_that_leaves_frees_its_slot_within_a_step(engine, stream):
             connection.sendall(f"{head}\r\n\r\n{body}".encode())
             gate.passes.release(3)
             wait_until(lambda: gate.launches == 3)
-            (request,) = core._scheduler.rows
+            (request,) = core._scheduler.running
             assert metrics(server)["cache_use_ratio"] > 0
         wait_until(lambda: request.stream.aborted)
         gate.open()
@@ -53,7 +53,7 @@ def test_a_full_queue_gets_429_and_the_loop_stays_free(engine):
     gate = Gate(engine)
     with serving(engine, max_queue=2) as server, ThreadPoolExecutor(6) as pool:
         taken = [pool.submit(post, server, max_tokens=3) for _ in range(engines.BATCH + 2)]
-        wait_until(lambda: metrics(server)["requests_waiting"] == 5)
+        wait_until(lambda: unfinished(server) == engines.BATCH + 2)
         with pytest.raises(openai.RateLimitError):
             server.client.completions.create(model=NAME, prompt="a", stream=True)
         gate.open()
@@ -113,7 +113,7 @@ def test_a_failed_step_is_made_good_and_a_dead_engine_ends_everyone(engine):
         assert post(server).json()["choices"] == expected
 
         waiting, gate.failures = [pool.submit(post, server) for _ in range(6)], math.inf
-        wait_until(lambda: metrics(server)["requests_waiting"] == 5)
+        wait_until(lambda: unfinished(server) == engines.BATCH + 2)
         gate.open()
         assert [future.result().status_code for future in waiting] == [503] * 6
         assert server.http.get("/health").status_code == post(server).status_code == 503

@@ -127,7 +127,9 @@ def test_each_event_can_carry_the_usage_so_far(server, route):
     for event in streamed:
         written += len(event["choices"][0].get("token_ids", ()))
         assert event["usage"]["completion_tokens"] == written
-    assert written == 40 and last["usage"] == post(server, route, **asked).json()["usage"]
+    whole = post(server, route, **asked).json()["usage"]
+    cached = {"prompt_tokens_details": whole["prompt_tokens_details"]}  # by the first request
+    assert written == 40 and last["usage"] | cached == whole
 
 
 def test_the_stream_helper_counts_each_logprob_once(server):

@@ -17,7 +17,7 @@ from redraft.server import app
 from redraft.server.http import body_limits, connections
 from tests.support import engines
 from tests.support.cli import redraft_command
-from tests.support.server import Gate, metrics, serving, wait_until
+from tests.support.server import Gate, metrics, serving, unfinished, wait_until
 
 TEXT = "/v1/completions"
 SHORT = {"prompt": "a", "max_tokens": 2}
@@ -174,7 +174,7 @@ def test_waiting_for_the_engine_is_not_stalling(engine, connect, monkeypatch):
     gate = Gate(engine)
     with serving(engine) as server:
         clients = [connect(server, request(SHORT | {"stream": s})) for s in (False, True)]
-        wait_until(lambda: metrics(server)["requests_waiting"] == 1)
+        wait_until(lambda: unfinished(server) == 2)
         for name in ("SEND_SECONDS", "READ_SECONDS"):
             monkeypatch.setattr(connections, name, 0.1)
         assert reply_to(connect(server))[0] == 408

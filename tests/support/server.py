@@ -109,3 +109,8 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
+
+
+def unfinished(server):
+    found = metrics(server)
+    return found["requests_running"] + found["requests_waiting"]

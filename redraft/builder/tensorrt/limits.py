@@ -7,7 +7,7 @@ elements, and Gather counts in 32 bits. The builder does not check: a plan fails
 from typing import NamedTuple
 
 from redraft.errors import PlanLimitError
-from redraft.format.tensors import Profile, Signature
+from redraft.format.tensors import Signature
 from redraft.models.experts import ExpertsSpec
 from redraft.plugins.lowering.lower_tensorrt_attention import TILE, query_axes
 from redraft.step.config import StepConfig
@@ -49,7 +49,7 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[LargeTenso
     batch = signature.largest["batch"]
     batch_nodes = batch * config.max_nodes
     prompt_chunk = signature.profiles["prompt"]["width"].max
-    most_queries = max(_most_queries(config, axes) for axes in signature.profiles.values())
+    most_queries = _most_queries(config, signature)
     noise_positions = int(signature.tensors["noise"].axes[1])
     node_flags = (_BATCH_FLAG, _NODES_FLAG) if config.max_nodes > 1 else (_BATCH_FLAG,)
     noise_flags = (_BATCH_FLAG, _DEPTH_FLAG) if config.draft_len else (_BATCH_FLAG,)
@@ -67,12 +67,14 @@ def largest_tensors(config: StepConfig, signature: Signature) -> list[LargeTenso
     return tensors + _cache_tensors(config, signature)
 
 
-def _most_queries(config: StepConfig, profile: Profile) -> int:
+def _most_queries(config: StepConfig, signature: Signature) -> int:
     """The rows of attention's mask: one for each token, or for each cell of the padded grid."""
-    tokens = profile["tokens"].max
-    if config.block_size == TILE:  # a pool that is read in place
+    tokens = signature.largest["tokens"]
+    has_tiled_pool = config.cache_blocks > 0 and config.block_size == TILE
+    if has_tiled_pool and not pool_is_too_large(config, signature):
         return tokens
-    return max(tokens, profile["batch"].max * profile["width"].max)
+    cells = [axes["batch"].max * axes["width"].max for axes in signature.profiles.values()]
+    return max(tokens, *cells)
 
 
 def _cache_tensors(config: StepConfig, signature: Signature) -> list[LargeTensor]:

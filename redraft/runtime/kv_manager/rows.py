@@ -33,14 +33,19 @@ class RowManager:
         self._reach = reach
         self._rows: list[CacheHolder | _LeftText] = [_LeftText() for _ in range(rows)]
         self._clock = count(1)
+        self._last_matches: list[int] = []
 
     def match(self, request: CacheHolder) -> int:
         """How many of its first tokens some row holds."""
-        return max(self._matches(request))
+        self._last_matches = self._matches(request)
+        return max(self._last_matches)
 
     def allocate(self, request: CacheHolder, reused: int) -> tuple[int, list[Update]]:
-        """Return a free row for it, and the updates that leave its first `reused` tokens there."""
-        matches = self._matches(request) if reused else [0] * len(self._rows)
+        """Return a free row for it, and the updates that leave its first `reused` tokens there.
+
+        Unless those are none, `match` must have been called for it just before.
+        """
+        matches = self._last_matches if reused else [0] * len(self._rows)
         free = {row: text for row, text in enumerate(self._rows) if isinstance(text, _LeftText)}
         continued = [
             row

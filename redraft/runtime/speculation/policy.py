@@ -33,6 +33,11 @@ from redraft.runtime.worker.shapes import Padding
 MEMORY = 32  # the steps after which old evidence counts for 1/e of its weight
 PROBE_SHARE = 0.005  # the share of the time that may go to retrying a drafter that does not pay
 EXPLORE_EVERY = 32  # one step in this many has half the tokens, which shows what a node costs
+# So do these first steps, since the prior may be far from this machine.
+_FIRST_EXPLORATIONS = (2, 6, 14)
+# Only a step without drafting shows what drafting costs. So as often, one goes without, unless the
+# gain is over this many tokens for each row.
+_SURE_GAIN = 0.5
 
 # The host's drafter is not run for a row whose best n-gram scores this. Not tuned: it is the score
 # of a match of nine tokens, and a draft model seldom does better.
@@ -66,10 +71,13 @@ class _DraftingPayoff:
 
     gain: float = 0.0  # in tokens for each row and step, net of the time that drafting takes
     steps_since_draft: int = 0
+    drafts_in_a_row: int = 0  # by the graph's drafter
 
     @property
     def should_draft(self) -> bool:
         """A drafter that loses a tenth of a step is tried again after 20 steps, for example."""
+        if self.drafts_in_a_row >= EXPLORE_EVERY and self.gain < _SURE_GAIN:
+            return False
         return self.gain + self.steps_since_draft * PROBE_SHARE >= 0
 
 
@@ -190,6 +198,8 @@ class Speculator:
         self._calibrate(step, result, is_judged)
         payoff = self._payoffs[lineup.load.rows]
         payoff.steps_since_draft += 1
+        is_adaptive_draft = len(step.batch.draft_rows) > len(lineup.fixed)
+        payoff.drafts_in_a_row = payoff.drafts_in_a_row + 1 if is_adaptive_draft else 0
         drafted = step.drafting if self._has_graph_drafter else step.proposal.chains
         drafted_rows = [row for row in drafted if is_judged[row]]
         if drafted_rows:
@@ -295,7 +305,7 @@ class Speculator:
         best = int(((lineup.load.rows + allocations.gains) / prices).argmax())
         if len(prices) > 1:
             self._sizes_chosen += 1
-            if self._sizes_chosen % EXPLORE_EVERY == 0:
+            if self._sizes_chosen % EXPLORE_EVERY == 0 or self._sizes_chosen in _FIRST_EXPLORATIONS:
                 best = int(allocations.tokens.searchsorted(allocations.tokens[best] // 2))
         return sizes + allocations.counts(best)
 

@@ -74,7 +74,8 @@ class Runner:
         self._masks = None
         if "token_masks" in self.buffers.tables:
             self._masks = MaskTable(self.buffers.tables["token_masks"].view({}), device)
-        self.padding = (Padding if manifest.is_packed else RowPadding)(manifest, device)
+        padding_class = Padding if manifest.is_packed else RowPadding
+        self.padding = padding_class(manifest, device, executor.skips_padding)
         builder_class = InputBuilder if manifest.is_packed else RowInputBuilder
         self._inputs = builder_class(manifest, self.settings, self._masks, self.padding.exact)
         self._stopwatch = device.stopwatch()

@@ -85,7 +85,8 @@ class Padding:
     no CUDA graph, so there sizes are rounded up, and a stage runs over all rows or none.
     """
 
-    def __init__(self, manifest: Manifest, device: Device) -> None:
+    def __init__(self, manifest: Manifest, device: Device, skips_padding: bool = True) -> None:
+        """`skips_padding` is the executor's."""
         signature = manifest.signature
         self._profiles = signature.profiles
         self._block_size = manifest.block_size
@@ -108,11 +109,8 @@ class Padding:
             self.batches = _buckets(1, self.max_batch_size)
             self.token_counts = _token_buckets(most_tokens)
             self.contexts = _buckets(max(device.least_context, self._block_size), capacity)
-
-    @property
-    def shared_chunk(self) -> int:
-        """The most tokens of one prompt that a call of several rows has room for."""
-        return self._profiles["batch"]["width"].max if "batch" in self._profiles else 0
+        # The most tokens of one prompt in a call of several rows.
+        self.shared_chunk = _shared_chunk(manifest, skips_padding)
 
     def pad(self, shape: Shape) -> Shape:
         """Round a call's sizes up to those that this device runs, and choose its profile."""
@@ -186,6 +184,17 @@ class Padding:
         if width == 1 and "plain" in self._profiles:
             return "plain"
         return "generation"
+
+
+def _shared_chunk(manifest: Manifest, skips_padding: bool) -> int:
+    profiles = manifest.signature.profiles
+    if "batch" not in profiles or not manifest.is_packed:
+        return 0
+    widest = profiles["batch"]["width"].max
+    if skips_padding and not manifest.is_hybrid:
+        return widest
+    # Every row then pays for the widest, so together they may be only as large as one chunk.
+    return min(max(manifest.prompt_chunk // manifest.max_batch_size, manifest.max_nodes), widest)
 
 
 @lru_cache(maxsize=1024)

@@ -57,16 +57,6 @@ class Worker:
         """Why no batch can run any more, if that is known without trying one."""
         return None
 
-    @property
-    def shared_chunk(self) -> int:
-        """The most tokens that one prompt should have in a call that has other requests too."""
-        manifest = self._manifest
-        if self.runners[0].executor.skips_padding and not manifest.is_hybrid:
-            return self.padding.shared_chunk
-        # Every row then pays for the widest, so together they may be only as large as one chunk.
-        affordable = max(manifest.prompt_chunk // manifest.max_batch_size, manifest.max_nodes)
-        return min(affordable, self.padding.shared_chunk)
-
     def runner_for(self, draft_model: bool) -> Runner:
         return self.runners[1] if draft_model else self.runners[0]
 

@@ -28,14 +28,10 @@ from redraft.runtime.worker.shapes import (
 class RowPadding(Padding):
     """Every row is padded to the widest, and each stage runs over whole rows."""
 
-    def __init__(self, manifest: Manifest, device: Device) -> None:
-        super().__init__(manifest, device)
+    def __init__(self, manifest: Manifest, device: Device, skips_padding: bool) -> None:
+        super().__init__(manifest, device, skips_padding)
         every_width = list(range(1, self.max_nodes + 1))
         self.widths = every_width if self.exact else powers_of_two(self.max_nodes)
-
-    @property
-    def shared_chunk(self) -> int:
-        return 0
 
     def pad(self, shape: Shape) -> Shape:
         batch = shape.batch
