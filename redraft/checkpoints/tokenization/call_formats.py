@@ -109,6 +109,7 @@ _MISTRAL_LIST = ToolFormat(
     separator=", ",
     start="[",
     end="]",
+    after_opener="[",
     other_call=f'{{"name": "{NAME}", "arguments": {ARGUMENTS}, "id": "{ID}"}}',
 )
 _MISTRAL_HEADER = rf"\s*{_TOOL}(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*"
@@ -152,6 +153,7 @@ FORMATS = {
         separator=", ",
         start="[",
         end="]",
+        after_opener="[",
         cues=("<|tool_call|>",),
         bare_opener="<tool_call>",  # as Granite 3.1 and 3.2 write it
     ),
@@ -181,6 +183,7 @@ FORMATS = {
         header=rf"\s*(?:{_CALL_BEGIN})?\s*function{_SEP}{_TOOL}\s*(?:```(?:json)?\s*)?",
         closers=("```", _CALL_END, _CALLS_END),
         markers=(_CALL_BEGIN, _SEP),
+        after_opener=_CALL_BEGIN,
     ),
     "deepseek_v31": ToolFormat(
         opener=_CALLS_BEGIN,
@@ -191,6 +194,7 @@ FORMATS = {
         header=rf"\s*(?:{_CALL_BEGIN})?\s*{_TOOL}{_SEP}\s*",
         closers=(_CALL_END, _CALLS_END),
         markers=(_CALL_BEGIN, _SEP),
+        after_opener=_CALL_BEGIN,
     ),
     "gemma4": ToolFormat(
         opener="<|tool_call>",
@@ -200,6 +204,7 @@ FORMATS = {
         header=rf"\s*call:{_TOOL}\s*",
         closers=("<tool_call|>",),
         markers=(GEMMA_QUOTE,),
+        after_opener="call:",
     ),
     # Harmony. A call is a message of its own, which the end token <|call|> closes.
     "openai": ToolFormat(

@@ -16,6 +16,7 @@ from redraft.server.parsers.json_arguments import JsonReader
 _MESSAGE = "<|message|>"
 _END = "<|end|>"
 _START = "<|start|>"
+_NEXT_MESSAGE = _END + _START  # a text may mention <|end|>, so that alone does not end it
 _HEADER_STARTS = ("<|channel|>", "to=", _START, _END, "<|call|>", "<|return|>")
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]+)")
 
@@ -31,8 +32,7 @@ class HarmonyParser:
         self._header = ""
         self._kind: DeltaKind = "content"  # of the text that is being read
         self._kinds_begun: set[DeltaKind] = set()
-        self._end_marker = _END
-        self._end_scanner = MarkerScanner(_END)
+        self._end_scanner = MarkerScanner(_NEXT_MESSAGE)
         self._arguments: JsonReader | None = None  # of the last call
         if phase is not Phase.UNDECIDED:  # the prompt ends inside a message
             self._begin_text("reasoning" if phase is Phase.THINKING else "content")
@@ -78,8 +78,8 @@ class HarmonyParser:
             return
         text, after_end = self._end_scanner.read(char)
         if after_end is not None:
-            text += self._end_scanner.release().removesuffix(self._end_marker)
-            self._begin_header(_START if self._end_marker.endswith(_START) else "")
+            text += self._end_scanner.release().removesuffix(_NEXT_MESSAGE)
+            self._begin_header(_START)
         self._deltas.append(Delta(self._kind, text))
 
     def _in_call(self, char: str) -> None:
@@ -117,7 +117,5 @@ class HarmonyParser:
             self._deltas.append(Delta(kind, "\n"))
         self._kinds_begun.add(kind)
         self._kind = kind
-        # An answer may mention the tag, so there it counts only if another message follows.
-        self._end_marker = _END + _START if kind == "content" else _END
-        self._end_scanner = MarkerScanner(self._end_marker)
+        self._end_scanner = MarkerScanner(_NEXT_MESSAGE)
         self._state = self._in_text

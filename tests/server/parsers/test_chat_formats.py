@@ -8,6 +8,7 @@ from tokenizers import AddedToken
 
 from benchmarks.chat_templates import FORECAST, QUESTION, Trial
 from redraft import SamplingParams
+from redraft.checkpoints.tokenization.call_formats import Call
 from redraft.errors import OptionError
 from redraft.progress import Reporter
 from redraft.server.model import load_model
@@ -61,6 +62,20 @@ def test_users_text_stays_text(name):
         return [tags[token] for token in tokens if token in tags]
 
     assert tags_in_prompt(" ".join(tags.values())) == tags_in_prompt("a")
+
+
+@pytest.mark.parametrize(
+    "name", ["hermes", "qwen3_xml", "granite", "mistral_v3", "gemma4", "deepseek_v31"]
+)
+def test_a_call_ends_a_thought_and_a_mention_of_its_tag_does_not(name):
+    trial = Trial(TEMPLATES[name])
+    tool_format = trial.tokenizer.tool_format
+    thought = f"Shall I write {tool_format.opener} here?"
+    call = tool_format.write([Call("forecast", {"city": "Oslo", "days": 3})])
+    prepared = trial.prepare([QUESTION], tools=[FORECAST], tool_choice="required")
+    for text in (f"<think>{thought}</think>{call}", f"<think>{thought}{call}"):
+        assert trial.parse(prepared, text)[0][:2] == [("reasoning", thought), ("call", "forecast")]
+        assert trial.allows(prepared, text)
 
 
 def test_harmony_constrains_only_the_final_message():

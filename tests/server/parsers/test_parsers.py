@@ -203,6 +203,10 @@ CLOUDS = ("reasoning", "Clouds.")
     [
         (f"{THOUGHT}{FINAL} Yes.\n", [CLOUDS, ("content", " Yes.\n")]),
         (f"{FINAL}Write <|end|> there.<|end|>", [("content", "Write <|end|> there.")]),
+        (
+            THOUGHT.replace("Clouds.", "Not <|end|> yet.") + f"{FINAL}Yes.",
+            [("reasoning", "Not <|end|> yet."), ("content", "Yes.")],
+        ),
         ("<|channel|>final <|constrain|>json<|message|>{}", [("content", "{}")]),
         (THOUGHT * 2 + "<|channel|>fi", [("reasoning", "Clouds.\nClouds.")]),
         (" tomorrow", [("content", " tomorrow")]),
