@@ -109,6 +109,8 @@ def python_as_json(text: str) -> str | None:
     if not text.startswith(("[", "{")):
         return None
     try:
-        return json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
+        json_text = json.dumps(ast.literal_eval(text), ensure_ascii=False, allow_nan=False)
+        json_text.encode()  # Python's escapes can spell a surrogate, which no reply could hold
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return None
+    return json_text

@@ -85,7 +85,8 @@ class ToolParser:
             openers = [*openers, (self._format.separator or "").strip()]
             closers = self._format.closers
             punctuation = _PUNCTUATION_AFTER_CALL
-        text = held.lstrip(whitespace + punctuation)
+        prelude = self._format.prelude  # which is in the text only if special tokens are kept
+        text = held.lstrip(whitespace + punctuation).removeprefix(prelude).lstrip(whitespace)
 
         if not text:
             if len(held) >= MAX_HELD_CHARS:
@@ -96,7 +97,7 @@ class ToolParser:
             self._begin_header()
         elif text == "{" and self._call_needs_no_opener():
             self._begin_object()
-        elif not any(tag.startswith(text) for tag in (*openers, *closers)):
+        elif not any(tag.startswith(text) for tag in (prelude, *openers, *closers)):
             self._reread_as_text(held.lstrip(punctuation))
 
     def _in_text(self, char: str) -> None:

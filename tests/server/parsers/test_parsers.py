@@ -64,6 +64,7 @@ def tagged(call):
         ("hermes", '<tool_call>{"name": "g", "arguments": {"a', [G[0], ("arguments", '{"a')]),
         ("llama3_json", f" {CALL_F.replace('arguments', 'parameters')}; {CALL_G}", F + G),
         ("llama3_json", '{"type": "function", "name": "g", "parameters": {}}', G),
+        ("llama3_json", f"<|python_tag|>{CALL_G}", G),
         ("mistral_v3", f'[TOOL_CALLS] [{CALL_F[:-1]}, "id": "a"}}, {CALL_G}]', F + G),
         (
             "mistral_tekken",
@@ -123,6 +124,7 @@ def test_calls(name, text, expected):
         *(("hermes", tagged(text)) for text in ("{no}", '{"name": 1}', "f{}", "a" * 300)),
         *(("llama3_json", text) for text in (f"Use {CALL_G}", '{"name": "Ann", "parameters": {}}')),
         ("llama3_json", '{"name": "f", "age": 3}'),
+        ("llama3_json", "<|python_tag|> print(1)"),
         ("mistral_v3", "[TOOL_CALLS] [1]"),
         ("qwen3_xml", XML_G.replace("=g", "=h")),
         ("gemma4", "<|tool_call>call:h{}<tool_call|>"),
@@ -148,6 +150,7 @@ STRING, NUMBER, NULL = {"type": "string"}, {"type": "number"}, {"type": "null"}
         ({"type": "boolean"}, "True", True),
         ({"type": "array"}, '["</parameter>", 1]', ["</parameter>", 1]),
         ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": "array"}, r"['\ud83d']", None),
         ({"anyOf": [STRING, NULL]}, "12", "12"),
         ({"anyOf": [STRING, {"type": "array"}]}, "[1]", [1]),
         ({"anyOf": [STRING, {"type": "array"}]}, " [1]", " [1]"),
