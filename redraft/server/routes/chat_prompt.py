@@ -21,7 +21,8 @@ from redraft.server.protocol.objects import Json
 from redraft.server.protocol.tools import Function, ToolSelection, select_tools
 
 _SCHEMA_NOTE = "When you need no more tools, give your final answer as JSON that fits this schema:"
-_TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
+# Only a tag's first character is consumed, since one may lie within another, as in ["<think>"].
+_TAG_START = re.compile(r"(?=(<[^\s<>]+>|\[[^\s\[\]]+\])).")
 
 
 class ChatInput(NamedTuple):
@@ -154,12 +155,12 @@ def _with_answer_schema(
     if constraint.sampling_field != "json_schema":
         return messages
 
-    def as_text(tag: re.Match[str]) -> str:
+    def as_text(start: re.Match[str]) -> str:
         """In a system prompt a tag would become its token, so its first character is escaped."""
-        text = tag[0]
-        return f"\\u{ord(text[0]):04x}{text[1:]}" if text in tokenizer.added_ids else text
+        character, tag = start.group(0, 1)
+        return f"\\u{ord(character):04x}" if tag in tokenizer.added_ids else character
 
-    schema = _TAG.sub(as_text, as_json(constraint.value))
+    schema = _TAG_START.sub(as_text, as_json(constraint.value))
     history = [read_message(message) for message in messages]
     return [dict(each) for each in add_to_system_prompt(history, f"{_SCHEMA_NOTE}\n{schema}")]
 

@@ -16,7 +16,7 @@ from redraft.server.options import ServeOptions
 from redraft.server.protocol.formats import ConstraintSpec
 from tests.support import agents, engines, tiny
 from tests.support.server import NAME, serving
-from tests.support.text import CHATML, say
+from tests.support.text import CHATML, say, with_template
 
 
 def without_cue(template):
@@ -62,6 +62,17 @@ def test_users_text_stays_text(name):
         return [tags[token] for token in tokens if token in tags]
 
     assert tags_in_prompt(" ".join(tags.values())) == tags_in_prompt("a")
+
+
+def test_a_tag_in_the_answers_schema_stays_text(tmp_path):
+    trial = Trial(TEMPLATES["hermes"])
+    trial.tokenizer, _ = with_template(tmp_path, TEMPLATES["hermes"], ["<tag>", "[TAG]"])
+    trial.manifest.vocab_size = trial.tokenizer.size
+    schema = {"enum": ["<tag>"], "title": "<[TAG]>"}
+    constraint = ConstraintSpec("response_format", "json_schema", schema)
+    prompt = trial.prompt([QUESTION], tools=[FORECAST], constraint=constraint)
+    assert "<tag>" not in prompt and "[TAG]" not in prompt
+    assert json.JSONDecoder().raw_decode(prompt.partition("schema:\n")[2])[0] == schema
 
 
 @pytest.mark.parametrize(
