@@ -86,7 +86,12 @@ THINKER = "{# </think> #}"
         (
             "</think>" + ANYTHING,
             [U, calls(1, reasoning="New"), result(1)],
-            "</think>[u:U][a:(1f{})][t1:R]",
+            "</think>[u:U][a:<think>New</think>(1f{})][t1:R]",
+        ),
+        (
+            ANYTHING.replace("{{ m.content }}", "{{ '</think>' if m.tool_calls }}{{ m.content }}"),
+            [U, calls(1, reasoning="New"), result(1)],
+            "[u:U][a:</think>(1f{})][t1:R]",
         ),
         (
             "{# <|tool_call|> #}" + dropping("m.role == 'tool' or m.tool_calls"),
@@ -99,7 +104,7 @@ THINKER = "{# </think> #}"
             '[u:U][a:<|tool_call|>[{"name": "f", "arguments": {}}]][u:The tool returned:\nR\n\nU]',
         ),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_history_is_adapted(tmp_path, template, history, expected):
     tokenizer, _ = with_template(tmp_path, template)

@@ -87,7 +87,9 @@ class HistoryAdapter:
         for quirk in (*_chat_quirks(), *_tool_quirks(as_text)):
             self._learn(quirk)
         # A template that closes an empty thought before a call leaves no place for another.
-        if inline and thought_format and thought_format.closer not in self.sample_call_text():
+        # Its system prompt may explain the markers, so only what follows the question counts.
+        answer = self.sample_call_text().partition(_text_of_turn(0))[2]
+        if inline and thought_format and thought_format.closer not in answer:
             self._learn(_Quirk(_sample("user", *_call(**_THOUGHT)), [[inline]]))
 
     def adapt(self, messages: History) -> History:
@@ -176,12 +178,16 @@ def _sample(*turns: str | Message) -> _Sample:
     messages: History = []
     texts = []
     for index, turn in enumerate(turns):
-        message: Message
-        message = {"role": turn, "content": f"text{index}"} if isinstance(turn, str) else turn
+        text = _text_of_turn(index)
+        message: Message = {"role": turn, "content": text} if isinstance(turn, str) else turn
         messages.append(message)
         texts += [message["content"], message.get("reasoning", "")]
         texts += [_word_in(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
     return _Sample(messages, texts)
+
+
+def _text_of_turn(index: int) -> str:
+    return f"text{index}"
 
 
 def _word_in(arguments: Any) -> str:
