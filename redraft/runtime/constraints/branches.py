@@ -17,6 +17,11 @@ TYPES = ("null", "boolean", "number", "string", "array", "object")  # a number m
 _MAX_DEPTH = 64  # of references and combinators, with no value between them
 # Combinators multiply alternatives, so the work is limited to this and the schema's length.
 _SPARE_WORK = 20_000
+# Each alternative or reference reads its part of the schema again. That is limited to this many
+# characters, which take about a second, and a few readings of the whole.
+_SPARE_CHARACTERS = 2_000_000
+_READINGS = 8
+_LONG_KEYWORDS = ("enum", "const", "pattern", "format")  # of those that are read for each branch
 
 
 class Branch(NamedTuple):
@@ -65,7 +70,9 @@ class BranchFinder:
     def __init__(self, root: Schema, name: str) -> None:
         self.root = root
         self._name = name
-        self._work_left = _SPARE_WORK + len(json.dumps(root))
+        length = len(json.dumps(root))
+        self._work_left = _SPARE_WORK + length
+        self._characters_left = _SPARE_CHARACTERS + _READINGS * length
         self._known: dict[tuple[int, str], list[Branch]] = {}  # by the schema's id, and the type
         self._subschema_ids: set[int] | None = None
 
@@ -83,6 +90,7 @@ class BranchFinder:
             self._subschema_ids = {id(each.schema) for each in walk_schema(self.root, self._name)}
         subschema_ids = self._subschema_ids
         references: list[str] = []
+        indexes: dict[str, int] = {}  # into `references`
 
         def copied(value: Any) -> Any:
             if isinstance(value, list):
@@ -94,15 +102,24 @@ class BranchFinder:
                 for keyword in ("$defs", "definitions", "$id", "$schema", "x-guidance"):
                     copy.pop(keyword, None)
                 if "$ref" in value:
-                    if value["$ref"] not in references:
+                    if value["$ref"] not in indexes:
+                        indexes[value["$ref"]] = len(references)
                         references.append(value["$ref"])
-                    copy["$ref"] = f"#/$defs/{references.index(value['$ref'])}"
+                    copy["$ref"] = f"#/$defs/{indexes[value['$ref']]}"
             return copy
 
         whole = copied(schema)
         for index, reference in enumerate(references):  # which grows as its targets are copied
-            whole.setdefault("$defs", {})[str(index)] = copied(self._resolve(reference))
+            target = self._resolve(reference)
+            self.count_reading(len(json.dumps(target)))
+            whole.setdefault("$defs", {})[str(index)] = copied(target)
         return whole
+
+    def count_reading(self, characters: int) -> None:
+        """Refuse the schema if it has been read over too often."""
+        self._characters_left -= characters
+        if self._characters_left < 0:
+            raise self.refusal("too many alternatives or references for its size")
 
     def refuse_keywords(self, branch: Branch, keywords: Sequence[str] = ()) -> None:
         """Refuse a branch that has any of these keywords, or that a oneOf may rule out."""
@@ -124,8 +141,11 @@ class BranchFinder:
             return [] if schema is False else [Branch(type_name)]
         if not _allows(schema, type_name):
             return []
-        if (id(schema), type_name) in self._known:
-            return self._known[id(schema), type_name]
+        known = self._known.get((id(schema), type_name))
+        if known is not None:
+            for branch in known:
+                self._count_branch(branch)
+            return known
         if depth > _MAX_DEPTH:
             raise self.refusal("references that are nested too deeply")
 
@@ -155,9 +175,14 @@ class BranchFinder:
             if self._work_left < 0:
                 raise self.refusal("too many alternatives")
             combined = Branch(type_name, parts, any(branch.may_overlap for branch in choice))
+            self._count_branch(combined)
             if combined.constants != []:
                 branches.append(combined)
         return branches
+
+    def _count_branch(self, branch: Branch) -> None:
+        values = [branch.values_of(keyword) for keyword in _LONG_KEYWORDS]
+        self.count_reading(len(branch.parts) + len(json.dumps(values)))
 
     def _resolve(self, reference: Any) -> Any:
         is_pointer = isinstance(reference, str) and (reference == "#" or reference[:2] == "#/")

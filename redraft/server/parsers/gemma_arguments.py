@@ -164,6 +164,7 @@ class _GemmaGrammar:
         and `more` is the same with a comma before each member.
         """
         rules = self._rules
+        self._finder.count_reading(len(as_json(branch.keys)))
         required_keys = set(branch.required_keys)
         members = more = '""'
         other_value = self.value(branch.schemas_under(None))

@@ -11,12 +11,15 @@ from tokenizers import AddedToken
 
 from redraft.checkpoints.tokenization.call_formats import FORMATS, Call
 from redraft.errors import OptionError, PromptError
+from redraft.runtime.constraints.branches import BranchFinder
 from redraft.runtime.constraints.grammars import compile_constraint
 from redraft.runtime.constraints.schemas import enforce
 from redraft.server.parsers.delta import merge_deltas
+from redraft.server.parsers.lark import Rules
 from redraft.server.parsers.tool_formats import detect_tool_format
 from redraft.server.parsers.tool_grammar import tool_grammar
 from redraft.server.parsers.tool_parser import ToolParser
+from redraft.server.parsers.xml_arguments import xml_rule
 from tests.support import agents, tiny, walks
 from tests.support.schemas import random_schema
 from tests.support.text import CHATML, with_template
@@ -186,3 +189,34 @@ def test_a_template_with_no_format_says_why(tokenizer, template, cause):
     tokenizer.use_template(template)
     with pytest.raises(PromptError, match=f"^tools cannot be used.*{cause}.*--chat-template"):
         detect_tool_format(tokenizer)
+
+
+def tool_with(properties, shared):
+    return {"type": "object", "properties": properties, "$defs": {"shared": shared}}
+
+
+SHARED = {"$ref": "#/$defs/shared"}
+LONG_CHOICE = {"type": "string", "enum": [f"{index:0200}" for index in range(200)]}
+MANY_KEYS = {f"key{index}": dict(SHARED) for index in range(200)}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        tool_with({"a": LONG_CHOICE | {"anyOf": [{}] * 200}}, True),
+        tool_with({"a": {"anyOf": [SHARED] * 200}}, LONG_CHOICE),
+        tool_with(MANY_KEYS, {"type": "array", "items": LONG_CHOICE}),
+    ],
+    ids=["alternatives", "references", "copies"],
+)
+def test_a_schema_is_not_read_over_without_limit(schema):
+    with pytest.raises(OptionError, match="too many alternatives or references for its size"):
+        xml_rule(BranchFinder(enforce(schema).schema, "parameters"), Rules({}))
+
+
+def test_many_arguments_may_share_a_long_choice():
+    countries = {"type": "string", "enum": [f"Country {index}" for index in range(250)]}
+    optional = {f"key{index}": {"anyOf": [SHARED, {"type": "null"}]} for index in range(40)}
+    rules = Rules({})
+    xml_rule(BranchFinder(enforce(tool_with(optional, countries)).schema, "parameters"), rules)
+    assert "key39" in str(rules)
