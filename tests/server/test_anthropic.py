@@ -202,6 +202,24 @@ def test_thinking_reaches_a_template_that_names_its_switch_as_granites_does(serv
     assert ask(server, False, thinking=THINK).content[0].thinking == "Let me see."
 
 
+@pytest.mark.parametrize(
+    ("shown", "effort", "expected"),
+    [
+        ("{{ enable_thinking }}{{ reasoning_effort }}", None, "True"),
+        ("{{ enable_thinking }}{{ reasoning_effort }}", "high", "True"),
+        ("{{ enable_thinking }}{{ reasoning_effort }}", "low", "Truelow"),
+        ("{{ reasoning_effort }}", None, "high"),
+    ],
+)
+def test_the_default_effort_is_the_templates_own_if_it_has_a_switch(
+    server, shown, effort, expected
+):
+    server.tokenizer.use_template(CHATML + shown)
+    counted = count(server, thinking=THINK, output_config={"effort": effort})
+    server.tokenizer.use_template(CHATML + expected)
+    assert counted == count(server)
+
+
 def test_a_model_that_never_thinks_may_be_allowed_to(server):
     server.tokenizer.use_template(CHATML + "!")
     reply = ask(server, False, thinking=THINK, output_config={"effort": "high"})

@@ -22,7 +22,7 @@ from redraft.server.protocol.hosted_tools import HostedTool, forced_call_refusal
 from redraft.server.protocol.messages import engine_message
 from redraft.server.protocol.objects import Json
 from redraft.server.routes.anthropic_writer import MessageWriter
-from redraft.server.routes.chat_prompt import ChatInput, prepare_chat
+from redraft.server.routes.chat_prompt import USUAL_EFFORT, ChatInput, prepare_chat
 from redraft.server.routes.generation import default_max_tokens, plan_generation
 from redraft.server.routes.replying import ParsedRequest
 from redraft.server.routes.validation import as_api_errors, parse_body
@@ -185,8 +185,8 @@ def _effort(
     names = ("reasoning_effort", "enable_thinking", "thinking")
     has_setting = any(tokenizer.template_reads(name, with_tools=with_tools) for name in names)
     effort = body.output_config.effort if body.output_config else None
-    if effort and (has_setting or effort != _DEFAULT_EFFORT):
+    if effort and effort != _DEFAULT_EFFORT:
         return effort, "output_config.effort"
-    if body.thinking and has_setting:
-        return "medium", "thinking"
+    if has_setting and (body.thinking or effort):
+        return USUAL_EFFORT, "thinking" if body.thinking else "output_config.effort"
     return None, ""

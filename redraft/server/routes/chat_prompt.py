@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from redraft.checkpoints.tokenization.call_formats import ToolFormat, as_json
 from redraft.checkpoints.tokenization.history import add_to_system_prompt
+from redraft.checkpoints.tokenization.thought_formats import HARMONY
 from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.errors import OptionError
 from redraft.runtime.constraints.schemas import Enforced, enforce
@@ -20,6 +22,7 @@ from redraft.server.protocol.formats import ConstraintSpec
 from redraft.server.protocol.objects import Json
 from redraft.server.protocol.tools import Function, ToolSelection, select_tools
 
+USUAL_EFFORT = "usual"  # an effort that asks for a thought, and names no level
 _SCHEMA_NOTE = "When you need no more tools, give your final answer as JSON that fits this schema:"
 # Only a tag's first character is consumed, since one may lie within another, as in ["<think>"].
 _TAG_START = re.compile(r"(?=(<[^\s<>]+>|\[[^\s\[\]]+\])).")
@@ -119,15 +122,13 @@ def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
     if chat.effort is None:
         return variables
     wants_thinking = chat.effort != "none"
-    spellings = {"reasoning_effort": chat.effort, "enable_thinking": wants_thinking}
-    effort_variables = {
-        name: value
-        for name, value in spellings.items()
-        if tokenizer.template_reads(name, with_tools=bool(chat.tools))
-    }
-    # Granite's and DeepSeek's switch has a name that other templates use for their own ends.
-    if not effort_variables and tokenizer.template_reads("thinking", with_tools=bool(chat.tools)):
-        effort_variables = {"thinking": wants_thinking}
+    if not wants_thinking and tokenizer.thought_format == HARMONY:
+        raise OptionError(
+            f"{chat.effort_field} cannot turn thinking off, since this model always thinks. Ask "
+            "for a low effort.",
+            param=chat.effort_field,
+        )
+    effort_variables = _effort_variables(chat, tokenizer)
     # A model that never thinks needs no setting to honour an effort of "none".
     if not effort_variables and (wants_thinking or tokenizer.thought_format):
         raise OptionError(
@@ -142,6 +143,24 @@ def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
                 param=chat.effort_field,
             )
     return variables | effort_variables
+
+
+def _effort_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
+    """Return the template's own variables for the chat's effort. It may have none."""
+    reads = partial(tokenizer.template_reads, with_tools=bool(chat.tools))
+    wants_thinking = chat.effort != "none"
+    variables: Json = {}
+    if reads("enable_thinking"):
+        variables["enable_thinking"] = wants_thinking
+    if reads("reasoning_effort"):
+        if chat.effort != USUAL_EFFORT:
+            variables["reasoning_effort"] = chat.effort
+        elif not variables:  # with no switch, its default level may be no thought at all
+            variables["reasoning_effort"] = "high"
+    # Granite's and DeepSeek's switch has a name that other templates use for their own ends.
+    if not variables and reads("thinking"):
+        variables["thinking"] = wants_thinking
+    return variables
 
 
 def _with_answer_schema(

@@ -104,6 +104,13 @@ def test_harmony_constrains_only_the_final_message():
                 assert not trial.allows(prepared, start + wrong)
 
 
+def test_harmonys_thinking_cannot_be_turned_off():
+    trial = Trial("{{ reasoning_effort }}" + agents.HARMONY)
+    assert trial.prompt([QUESTION], effort="low").startswith("low")
+    with pytest.raises(OptionError, match="reasoning_effort cannot turn thinking off"):
+        trial.prepare([QUESTION], effort="none")
+
+
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory):
     """An engine that recites a thought and an answer in harmony."""
