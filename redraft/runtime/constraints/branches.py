@@ -108,6 +108,7 @@ class BranchFinder:
                     copy["$ref"] = f"#/$defs/{indexes[value['$ref']]}"
             return copy
 
+        self.count_reading(len(json.dumps(schema)))
         whole = copied(schema)
         for index, reference in enumerate(references):  # which grows as its targets are copied
             target = self._resolve(reference)

@@ -124,7 +124,7 @@ def _template_variables(chat: ChatInput, tokenizer: Tokenizer) -> Json:
     wants_thinking = chat.effort != "none"
     if not wants_thinking and tokenizer.thought_format == HARMONY:
         raise OptionError(
-            f"{chat.effort_field} cannot turn thinking off, since this model always thinks. Ask "
+            f"{chat.effort_field} cannot turn the thought off: this model always thinks. Ask "
             "for a low effort.",
             param=chat.effort_field,
         )

@@ -107,7 +107,7 @@ def test_harmony_constrains_only_the_final_message():
 def test_harmonys_thinking_cannot_be_turned_off():
     trial = Trial("{{ reasoning_effort }}" + agents.HARMONY)
     assert trial.prompt([QUESTION], effort="low").startswith("low")
-    with pytest.raises(OptionError, match="reasoning_effort cannot turn thinking off"):
+    with pytest.raises(OptionError, match="reasoning_effort cannot turn the thought off"):
         trial.prepare([QUESTION], effort="none")
 
 
