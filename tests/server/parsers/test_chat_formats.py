@@ -8,6 +8,7 @@ from tokenizers import AddedToken
 
 from benchmarks.chat_templates import FORECAST, QUESTION, Trial
 from redraft import SamplingParams
+from redraft.checkpoints.tokenization.call_formats import Call
 from redraft.errors import OptionError
 from redraft.progress import Reporter
 from redraft.server.model import load_model
@@ -15,7 +16,7 @@ from redraft.server.options import ServeOptions
 from redraft.server.protocol.formats import ConstraintSpec
 from tests.support import agents, engines, tiny
 from tests.support.server import NAME, serving
-from tests.support.text import CHATML, say
+from tests.support.text import CHATML, say, with_template
 
 
 def without_cue(template):
@@ -63,6 +64,31 @@ def test_users_text_stays_text(name):
     assert tags_in_prompt(" ".join(tags.values())) == tags_in_prompt("a")
 
 
+def test_a_tag_in_the_answers_schema_stays_text(tmp_path):
+    trial = Trial(TEMPLATES["hermes"])
+    trial.tokenizer, _ = with_template(tmp_path, TEMPLATES["hermes"], ["<tag>", "[TAG]"])
+    trial.manifest.vocab_size = trial.tokenizer.size
+    schema = {"enum": ["<tag>"], "title": "<[TAG]>"}
+    constraint = ConstraintSpec("response_format", "json_schema", schema)
+    prompt = trial.prompt([QUESTION], tools=[FORECAST], constraint=constraint)
+    assert "<tag>" not in prompt and "[TAG]" not in prompt
+    assert json.JSONDecoder().raw_decode(prompt.partition("schema:\n")[2])[0] == schema
+
+
+@pytest.mark.parametrize(
+    "name", ["hermes", "qwen3_xml", "granite", "mistral_v3", "gemma4", "deepseek_v31"]
+)
+def test_a_call_ends_a_thought_and_a_mention_of_its_tag_does_not(name):
+    trial = Trial(TEMPLATES[name])
+    tool_format = trial.tokenizer.tool_format
+    thought = f"Shall I write {tool_format.opener} here?"
+    call = tool_format.write([Call("forecast", {"city": "Oslo", "days": 3})])
+    prepared = trial.prepare([QUESTION], tools=[FORECAST], tool_choice="required")
+    for text in (f"<think>{thought}</think>{call}", f"<think>{thought}{call}"):
+        assert trial.parse(prepared, text)[0][:2] == [("reasoning", thought), ("call", "forecast")]
+        assert trial.allows(prepared, text)
+
+
 def test_harmony_constrains_only_the_final_message():
     trial = Trial(agents.HARMONY)
     thought = "<|channel|>analysis<|message|>Clouds.<|end|><|start|>assistant"
@@ -76,6 +102,13 @@ def test_harmony_constrains_only_the_final_message():
             assert trial.allows(prepared, start + call) == bool(tools)
             for wrong in ("", "7", final, f"{final}8"):
                 assert not trial.allows(prepared, start + wrong)
+
+
+def test_harmonys_thinking_cannot_be_turned_off():
+    trial = Trial("{{ reasoning_effort }}" + agents.HARMONY)
+    assert trial.prompt([QUESTION], effort="low").startswith("low")
+    with pytest.raises(OptionError, match="reasoning_effort cannot turn the thought off"):
+        trial.prepare([QUESTION], effort="none")
 
 
 @pytest.fixture(scope="module")
