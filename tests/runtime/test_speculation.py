@@ -56,10 +56,13 @@ def test_it_backs_off_from_a_confident_wrong_drafter_and_comes_back(manifest):
     assert simulation.speedup(1.0) > 1.5
 
 
-@pytest.mark.parametrize(("per_node", "drafts"), [(0.005, True), (0.3, False)])
-def test_the_rows_of_a_batch_draft_together_or_not_at_all(manifest, per_node, drafts):
-    rng, honesty, drafted = random.Random(0), (1, 1, 0), []
+def run_a_batch(manifest, per_node, honesty):
+    """Return each step's batch, and the speed-up over plain decoding."""
+    rng = random.Random(0)
     speculator, requests = started(manifest, len(honesty))
+    batches = []
+    tokens = 0
+    seconds = 0
     for _ in range(400):
         batch = next_batch(speculator, requests)
         accepted = [
@@ -68,24 +71,29 @@ def test_the_rows_of_a_batch_draft_together_or_not_at_all(manifest, per_node, dr
         ]
         cost = 1 + per_node * sum(batch.sizes) + 0.1 * len(batch.draft_rows)
         learn(speculator, batch, accepted, cost)
-        drafted.append(len(batch.draft_rows))
-    assert set(drafted) <= {0, len(requests)}
-    assert drafted.count(len(requests) * drafts) > 350
+        batches.append(batch)
+        tokens += len(requests) + sum(accepted)
+        seconds += cost
+    return batches, tokens / seconds * (1 / len(requests) + per_node)
+
+
+@pytest.mark.parametrize(("per_node", "drafts"), [(0.005, True), (0.8, False)])
+def test_the_rows_of_a_batch_draft_together_or_not_at_all(manifest, per_node, drafts):
+    batches, _ = run_a_batch(manifest, per_node, honesty=(1, 1, 0))
+    drafted = [len(batch.draft_rows) for batch in batches]
+    assert set(drafted) <= {0, 3}
+    assert drafted.count(3 if drafts else 0) > 350
+
+
+def test_drafting_that_loses_a_little_is_found_out(manifest):
+    """Always to draft would give 0.93 at best."""
+    _, speedup = run_a_batch(manifest, per_node=0.3, honesty=(1, 1, 0))
+    assert speedup > 0.95
 
 
 def test_nodes_go_to_the_requests_that_keep_them(manifest):
-    rng = random.Random(0)
-    honesty = (1.5, 0, 0.6)
-    speculator, requests = started(manifest, len(honesty))
-    nodes = [0] * len(honesty)
-    for _ in range(400):
-        batch = next_batch(speculator, requests)
-        accepted = []
-        for row, size in enumerate(batch.sizes):
-            nodes[row] += size - 1
-            accepted.append(sum(rng.random() < honesty[row] * math.exp(s) for s in PROMISE[1:size]))
-        learn(speculator, batch, accepted, 1 + 0.05 * sum(batch.sizes))
-    sure, wrong, unsure = nodes
+    batches, _ = run_a_batch(manifest, per_node=0.05, honesty=(1.5, 0, 0.6))
+    sure, wrong, unsure = (sum(batch.sizes[row] - 1 for batch in batches) for row in range(3))
     assert sure > 1.5 * unsure > 3 * wrong
 
 

@@ -17,7 +17,7 @@ import torch
 import redraft
 from tests.support import engines, tiny
 from tests.support.cli import redraft_command
-from tests.support.server import NAME, Gate, client_of, metrics, serving, wait_until
+from tests.support.server import NAME, Gate, client_of, metrics, serving, unfinished, wait_until
 
 LONG = {"prompt": "a", "max_tokens": 60, "temperature": 0, "ignore_eos": True, "tree_size": 1}
 

@@ -114,6 +114,7 @@ _PRIOR_WEIGHTS = CostTerms(
     past_third_knee=0.4,
 )
 _FIRST_NONLINEAR = CostTerms._fields.index("experts")
+_PLAIN_STEP_TERMS = [CostTerms._fields.index(term) for term in ("call", "rows", "nodes")]
 _CPU_KNEES = (4, 6, 8)  # in nodes over the whole batch
 _GPU_KNEES = (64, 128, 256)
 # Each further drafted row costs this much of the first, since they share the drafter's weights.
@@ -215,7 +216,13 @@ class StepCost:
             gram=self._gram + self._ridge,
             moments=self._moments + self._ridge @ self._prior,
         )
-        self._coefficients = CostTerms._make(coefficients.tolist())
+        # Keep the prior's unit of time. In another, it would pull each ratio away from the data's.
+        assert self._pace is not None
+        unit = coefficients[_PLAIN_STEP_TERMS].sum() / self._prior[_PLAIN_STEP_TERMS].sum()
+        self._pace *= unit
+        self._gram *= unit**2
+        self._moments *= unit
+        self._coefficients = CostTerms._make((coefficients / unit).tolist())
         self._cached_prices.clear()
 
     def _prices(self, load: Load, drafted: int) -> Floats:
