@@ -1,115 +1,106 @@
 """The host's serial time in a decode step, against an earlier commit's.
 
 That is the time from the end of one step on the device to the launch of the next, during which a
-GPU stands idle. Both trees run on their own double of TensorRT, with a model of 32 layers and a
-GPU's default tree. They take turns, each in a process of its own.
+GPU stands idle. The core, the scheduler and the worker are real. The engine is a stand-in that
+accepts draft tokens at random, and reports the times of an 8B model on a GPU, so the policy chooses
+a GPU's trees. Both commits take turns, each in a process of its own.
 """
 
 import argparse
+import inspect
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 ROOT = Path(__file__).resolve().parents[1]
+TOP_P = {"temperature": 0.7, "top_p": 0.9}
 # The cases for each kind of cache: a number of requests, and their settings.
-ENGINES = {
-    "linear": {
-        "1 request": (1, {}),
-        "1 request, 32 nodes with top-p": (1, {"tree_size": 32, "temperature": 0.7, "top_p": 0.9}),
-        "32 requests": (32, {}),
-    },
+CASES = {
+    "linear": {"1 request": (1, {}), "1 request with top-p": (1, TOP_P), "32 requests": (32, {})},
     "paged": {"32 requests": (32, {})},
 }
-LAYERS = 32
-FIRST_STEPS = 6  # of a full batch, in which prompts may still be read
-STEPS = 16  # that are timed in each round
-LIMITS = {"beams": 8, "draft_len": 5, "max_nodes": 32, "max_seq_len": 256, "max_batch_size": 32}
+LIMITS = {"beams": 8, "draft_len": 5, "max_nodes": 32, "max_seq_len": 4096, "max_batch_size": 32}
+VOCABULARY = 2048
+PROMPT_TOKENS = 500
+STEPS = 100  # that are timed in each round
 
 
-def record_gaps(gpu_class):
-    """Patch the stand-in GPU's class, and return a list that then fills with the seconds from
-    each synchronisation to the next replay."""
-    capture = gpu_class.capture
-    synchronize = gpu_class.synchronize
-    gaps = []
-    synchronized_at = 0.0
+def made_up_core(folder, cache):
+    """Return a core around the stand-in engine, and a list that gets the time of each launch.
 
-    def timed_capture(device, work):
-        replay = capture(device, work)
+    This runs in the earlier commit's tree too, so it may use only what both commits have.
+    """
+    from redraft.format.manifest import Manifest
+    from redraft.runtime.core import EngineCore
+    from redraft.runtime.worker import device, runner
+    from redraft.runtime.worker.worker import Worker
+    from tests.support import engines, tiny, traffic
 
-        def timed_replay():
-            gaps.append(time.perf_counter() - synchronized_at)
-            replay()
+    model = tiny.random_model(vocab_size=VOCABULARY, max_position_embeddings=4096)
+    checkpoint = tiny.save(model, folder / "model", tokenizer=False)
+    drafter = tiny.save_bigram_drafter(model, folder / "drafter")
+    options = LIMITS | {"kv_cache": cache, "chunk": 512}
+    manifest = Manifest.read(engines.build(checkpoint, folder / "e", "torch", drafter, **options))
 
-        return timed_replay
+    engine = traffic.MadeUpEngine(runs_to_settle=1, rng=random.Random(0))
+    device.time = runner.time = SimpleNamespace(perf_counter=lambda: engine.seconds)
+    launches = []
+    launch = engine.launch
 
-    def timed_synchronize(device, *until):
-        nonlocal synchronized_at
-        synchronize(device, *until)
-        synchronized_at = time.perf_counter()
+    def timed_launch(profile, tensors):
+        launches.append(time.perf_counter())
+        launch(profile, tensors)
+        # The accepted nodes are not the tree's first, so the cache has gaps to close.
+        path = tensors["accepted_path"].numpy()
+        path += (path > 0) & (path.max(1) + 1 < tensors["tree_sizes"].numpy())[:, None]
 
-    gpu_class.capture = timed_capture
-    gpu_class.synchronize = timed_synchronize
-    return gaps
+    engine.launch = timed_launch
+    return EngineCore(manifest, Worker(manifest, [runner.Runner(manifest, engine)])), launches
+
+
+def serial_seconds(core, launches, requests, settings):
+    """The time from the start of each step to its launch, once every prompt has been read."""
+    from redraft import SamplingParams
+    from redraft.runtime.request import Request
+
+    params = SamplingParams(ignore_eos=True, seed=0, **settings)
+    prompts = [random.choices(range(VOCABULARY), k=PROMPT_TOKENS) for _ in range(requests)]
+    takes_manifest = "manifest" in inspect.signature(Request).parameters  # as at 86fea2c
+    extras = (core.manifest, None) if takes_manifest else ()
+    added = [Request(prompt, params, *extras) for prompt in prompts]
+    handles = [core.add(request) or request for request in added]
+    for _ in range(4 * requests + 4):
+        core.step()
+    seconds = []
+    for _ in range(STEPS):
+        started = time.perf_counter()
+        core.step()
+        seconds.append(launches[-1] - started)
+    assert core.stats().running == requests
+    for handle in handles:
+        core.abort(handle)
+    while core.stats().busy:
+        core.step()
+    return seconds
 
 
 def serve_measurements(cache):
-    """Answer each line, a case, with the serial time of each replayed step of the full batch.
-
-    This runs in the earlier commit's tree too, so it may import only what both commits have.
-    """
+    """Answer each line, which is a case, with the serial time of each of its steps."""
     import torch
 
-    from redraft import SamplingParams
-    from tests.support import engines, tiny
-
     torch.set_num_threads(1)
-    gpu_class = getattr(engines, "StandInGpu", None) or engines.tensorrt_double.StandInGpu
-    gaps = record_gaps(gpu_class)
-    # The stand-in's work is done at once, since deferring it would take the host's time.
-    cpu_class = gpu_class.__base__
-    gpu_class.scope = cpu_class.scope
-    stand_in_gpu = sys.modules.get("tests.support.stand_in_gpu")
-    if stand_in_gpu is not None:
-        stand_in_gpu.Stream.enqueue = lambda stream, work: work()
+    random.seed(0)
     with tempfile.TemporaryDirectory() as scratch:
-        model = tiny.random_model(num_hidden_layers=LAYERS)
-        engine = engines.engine_for(model, Path(scratch), engines.DOUBLE, kv_cache=cache, **LIMITS)
+        core, launches = made_up_core(Path(scratch), cache)
         for line in sys.stdin:
-            requests, settings = json.loads(line)
-            params = SamplingParams(ignore_eos=True, seed=0, **settings)
-            prompts = tiny.random_prompts([20] * requests)
-            print(json.dumps(full_batch_gaps(engine, prompts, params, gaps)), flush=True)
-
-
-class Enough(Exception):
-    """Ends a round."""
-
-
-def full_batch_gaps(engine, prompts, params, gaps):
-    """Generate until enough steps have had every request in them, and return their gaps."""
-    core = engine._core
-    step = core.step
-    kept = []
-
-    def timed_step():
-        gaps.clear()
-        step()
-        if core.stats().running == len(prompts):
-            kept.extend(gaps)
-        if len(kept) >= FIRST_STEPS + STEPS:
-            raise Enough
-
-    with mock.patch.object(core, "step", timed_step), suppress(Enough):
-        engine.generate(prompts, params, quiet=True)
-    return kept[FIRST_STEPS:]
+            print(json.dumps(serial_seconds(core, launches, *json.loads(line))), flush=True)
 
 
 def start_child(tree, cache):
@@ -147,7 +138,7 @@ def main(commit, rounds):
     with tempfile.TemporaryDirectory() as earlier:
         archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
-        for cache, cases in ENGINES.items():
+        for cache, cases in CASES.items():
             print(f"Building both engines with a {cache} cache ...", file=sys.stderr)
             with start_child(earlier, cache) as old_child, start_child(ROOT, cache) as new_child:
                 for name, case in cases.items():
@@ -157,7 +148,7 @@ def main(commit, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default="86fea2c")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:

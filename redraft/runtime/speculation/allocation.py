@@ -39,7 +39,7 @@ class _LikeliestFirst:
     def __init__(self, odds: Floats, tokens: Ints) -> None:
         self._rows, self._nodes = odds.shape
         flat = odds.ravel()
-        self._order = (-flat).argsort(kind="stable")[: np.count_nonzero(flat)]
+        self._order = (-flat).argsort()[: np.count_nonzero(flat)]
         self.gains: Floats = np.zeros(len(self._order) + 1)
         flat[self._order].cumsum(out=self.gains[1:])
         self.tokens = tokens[: len(self.gains)]

@@ -13,7 +13,7 @@ from redraft.format.tensors import Signature
 from redraft.runtime.worker.batch import Place
 from redraft.runtime.worker.buffers import Uploads, swap
 from redraft.runtime.worker.device import Device
-from redraft.runtime.worker.kv_cache.stores import CacheStore, SlotMove, make_stores
+from redraft.runtime.worker.kv_cache.stores import CacheStore, make_stores
 from redraft.runtime.worker.shapes import Shape
 
 # For each request of a call, the indices of the nodes that stay in the cache, in order.
@@ -75,15 +75,19 @@ class LinearCache:
 
     def keep(self, places: Sequence[Place], paths: Paths, starts: list[int], shape: Shape) -> None:
         """Close the gaps that the rejected nodes leave between the accepted ones."""
-        moves: list[SlotMove] = []
+        rows = []
+        sources = []
+        targets = []
         for (row, _, start), path in zip(places, paths, strict=True):
             self.lengths[row] = start + len(path)
             if path and path[-1] >= len(path):
                 for depth, node in enumerate(path):
                     if node != depth:
-                        moves.append((row, start + node, start + depth))
+                        rows.append(row)
+                        sources.append(start + node)
+                        targets.append(start + depth)
         for store in self._stores:
-            store.copy(moves, shape)
+            store.copy(rows, sources, targets, shape)
 
     def write(self, place: Place, layers: Tensor) -> None:
         end = place.start + layers.shape[2]
@@ -141,10 +145,15 @@ class PagedCache:
 
     def reserve(self, places: Sequence[Place], shape: Shape) -> Uploads:
         for row, blocks, _ in places:
-            if blocks != self._tabled_blocks[row]:
-                self._tabled_blocks[row] = list(blocks)
+            tabled = self._tabled_blocks[row]
+            if blocks == tabled:
+                continue
+            if blocks and blocks[:-1] == tabled:  # as when a request has grown
+                self._table[row, len(tabled)] += blocks[-1]
+            else:
                 self._table[row] = self._first_block
                 self._table[row, : len(blocks)] += np.array(blocks, np.int64)
+            self._tabled_blocks[row] = list(blocks)
         rows = slice(shape.first_row, shape.first_row + shape.batch)
         table = self._table[rows, : shape.context // self._block_size].copy()
         table[len(places) :] = self._first_block
@@ -156,13 +165,14 @@ class PagedCache:
         size = self._block_size
         first_slot = self._first_slot(0)
         stride = self._first_slot(1) - first_slot
-        moves: list[SlotMove] = []
+        sources = []
+        targets = []
         for (_, blocks, position), path, start in zip(places, paths, starts, strict=True):
             for node in path:
-                slot = first_slot + blocks[position // size] * stride + position % size
-                moves.append((0, start + node, slot))
+                sources.append(start + node)
+                targets.append(first_slot + blocks[position // size] * stride + position % size)
                 position += 1
-        self._copy(moves, shape)
+        self._copy(sources, targets, shape)
 
     def write(self, place: Place, layers: Tensor) -> None:
         slots = []
@@ -195,9 +205,9 @@ class PagedCache:
         self._stores = make_stores(signature, self._device, most_stored_nodes(manifest))
         return self._stores[0].caches.shape[3] // self._block_size - manifest.cache_blocks
 
-    def _copy(self, moves: list[SlotMove], shape: Shape) -> None:
+    def _copy(self, sources: list[int], targets: list[int], shape: Shape) -> None:
         for store in self._stores:
-            store.copy(moves, shape)
+            store.copy([], sources, targets, shape)
 
     def _first_slot(self, block: int) -> int:
         return (self._first_block + block) * self._block_size

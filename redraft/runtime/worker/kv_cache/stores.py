@@ -7,7 +7,9 @@ here is what one head of one cache holds for one token.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import chain
+from functools import lru_cache
+from operator import add
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +21,6 @@ from redraft.plugins.ops.int8_cache import encode
 from redraft.runtime.worker.buffers import Buffer
 from redraft.runtime.worker.device import ALIGNMENT, Device
 from redraft.runtime.worker.shapes import Shape
-
-# One token's keys and values go from one slot of a store's row to another: (row, source, target).
-SlotMove = tuple[int, int, int]
 
 
 class CacheStore:
@@ -51,14 +50,17 @@ class CacheStore:
             tensors[str(spec.feeds)] = cache
         return tensors
 
-    def copy(self, moves: list[SlotMove], shape: Shape) -> None:
-        """Make these moves in every cache, after a call of this shape."""
+    def copy(self, rows: list[int], sources: list[int], targets: list[int], shape: Shape) -> None:
+        """After a call of this shape, move tokens from slot to slot within their `rows`.
+
+        In a pool, `rows` is empty.
+        """
         slots = self._slots_per_row
-        row_stride = self._heads * slots
-        pairs = [
-            (row * row_stride + source, row * row_stride + target) for row, source, target in moves
-        ]
-        self._copier.copy(pairs, source_head_stride=slots, target_head_stride=slots)
+        if rows:
+            starts = [row * self._heads * slots for row in rows]
+            sources = list(map(add, starts, sources))
+            targets = list(map(add, starts, targets))
+        self._copier.copy(sources, targets, head_strides=(slots, slots))
 
     def write(self, row: int, slots: Sequence[int], layers: Tensor) -> None:
         """Store the model's keys and values, [L, 2 * heads, tokens, head size], in these slots.
@@ -97,11 +99,10 @@ class Int8CacheStore(CacheStore):
         pools = {spec.name: pool for spec, pool in zip(self._inputs, self.caches, strict=True)}
         return pools | self._fresh.tensors(shape)
 
-    def copy(self, moves: list[SlotMove], shape: Shape) -> None:
-        """Copy tokens' codes to the pools. A move's source counts through the call's tokens."""
-        sources, head_stride = self._fresh.locate([source for _, source, _ in moves], shape)
-        pairs = [(source, target) for source, (_, _, target) in zip(sources, moves, strict=True)]
-        self._copier.copy(pairs, head_stride, target_head_stride=self._slots_per_row)
+    def copy(self, rows: list[int], sources: list[int], targets: list[int], shape: Shape) -> None:
+        """Copy tokens' codes to the pools. The `sources` count through the call's tokens."""
+        vectors, head_stride = self._fresh.locate(sources, shape)
+        self._copier.copy(vectors, targets, head_strides=(head_stride, self._slots_per_row))
 
     def _copy_source(self, stacked: Tensor, signature: Signature, device: Device) -> Tensor:
         self._fresh = FreshOutputs(self._outputs, signature, device)
@@ -147,6 +148,17 @@ class FreshOutputs:
         return [token // run * run * self._heads + token % run for token in tokens], run
 
 
+class _CopyViews(NamedTuple):
+    """The parts of a SlotCopier's buffers that a copy of some number of tokens uses."""
+
+    host_array: np.ndarray  # [2, heads, tokens], the same memory as `host_indices`
+    host_indices: Tensor
+    indices: Tensor  # on the device: the sources, and then the targets
+    sources: Tensor
+    targets: Tensor
+    scratch: Tensor
+
+
 class SlotCopier:
     """Copies some tokens in every cache at once: one gather and one scatter, with no allocation.
 
@@ -159,35 +171,50 @@ class SlotCopier:
         """`source` and `target` are [caches, vectors, head size], and may be the same tensor."""
         self._source = source
         self._target = target
-        self._head_indices = np.arange(heads)
+        self._heads = heads
         most_vectors = most_tokens * heads
         index_bytes = 2 * most_vectors * torch.int64.itemsize  # a source and a target for each
         self._host_indices = device.host_bytes(index_bytes).view(torch.int64)
         self._indices = device.zeros(self._host_indices.shape, torch.int64)
         caches, _, head_size = source.shape
         self._scratch = device.zeros([caches * most_vectors * head_size], source.dtype)
+        self._views: dict[int, _CopyViews] = {}  # by count of tokens. A GPU waits as they are made
 
-    def copy(
-        self, pairs: Sequence[tuple[int, int]], source_head_stride: int, target_head_stride: int
-    ) -> None:
-        """Copy one token for each pair. All are read before any is written.
+    def copy(self, sources: list[int], targets: list[int], head_strides: tuple[int, int]) -> None:
+        """Copy some tokens. All are read before any is written.
 
-        A pair has the index of the token's first head in the source, and in the target. Each
-        further head lies one stride after the last.
+        The lists have the index of each token's first head, in the source and in the target. Each
+        further head lies one of that tensor's `head_strides` after the last.
         """
-        if not pairs:
+        if not sources:
             return
-        head_offsets = np.array([[source_head_stride], [target_head_stride]]) * self._head_indices
-        flat_pairs = np.fromiter(chain.from_iterable(pairs), np.int64, 2 * len(pairs))
-        first_heads = flat_pairs.reshape(-1, 2).T
-        indices = first_heads[:, :, None] + head_offsets[:, None]  # [2, tokens, heads]
-        self._host_indices.numpy()[: indices.size] = indices.ravel()
-        self._indices.copy_(self._host_indices, non_blocking=True)
-        sources, targets = self._indices[: indices.size].view(2, -1)
+        if len(sources) not in self._views:
+            self._views[len(sources)] = self._make_views(len(sources))
+        views = self._views[len(sources)]
+        first_heads = np.array(sources + targets).reshape(2, 1, -1)
+        np.add(first_heads, _head_offsets(self._heads, head_strides), out=views.host_array)
+        views.indices.copy_(views.host_indices, non_blocking=True)
+        torch.index_select(self._source, 1, views.sources, out=views.scratch)
+        self._target.index_copy_(1, views.targets, views.scratch)
+
+    def _make_views(self, tokens: int) -> _CopyViews:
+        vectors = tokens * self._heads
         caches, _, head_size = self._source.shape
-        scratch = self._scratch[: caches * len(sources) * head_size].view(caches, -1, head_size)
-        torch.index_select(self._source, 1, sources, out=scratch)
-        self._target.index_copy_(1, targets, scratch)
+        host_indices = self._host_indices[: 2 * vectors]
+        return _CopyViews(
+            host_array=host_indices.numpy().reshape(2, self._heads, tokens),
+            host_indices=host_indices,
+            indices=self._indices[: 2 * vectors],
+            sources=self._indices[:vectors],
+            targets=self._indices[vectors : 2 * vectors],
+            scratch=self._scratch[: caches * vectors * head_size].view(caches, vectors, head_size),
+        )
+
+
+@lru_cache(maxsize=256)
+def _head_offsets(heads: int, strides: tuple[int, int]) -> np.ndarray:
+    """[2, heads, 1]: how far each head lies after the first, in a source and in a target."""
+    return np.outer(strides, np.arange(heads))[:, :, None]
 
 
 def allocate_stacked(specs: Sequence[TensorSpec], signature: Signature, device: Device) -> Tensor:

@@ -10,7 +10,6 @@ from redraft.runtime.worker.kv_cache.cache import PagedCache, most_stored_nodes
 from redraft.runtime.worker.kv_cache.stores import (
     FreshOutputs,
     SlotCopier,
-    SlotMove,
     allocate_stacked,
 )
 from redraft.runtime.worker.shapes import Shape
@@ -49,10 +48,9 @@ class Format1PagedCache(PagedCache):
         )
         return 0  # these pools have no room for a step's nodes
 
-    def _copy(self, moves: list[SlotMove], shape: Shape) -> None:
-        sources, head_stride = self._fresh.locate([source for _, source, _ in moves], shape)
-        pairs = [(source, target) for source, (_, _, target) in zip(sources, moves, strict=True)]
-        self._copier.copy(pairs, head_stride, target_head_stride=self._block_size)
+    def _copy(self, sources: list[int], targets: list[int], shape: Shape) -> None:
+        vectors, head_stride = self._fresh.locate(sources, shape)
+        self._copier.copy(vectors, targets, head_strides=(head_stride, self._block_size))
 
     def _first_slot(self, block: int) -> int:
         return block * self._heads * self._block_size
