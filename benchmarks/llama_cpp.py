@@ -13,6 +13,7 @@ from redraft.runtime.worker.cores import usable_cores
 from redraft.tools.race import Timing
 
 LOOPBACK = "127.0.0.1"
+NGRAMS = ("--spec-type", "ngram-simple")  # the flags of its own speculation
 _LISTS_INSTRUCTION_SETS = 4
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

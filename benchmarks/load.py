@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import built, gguf_file, opened, parser_for
-from benchmarks.llama_cpp import llama_server, server_process
+from benchmarks.llama_cpp import NGRAMS, llama_server, server_process
 from redraft.cli.common import print_table
 from redraft.progress import Reporter
 
@@ -42,7 +42,11 @@ def run_guidellm(program, url, arguments, seed):
             "--output": f"kind=json,path={report}",
         }
         words = [word for option in options.items() for word in option]
-        subprocess.run([program, "run", "--disable-console", *words], check=True)
+        ran = subprocess.run(
+            [program, "run", "--disable-console", *words], capture_output=True, text=True
+        )
+        if ran.returncode:
+            raise SystemExit(f"guidellm failed:\n{ran.stderr}")
         (benchmark,) = json.loads(report.read_text())["benchmarks"]
     answered = benchmark["requests"]["successful"]
     if len(answered) < arguments.requests:
@@ -65,7 +69,7 @@ def summary(rounds):
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--requests", type=int, default=32, help="In each round.")
+    parser.add_argument("--requests", type=int, default=24, help="In each round.")
     arguments = parser.parse_args()
     program = os.environ.get("GUIDELLM") or shutil.which("guidellm")
     if program is None:
@@ -80,6 +84,8 @@ def main():
         for precision, gguf in peers.items():
             url, _ = stack.enter_context(llama_server(gguf, users=CLIENTS))
             urls[f"llama.cpp {precision}"] = url
+        url, _ = stack.enter_context(llama_server(peers["BF16"], *NGRAMS, users=CLIENTS))
+        urls["llama.cpp BF16, n-grams"] = url
         with Reporter().task("Timing", arguments.rounds * len(urls)) as advance:
             for seed in range(arguments.rounds):
                 for name in reversed(urls) if seed % 2 else urls:

@@ -18,7 +18,6 @@ from redraft.tools.race import race
 
 # For each precision: our engine's options, and the peers' files.
 CLASSES = {"fp32": ({}, ("F16", "BF16")), "int8": ({"quantize": "int8"}, ("Q8_0",))}
-_NGRAMS = ("--spec-type", "ngram-simple")
 _LONG_TEXT = Path(__file__).parents[1] / "LICENSE"
 
 
@@ -57,7 +56,7 @@ def main():
 def _llama_servers(stack, models):
     found = {}
     for model in models:
-        for suffix, flags in (("", ()), (", n-grams", _NGRAMS)):
+        for suffix, flags in (("", ()), (", n-grams", llama_cpp.NGRAMS)):
             url, instruction_sets = stack.enter_context(llama_cpp.llama_server(model, *flags))
             found[f"llama.cpp {model.stem}{suffix}"] = llama_cpp.timed_llama(url)
     return found, instruction_sets
