@@ -42,7 +42,7 @@ _LIBRARIES = (
 )
 _SOURCE_PATTERNS = ("**/*.py", "**/*.c", "**/*.h", "bundled/*/*")
 # The values of --drafter that name no files. DRAFTERS would tell, but takes seconds to import.
-_DRAFTER_KEYWORDS = ("auto", "bundled", "ngram", "none", "self")
+_DRAFTER_KEYWORDS = ("auto", "bundled", "mtp", "ngram", "none", "self")
 _HASH_DIGITS = 12
 _LONGEST_LABEL = 60
 

@@ -63,16 +63,15 @@ def shard(weights: Weights, step: StepConfig, rank: int) -> Iterator[tuple[str, 
     """
     model = step.decoder
     shapes = {name: tensor.shape for name, tensor in Step(step).state_dict().items()}
-    with torch.device("meta"):
-        whole_decoder = Decoder(replace(model, ranks=1), 1)
-        rank_decoder = Decoder(model, 1)
+    whole_modules = _unquantized_modules(step, ranks=1)
+    rank_modules = _unquantized_modules(step, model.ranks)
 
     for name, weight in weights:
         # Every rank keeps the whole embedding, so a tied LM head needs a copy of its own part.
         if name == _EMBEDDING_WEIGHT and model.tied_head and _LM_HEAD_WEIGHT in shapes:
             yield _LM_HEAD_WEIGHT, _vocabulary_part(weight, shapes[_LM_HEAD_WEIGHT][0], rank)
 
-        module, _, kind = name.removeprefix("decoder.").rpartition(".")
+        module, _, kind = name.rpartition(".")
         shape = shapes[name]
         if name.startswith(_LM_HEAD):
             weight = _vocabulary_part(weight, shape[0], rank)
@@ -80,8 +79,8 @@ def shard(weights: Weights, step: StepConfig, rank: int) -> Iterator[tuple[str, 
             if rank != 0:  # the sum over the ranks must have the bias once
                 weight = weight * 0
         elif len(weight) != shape[0]:  # cut by row, in each of the matrices that it joins
-            segments = weight.split(_segment_sizes(whole_decoder, module, kind, len(weight)))
-            part_sizes = _segment_sizes(rank_decoder, module, kind, shape[0])
+            segments = weight.split(_segment_sizes(whole_modules, module, kind, len(weight)))
+            part_sizes = _segment_sizes(rank_modules, module, kind, shape[0])
             parts = [
                 _rank_part(segment, size, rank, model.ranks)
                 for segment, size in zip(segments, part_sizes, strict=True)
@@ -95,6 +94,15 @@ def shard(weights: Weights, step: StepConfig, rank: int) -> Iterator[tuple[str, 
         yield "decoder.first_head", torch.tensor([rank * model.attentions[0].heads // model.ranks])
 
 
+def _unquantized_modules(step: StepConfig, ranks: int) -> nn.Module:
+    """The step's decoder and drafter, whose joined matrices still know their segments."""
+    with torch.device("meta"):
+        modules = nn.ModuleDict({"decoder": Decoder(replace(step.decoder, ranks=ranks), 1)})
+        if step.drafter is not None:
+            modules["drafter"] = step.drafter.split(ranks).build()
+    return modules
+
+
 def _rank_part(rows: Tensor, size: int, rank: int, ranks: int) -> Tensor:
     """This rank's `size` rows. With fewer key-value heads than ranks, neighbours get the same."""
     part_count = len(rows) // size
@@ -106,8 +114,8 @@ def _vocabulary_part(rows: Tensor, size: int, rank: int) -> Tensor:
     return rows[torch.arange(rank * size, (rank + 1) * size).clamp(max=len(rows) - 1)]
 
 
-def _segment_sizes(decoder: nn.Module, module: str, kind: str, rows: int) -> list[int]:
+def _segment_sizes(modules: nn.Module, module: str, kind: str, rows: int) -> list[int]:
     """The rows of each matrix that a weight joins, such as the queries', keys' and values'."""
     if kind == "convolution":  # it is over a recurrent layer's inputs, except the last: the gates
-        return _segment_sizes(decoder, f"{module}.inputs", "weight", rows)[:-1]
-    return getattr(decoder.get_submodule(module), "segments", [rows])
+        return _segment_sizes(modules, f"{module}.inputs", "weight", rows)[:-1]
+    return getattr(modules.get_submodule(module), "segments", [rows])

@@ -26,7 +26,7 @@ from redraft.models.decoder import Decoder, LayerSpec
 from redraft.models.spec import QuantScheme
 from redraft.models.weights import fill
 
-# The modules that serve images, and Qwen3.5's own drafter.
+# The modules that serve images, and Qwen3.5's MTP head, which `StoredMtpHead` reads.
 _LEFT_OUT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")
 # What a multimodal model puts before its text model's names. Some fine-tunes repeat it.
 _TEXT_MODEL_PREFIX = re.compile(r"^(model\.)?(language_model\.)+")

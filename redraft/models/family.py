@@ -43,6 +43,7 @@ class Family:
     # Maps other spellings of parts of a tensor's name to the spellings in `names`.
     aliases: Mapping[str, str] = field(default_factory=dict)
     overflows_fp16: bool = False
+    has_mtp_head: bool = False  # its checkpoints may hold a drafter, as the tensors mtp.*
     transposed: bool = False  # the layers' matrices are stored as [in, out]
     interleaved_experts: bool = False  # stacked as [E, in, out], with gate and up columns in turn
     # Puts the rows of one of our parameters, given by name, in our order.

@@ -61,10 +61,11 @@ class Step(nn.Module):
         self.chains = config.chains
         self.block_size = config.block_size
         taps = config.drafter.taps if config.drafter else ()
+        ranks = config.decoder.ranks
         has_int8_lm_head = config.quantize and config.quantize_head
         with torch.device("meta"):
             self.decoder = Decoder(config.decoder, config.capacity, config.block_size, taps)
-            self.drafter = config.drafter.build() if config.drafter else None
+            self.drafter = config.drafter.split(ranks).build() if config.drafter else None
             quantize_layers(self.decoder, config.decoder, config.scheme)
             if has_int8_lm_head:
                 quantize_lm_head(self.decoder)

@@ -56,10 +56,13 @@ def compile_model(model, folder, drafter="none", **options):
     return compile_checkpoint(checkpoint, folder / "engine", drafter, **options)
 
 
-def real_width_model(family):
+def real_sizes(family):
     names = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-    sizes = dict(zip(names, REAL_SIZES[family], strict=True)) | REAL_PARTS.get(family, {})
-    return families.random_model(family, **sizes)
+    return dict(zip(names, REAL_SIZES[family], strict=True)) | REAL_PARTS.get(family, {})
+
+
+def real_width_model(family):
+    return families.random_model(family, **real_sizes(family))
 
 
 def test_llama_in_fp16_with_int8_weights_and_a_redrafter(tmp_path):

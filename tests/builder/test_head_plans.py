@@ -1,4 +1,4 @@
-"""Real plans with an EAGLE-3 or a DFlash head in them. Nothing loads them."""
+"""Real plans with an EAGLE-3, a DFlash or an MTP head in them. Nothing loads them."""
 
 import json
 import re
@@ -13,7 +13,9 @@ import redraft
 from redraft import backends
 from redraft.format.kernel_list import read_kernels
 from redraft.format.manifest import KERNELS, PLAN, Manifest
-from tests.builder.plans import needs_a_compiler
+from tests.builder.plans import compile_checkpoint, needs_a_compiler
+from tests.builder.test_family_plans import real_sizes
+from tests.support import mtp
 
 pytestmark = [pytest.mark.slow, needs_a_compiler]
 
@@ -115,3 +117,25 @@ def test_one_of_qwen3_8bs_width_compiles_at_the_default_limits(tmp_path, kind, c
     # This leaves 8 to 11 MB, and one more copy of even the smallest matrix would exceed the bound.
     graph_bytes = beyond_weights - source_bytes - bytes_stored_twice(kind)
     assert 0 < graph_bytes < kernels * GRAPH_BYTES_A_KERNEL
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5_text", {"kv_cache": "paged"}),
+        ("qwen3_5_moe_text", {"kv_cache": "linear", "draft_quantize": "int8"}),
+    ],
+    ids=["dense", "experts"],
+)
+def test_an_mtp_head_of_a_real_width_compiles_at_the_default_limits(tmp_path, family, options):
+    model = mtp.random_model(family, **real_sizes(family)).bfloat16()
+    head = {name: weight.bfloat16() for name, weight in mtp.random_head(model).items()}
+    checkpoint = mtp.save(model, tmp_path / "model", head)
+    manifest, _ = compile_checkpoint(checkpoint, tmp_path / "e", "auto", redraft.build, **options)
+    data_bytes = manifest.files["model.onnx.data"].size
+    print("SIZES", manifest.files[PLAN].size, data_bytes, manifest.weight_bytes)
+    shutil.copy(tmp_path / "e" / KERNELS, f"/tmp/z/d-{family}.json")
+    shutil.rmtree(tmp_path)
+
+    assert (manifest.drafter_kind, manifest.max_nodes) == ("mtp", 32)
+    assert "past_drafter_value_0" in manifest.signature.tensors

@@ -10,11 +10,10 @@ import transformers
 
 from redraft import SamplingParams
 from redraft.runtime.request import Request
-from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.host_drafter import Chain
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from tests.support import engines, families
-from tests.support.heads import ngrams_from
+from tests.support.heads import drafts_of, ngrams_from
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "heads"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -52,29 +51,6 @@ def chain_engine(kind, backend, tmp_path_factory):
     """One beam, so that its draft is the authors' greedy chain."""
     paged = {"kv_cache": "paged", "cache_memory": 8.01 * BLOCK_GB[kind]}
     return engine_with(kind, tmp_path_factory.mktemp(kind), backend, beams=1, max_nodes=5, **paged)
-
-
-def drafts_of(engine, monkeypatch):
-    """A list that fills with each text so far, and the tree and scores that were drafted for it."""
-    found = []
-    core = engines.core_of(engine)
-    runner = engines.runner_of(engine)
-    largest = core.manifest.signature.largest
-    accept = RequestState.accept
-
-    def note(request, output):
-        batch = runner._call.batch
-        index = batch.seq_slots.index(request.seq_slot)
-        runner.executor.device.synchronize()
-        row = batch.places[index].row
-        tree = {name: part.view(largest)[row] for name, part in runner.buffers._tree.items()}
-        paths = [tree["next_flat_tokens"][mask].tolist() for mask in tree["spec_decoding_mask"]]
-        scores = engines.drafted_scores(engine, request)
-        found.append((request.tokens + output.tokens, paths, scores))
-        accept(request, output)
-
-    monkeypatch.setattr(RequestState, "accept", note)
-    return found
 
 
 def check_chains(kind, drafts):

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import redraft
+from redraft.runtime.request_state import RequestState
 from redraft.runtime.speculation.ngrams import NgramDrafter
+from tests.support import engines
 from tests.support.tiny import HIDDEN, TURN, VOCAB_SIZE, random_prompts
 
 LAYERS, HEADS, KV_HEADS, HEAD_SIZE, INNER, KEPT, BLOCK, MASK = 8, 4, 2, 8, 48, 100, 5, 270
@@ -149,6 +151,29 @@ def ngrams_from(chains_for):
         return tokens, scores
 
     return propose
+
+
+def drafts_of(engine, monkeypatch):
+    """A list that fills with each text so far, and the tree and scores that were drafted for it."""
+    found = []
+    core = engines.core_of(engine)
+    runner = engines.runner_of(engine)
+    largest = core.manifest.signature.largest
+    accept = RequestState.accept
+
+    def note(request, output):
+        batch = runner._call.batch
+        index = batch.seq_slots.index(request.seq_slot)
+        runner.executor.device.synchronize()
+        row = batch.places[index].row
+        tree = {name: part.view(largest)[row] for name, part in runner.buffers._tree.items()}
+        paths = [tree["next_flat_tokens"][mask].tolist() for mask in tree["spec_decoding_mask"]]
+        scores = engines.drafted_scores(engine, request)
+        found.append((request.tokens + output.tokens, paths, scores))
+        accept(request, output)
+
+    monkeypatch.setattr(RequestState, "accept", note)
+    return found
 
 
 def accepted_tokens(engine_folder):

@@ -5,32 +5,42 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from redraft.builder.drafting.skips import calibrate, parse_skips
 from redraft.builder.drafting.speculative import BuildContext, SpeculativeConfig, TreeShape
 from redraft.builder.drafting.trial import choose_taps
 from redraft.checkpoints.checkpoint import Checkpoint
 from redraft.checkpoints.drafters.draft_head_files import StoredDraftHead
 from redraft.checkpoints.drafters.draft_head_keys import head_kind, relative_refusal
+from redraft.checkpoints.drafters.mtp_files import StoredMtpHead, may_have_mtp_head
 from redraft.checkpoints.drafters.provenance import Provenance
 from redraft.checkpoints.drafters.redrafter_files import MODEL_TYPE, StoredDrafter
 from redraft.checkpoints.tensor_files import TensorFiles
 from redraft.errors import CheckpointError, OptionError
+from redraft.models.decoder import SUMMED
 from redraft.models.drafters.dflash import DFlashConfig
+from redraft.models.drafters.mtp import MtpConfig
 from redraft.models.families import FAMILIES, MULTIMODAL
+from redraft.models.quantization import matrices_of
+from redraft.plugins.ops.quantized import BLOCK
 
 # The runtime uses only as much of a draft as pays, so these defaults are generous.
 _NGRAM_DRAFT_LEN = 10
 _STEPWISE_DRAFT_LEN = 8  # for `self` and a draft model, which take one call for each token
 _NGRAM_CHAINS = 2  # beside a drafter inside the graph
 # By the kind of draft head. EAGLE-3's authors use W = 10, D = 8 and M = 60. Each of its depths
-# reads the whole draft head, where DFlash's depths share one pass.
+# reads the whole draft head, where DFlash's depths share one pass. Each of MTP's also reads the
+# model's whole LM head, which is an eighth of what Qwen3.5 9B reads in a step.
 _GPU_HEAD_TREES = {
     "eagle3": TreeShape(beams=10, draft_len=7, max_nodes=60),
     "dflash": TreeShape(beams=8, draft_len=15, max_nodes=64),
+    "mtp": TreeShape(beams=8, draft_len=4, max_nodes=32),
 }
 _CPU_HEAD_TREES = {
     "eagle3": TreeShape(beams=4, draft_len=5, max_nodes=16),
     "dflash": TreeShape(beams=4, draft_len=8, max_nodes=16),
+    "mtp": TreeShape(beams=4, draft_len=3, max_nodes=12),
 }
 _PAST_THE_END = 128  # positions that a tree and then a draft can reach beyond max_seq_len
 
@@ -127,6 +137,55 @@ def _configure_draft_head(build: BuildContext) -> SpeculativeConfig:
     )
 
 
+def _configure_mtp(build: BuildContext) -> SpeculativeConfig:
+    """The head that comes in the model's own checkpoint."""
+    stored = _checked_mtp_head(build.checkpoint)
+    config = stored.head_config(positions=build.max_seq_len + _PAST_THE_END)
+    default_trees = _GPU_HEAD_TREES if build.for_gpu else _CPU_HEAD_TREES
+    tree = replace(build, default_tree=default_trees["mtp"]).tree(most_beams=config.vocab_size)
+    if build.recipe.draft_quantize:
+        _check_int8_widths(config, build.recipe.ranks)
+    if stored.quantized and not (build.recipe.quantize or build.recipe.draft_quantize):
+        build.reporter.say(
+            "The MTP head's quantized matrices are expanded to the engine's dtype. "
+            "--draft-quantize int8 would store them in 8 bits."
+        )
+    return SpeculativeConfig(
+        tree,
+        chains=_NGRAM_CHAINS,
+        graph_drafter=config,
+        load_weights=partial(stored.weights, config, build.max_seq_len),
+    )
+
+
+def _checked_mtp_head(model: Checkpoint) -> StoredMtpHead:
+    if not may_have_mtp_head(model):
+        raise OptionError(
+            f"--drafter mtp is for a Qwen3.5 checkpoint with an MTP head, and {model.source.name} "
+            "has none. Use --drafter auto, or write ./mtp if you mean a folder."
+        )
+    _ = model.files  # a fault in the model's own files is not the head's
+    stored = StoredMtpHead(model)
+    try:
+        stored.check()
+    except CheckpointError as cause:
+        raise CheckpointError(f"{cause} --drafter ngram builds without the head.") from cause
+    return stored
+
+
+def _check_int8_widths(config: MtpConfig, ranks: int) -> None:
+    """An MLP that has experts or is split over ranks cannot be quantized only in part."""
+    with torch.device("meta"):
+        matrices = matrices_of(config.build().mlp)
+    for name, matrix in matrices.items():
+        multiple = BLOCK * ranks if f"mlp.{name}" in SUMMED else BLOCK
+        if matrix.in_features % multiple:
+            raise OptionError(
+                f"--draft-quantize needs the MTP head's width of {matrix.in_features} to be a "
+                f"multiple of {multiple}. Drop it."
+            )
+
+
 def _configure_draft_model(build: BuildContext) -> SpeculativeConfig:
     assert build.source is not None
     draft = Checkpoint(build.source)
@@ -148,8 +207,8 @@ def _refuse_hybrid(drafting_model: Checkpoint) -> None:
     if drafting_model.config.decoder.is_hybrid:
         raise OptionError(
             f"{drafting_model.source.name} cannot draft, for itself or another model: its "
-            "recurrent layers cannot take a wrong guess back. Use --drafter ngram, a ReDrafter or "
-            "a head."
+            "recurrent layers cannot take a wrong guess back. Use --drafter mtp or ngram, a "
+            "ReDrafter or a head."
         )
 
 
@@ -200,6 +259,7 @@ DRAFTERS = {
     "none": DrafterKind(_configure_none),
     "ngram": DrafterKind(_configure_ngram),
     "self": DrafterKind(_configure_self),
+    "mtp": DrafterKind(_configure_mtp),
     "redrafter": DrafterKind(
         _configure_redrafter, lambda config: config.get("model_type") == MODEL_TYPE
     ),

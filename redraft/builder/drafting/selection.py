@@ -7,6 +7,7 @@ from redraft.builder.drafting.drafters import DRAFTERS
 from redraft.builder.drafting.published_heads import suggest_published_head
 from redraft.checkpoints.checkpoint import Checkpoint, read_config
 from redraft.checkpoints.drafters.draft_head_keys import relative_kind, relative_refusal
+from redraft.checkpoints.drafters.mtp_files import StoredMtpHead, may_have_mtp_head
 from redraft.checkpoints.hub import Source, locate
 from redraft.errors import CheckpointError
 from redraft.progress import Reporter
@@ -23,6 +24,9 @@ def select_drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> Sel
         return SelectedDrafter(spec)
     if spec not in ("auto", "bundled"):
         return _identify(locate(spec), reporter)
+    if spec == "auto" and _has_usable_mtp_head(checkpoint, reporter):
+        reporter.say("Drafter: the model's own MTP head")
+        return SelectedDrafter("mtp")
     bundled = choose_bundled(checkpoint, reporter, required=spec == "bundled")
     if bundled:
         return SelectedDrafter("redrafter", bundled)
@@ -32,6 +36,19 @@ def select_drafter(spec: str, checkpoint: Checkpoint, reporter: Reporter) -> Sel
     if hint := suggest_published_head(checkpoint.source.name):
         reporter.say(hint)
     return SelectedDrafter("ngram")
+
+
+def _has_usable_mtp_head(checkpoint: Checkpoint, reporter: Reporter) -> bool:
+    """A head that is missing or cannot be read stops no build. The user is told why."""
+    if not may_have_mtp_head(checkpoint):
+        return False
+    _ = checkpoint.files  # a fault in the model's own files does stop it
+    try:
+        StoredMtpHead(checkpoint).check()
+    except CheckpointError as cause:
+        reporter.say(f"No MTP head is used. {cause}")
+        return False
+    return True
 
 
 def _identify(source: Source, reporter: Reporter) -> SelectedDrafter:

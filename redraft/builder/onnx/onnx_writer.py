@@ -79,9 +79,16 @@ def _append(file: BinaryIO, value: ir.Value, tensor: Tensor) -> None:
 def _lower(model: ir.Model, lowerings: Mapping[str, Lowering]) -> Layouts:
     """Replace each plugin op with the back end's ops, and begin each node's name with its stage."""
     layouts: Layouts = {}
+    as_traced = {
+        weight: (weight.type, weight.shape) for weight in model.graph.initializers.values()
+    }
     for node in list(model.graph):
         node.name = f"{node.metadata_props.pop(STAGE_KEY)}/{node.name}"
         if node.domain == "redraft":
+            # Each depth of a draft reads the same weights, which an earlier one may have laid out.
+            for value in node.inputs:
+                if value in as_traced:
+                    value.type, value.shape = as_traced[value]
             op = Emitter()
             attributes = attributes_of(node)
             outputs = lowerings[node.op_type](op, *node.inputs, **attributes)

@@ -34,8 +34,8 @@ class WeightPacker:
     def pack(self, value: ir.Value, weight: Tensor) -> list[Initializer]:
         """Return the initializers to store in the place of `value`, whose data is `weight`."""
         uses = list(value.uses())
-        if len(uses) == 1 and cpu_experts.has_kernel(uses[0].node):
-            return self._pack_experts(uses[0].node, value, weight)
+        if uses and all(cpu_experts.has_kernel(use.node) for use in uses):
+            return self._pack_experts([use.node for use in uses], value, weight)
 
         unchanged = [Initializer(value, weight)]
         products = [node for node, index in uses if index == 1 and _is_linear(node)]
@@ -87,14 +87,17 @@ class WeightPacker:
             put_in_place(self._model, node, op, [op("Cast", rows, to=ir.DataType.FLOAT)])
         return Initializer(value, table)
 
-    def _pack_experts(self, node: ir.Node, value: ir.Value, weight: Tensor) -> list[Initializer]:
-        """Pack both of the stacked matrices that `node` reads. The first waits for the second.
+    def _pack_experts(
+        self, nodes: list[ir.Node], value: ir.Value, weight: Tensor
+    ) -> list[Initializer]:
+        """Pack both of the stacked matrices that `nodes` read. The first waits for the second.
 
-        The kernel takes one dtype for the two, so either both are packed or neither is.
+        The kernel takes one dtype for the two, so either both are packed or neither is. A layer
+        has one node, and a draft head has one for each depth.
         """
         assert value.shape is not None
         self._waiting[value] = _in_16_bits(weight.reshape(value.shape.numpy()))
-        operands = [node.inputs[index] for index in cpu_experts.MATRICES]
+        operands = [nodes[0].inputs[index] for index in cpu_experts.MATRICES]
         arrived = [operand for operand in operands if operand in self._waiting]
         if len(arrived) < 2:
             return []
@@ -103,7 +106,7 @@ class WeightPacker:
         if dtype is None or first.data.dtype != second.data.dtype:
             return [Initializer(stack.value, stack.data.float()) for stack in (first, second)]
 
-        active = node.attributes.get_int("k", 0)
+        active = nodes[0].attributes.get_int("k", 0)
         initializers = []
         for stack in (first, second):
             self.saved_bytes += stack.data[:active].nbytes
@@ -111,9 +114,10 @@ class WeightPacker:
             stack.value.type = ir.TensorType(dtype)
             stack.value.shape = ir.Shape(data.shape)
             initializers.append(Initializer(stack.value, data))
-        op = Emitter()
-        mixture = cpu_experts.packed_mixture(op, node, first.value, second.value)
-        put_in_place(self._model, node, op, [mixture])
+        for node in nodes:
+            op = Emitter()
+            mixture = cpu_experts.packed_mixture(op, node, first.value, second.value)
+            put_in_place(self._model, node, op, [mixture])
         return initializers
 
 

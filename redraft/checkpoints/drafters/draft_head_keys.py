@@ -153,6 +153,11 @@ def relative_kind(raw: Json) -> str | None:
 
 
 def relative_refusal(name: str, relative: str) -> CheckpointError:
+    if relative == "MTP":
+        return CheckpointError(
+            f"{name} is a drafter for MTP, which redraft reads only from the model's own "
+            "checkpoint. Build a Qwen3.5 checkpoint that has the head, with --drafter mtp."
+        )
     return CheckpointError(
         f"{name} is a drafter for {relative}, which redraft does not implement. "
         "Give an EAGLE-3 or DFlash head as --drafter, or use --drafter ngram."

@@ -15,6 +15,7 @@ from redraft.models.drafters.draft_head import (
     DraftHeadConfig,
     DraftHeadLayer,
     MaskedKeysValues,
+    attend_to_parts,
     bias_of,
 )
 from redraft.models.drafters.graph_drafter import Observed, Past
@@ -109,7 +110,7 @@ class DFlash(DraftHead):
                 MaskedKeysValues(cached, cache_bias),
                 MaskedKeysValues(layer.keys_values(normed, rotary), block_bias),
             ]
-            x = layer.finish(x, layer.attend(layer.queries(normed, rotary), parts))
+            x = layer.finish(x, attend_to_parts(layer.queries(normed, rotary), parts))
         return x.view(root.shape[0], config.block_size, config.hidden_size)
 
 

@@ -1,4 +1,4 @@
-"""What EAGLE-3 and DFlash share: a few transformer layers, a cache for each, and a vocabulary.
+"""What the draft heads share: attention for their drafts, and EAGLE-3's and DFlash's layers.
 
 A cache can be written only once in a step. So the keys of drafted tokens stay in plain tensors, and
 a draft's attention is written out, over the cached keys and those together.
@@ -55,11 +55,40 @@ def bias_of(visible: Tensor) -> Tensor:
     return torch.where(visible, 0.0, -torch.inf)
 
 
+def attend_to_parts(queries: Tensor, parts: Sequence[MaskedKeysValues]) -> Tensor:
+    """Attention with one softmax over all the parts, shaped as `queries` [R, heads, T, size]."""
+    rows, heads, tokens, head_size = queries.shape
+    kv_heads = parts[0].keys_values.shape[1] // 2
+    # The heads of a group become extra query rows, so that their keys are read once.
+    grouped_rows = heads // kv_heads * tokens
+    grouped = (queries * head_size**-0.5).reshape(rows, kv_heads, grouped_rows, head_size)
+
+    part_scores = []
+    part_values = []
+    for keys_values, bias in parts:
+        keys, values = keys_values.split([kv_heads, kv_heads], dim=1)
+        scores = (grouped @ keys.transpose(2, 3)).float()
+        part_scores.append(scores.view(rows, heads, tokens, keys.shape[2]) + bias[:, None])
+        part_values.append(values)
+
+    weights = torch.cat(part_scores, dim=3).softmax(3).to(queries.dtype)
+    weights = weights.view(*grouped.shape[:3], weights.shape[3])
+    part_weights = weights.split([values.shape[2] for values in part_values], dim=3)
+    products = [w @ values for w, values in zip(part_weights, part_values, strict=True)]
+    return sum(products[1:], start=products[0]).view(queries.shape)
+
+
+def join_heads(attended: Tensor) -> Tensor:
+    """[R, heads, T, head size] -> [R * T, heads * head size]."""
+    return attended.transpose(1, 2).flatten(2).flatten(0, 1)
+
+
 class DraftHeadLayer(nn.Module):
     """A transformer layer in parts, which each kind of draft head puts together in its own way.
 
     Its activations are flat, [R * T, width], for R requests of T tokens. The shape of `rotary`
-    gives R and T.
+    gives R and T. Unlike the decoder's attention, it projects keys and values without the queries,
+    which these heads need for few of the tokens that they cache.
     """
 
     def __init__(self, spec: LayerSpec, width: int, attention_width: int) -> None:
@@ -91,32 +120,9 @@ class DraftHeadLayer(nn.Module):
         keys, values = projected.split([kv_heads, kv_heads], dim=1)
         return torch.cat([rotate_plainly(self.key_norm(keys), *rotary), values], dim=1)
 
-    def attend(self, queries: Tensor, parts: Sequence[MaskedKeysValues]) -> Tensor:
-        """Attention with one softmax over all the parts. The result is shaped as `queries`."""
-        rows, heads, tokens, head_size = queries.shape
-        kv_heads = self.spec.kv_heads
-        # The heads of a group become extra query rows, so that their keys are read once.
-        grouped_rows = heads // kv_heads * tokens
-        grouped = (queries * head_size**-0.5).reshape(rows, kv_heads, grouped_rows, head_size)
-
-        part_scores = []
-        part_values = []
-        for keys_values, bias in parts:
-            keys, values = keys_values.split([kv_heads, kv_heads], dim=1)
-            scores = (grouped @ keys.transpose(2, 3)).float()
-            part_scores.append(scores.view(rows, heads, tokens, keys.shape[2]) + bias[:, None])
-            part_values.append(values)
-
-        weights = torch.cat(part_scores, dim=3).softmax(3).to(queries.dtype)
-        weights = weights.view(*grouped.shape[:3], weights.shape[3])
-        part_weights = weights.split([values.shape[2] for values in part_values], dim=3)
-        products = [w @ values for w, values in zip(part_weights, part_values, strict=True)]
-        return sum(products[1:], start=products[0]).view(queries.shape)
-
     def finish(self, residual: Tensor, attended: Tensor) -> Tensor:
         """The rest of the layer after attention: the output projection, and then the MLP."""
-        flat = attended.transpose(1, 2).flatten(2).flatten(0, 1)
-        x = residual + self.output(flat)
+        x = residual + self.output(join_heads(attended))
         return x + self.mlp(x)
 
     def _by_head(self, flat: Tensor, rotary: Rotary, heads: int) -> Tensor:

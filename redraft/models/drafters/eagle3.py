@@ -15,12 +15,10 @@ from redraft.models.drafters.draft_head import (
     DraftHead,
     DraftHeadConfig,
     DraftHeadLayer,
-    MaskedKeysValues,
-    bias_of,
+    attend_to_parts,
 )
 from redraft.models.drafters.graph_drafter import Observed, Past
-from redraft.models.drafters.pooled_search import Children, best_children, pooled_search
-from redraft.models.indexing import take
+from redraft.models.drafters.growing_draft import DraftCache, LiveNodes, Prediction, grow_draft
 from redraft.plugins.ops.attention import cached_attention, store_nodes
 
 
@@ -104,70 +102,23 @@ class Eagle3(DraftHead):
         past: Past | None = None,
     ) -> Candidates:
         assert past is not None
-        draft = _GrowingDraft(self, state, embed, noise, beams, past)
-        return pooled_search(draft.expand, root, beams, draft_len=noise.shape[1])
 
+        def predict(nodes: LiveNodes, cache: DraftCache) -> Prediction:
+            x = self._run_layers(nodes, self.embed(nodes.tokens, embed), cache)
+            normed = self.norm(x)
+            states = normed if self.config.norm_output else x
+            return Prediction(states, self.logits(normed, past.lm_head))
 
-class _GrowingDraft:
-    """The trees of R requests while they are drafted, one depth at a time."""
+        return grow_draft(predict, state, root, self.vocabulary, noise, beams, past)
 
-    def __init__(
-        self,
-        drafter: Eagle3,
-        state: Tensor,
-        embed: Callable[[Tensor], Tensor],
-        noise: Tensor,
-        beams: int,
-        past: Past,
-    ) -> None:
-        self._drafter = drafter
-        self._embed = embed
-        self._noise = noise
-        self._beams = beams
-        self._past = past
-        self._cache_bias = bias_of(past.visible)[:, None]
-        self._state = state  # [R, live nodes, H]
-        # For each layer, the keys and values of the nodes that were drafted at each depth.
-        self._drafted: list[list[Tensor]] = [[] for _ in drafter.layers]
-        # Which of those nodes each live node attends to, [R, W, drafted nodes].
-        self._ancestor_bias: Tensor | None = None
-
-    def expand(self, depth: int, tokens: Tensor, parents: Tensor | None) -> Children:
-        """Run the live nodes, whose `tokens` are [R, T], and return their likeliest children."""
-        drafter = self._drafter
-        if parents is not None:
-            self._descend(parents)
-        x = self._run_layers(depth, tokens)
-        normed = drafter.norm(x)
-        next_state = normed if drafter.config.norm_output else x
-        self._state = next_state.view(self._state.shape)
-        logits = drafter.logits(normed, self._past.lm_head)
-        logits = logits.view(*tokens.shape, self._noise.shape[2])
-        noisy = logits + self._noise[:, depth : depth + 1]
-        return best_children(noisy, drafter.vocabulary, self._beams)
-
-    def _descend(self, parents: Tensor) -> None:
-        """Give each new live node its parent's state, and let it see its ancestors and itself."""
-        self._state = take(self._state, parents)
-        beam = torch.arange(self._beams, device=parents.device)
-        self_bias = bias_of(beam[:, None] == beam).expand(parents.shape[0], -1, -1)
-        inherited = [] if self._ancestor_bias is None else [take(self._ancestor_bias, parents)]
-        self._ancestor_bias = torch.cat([*inherited, self_bias], dim=2)
-
-    def _run_layers(self, depth: int, tokens: Tensor) -> Tensor:
+    def _run_layers(self, nodes: LiveNodes, embedded: Tensor, cache: DraftCache) -> Tensor:
         """The last layer's output for the live nodes, [R * T, H]."""
-        drafter = self._drafter
-        # A token is paired with the state at the position before its own.
-        positions = self._past.root_position + (depth - 1)
-        rotary = drafter.rotary(positions.expand_as(tokens))
-        x = self._state.flatten(0, 1)
-        embedded = drafter.embed(tokens, self._embed)
-        for index, layer in enumerate(drafter.layers):
-            residual, normed = drafter.enter(index, x, embedded)
-            parts = [MaskedKeysValues(self._past.keys_values[index], self._cache_bias)]
-            if self._ancestor_bias is not None:  # the root's keys are in the cache already
-                self._drafted[index].append(layer.keys_values(normed, rotary))
-                drafted = torch.cat(self._drafted[index], dim=2)
-                parts.append(MaskedKeysValues(drafted, self._ancestor_bias))
-            x = layer.finish(residual, layer.attend(layer.queries(normed, rotary), parts))
+        rotary = self.rotary(nodes.positions)
+        x = nodes.states
+        for index, layer in enumerate(self.layers):
+            residual, normed = self.enter(index, x, embedded)
+            if not nodes.are_roots:
+                cache.add(index, layer.keys_values(normed, rotary))
+            attended = attend_to_parts(layer.queries(normed, rotary), cache.parts(index))
+            x = layer.finish(residual, attended)
         return x

@@ -70,5 +70,9 @@ class GraphDrafterConfig(Spec):
         """Whether what it caches for a token also depends on the token after that one."""
         return False
 
+    def split(self, ranks: int) -> "GraphDrafterConfig":
+        """What each of a split model's ranks runs, which by default is the whole drafter."""
+        return self
+
     def build(self) -> GraphDrafter:
         raise NotImplementedError

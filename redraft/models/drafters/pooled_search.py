@@ -1,4 +1,4 @@
-"""The tree search of EAGLE-3 and DFlash, which keeps every path that it scores as a candidate."""
+"""The tree search of the draft heads, which keeps every path that it scores as a candidate."""
 
 from collections.abc import Callable
 from typing import NamedTuple

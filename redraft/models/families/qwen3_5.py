@@ -57,4 +57,5 @@ FAMILY = Family(
     NAMES,
     implements=IMPLEMENTS,
     architectures=["Qwen3_5ForCausalLM"],
+    has_mtp_head=True,
 )

@@ -27,4 +27,5 @@ FAMILY = Family(
     implements=[*qwen3_5.IMPLEMENTS, *EXPERT_KEYS],
     sizes=("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"),
     architectures=["Qwen3_5MoeForCausalLM"],
+    has_mtp_head=True,
 )

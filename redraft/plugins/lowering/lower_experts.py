@@ -219,9 +219,8 @@ def _project(
     weight = gather(projection.weight, [_last_size(projection.weight)])
     if projection.scales is not None:
         blocks = projection.blocks
-        levels = op(
-            "Reshape", _unpack_words(op, weight, layer.precision, dtype), [0, 0, blocks, -1]
-        )
+        by_block = [0, 0, blocks, projection.columns // blocks]  # no -1, since G may be 0
+        levels = op("Reshape", _unpack_words(op, weight, layer.precision, dtype), by_block)
         scaled = op("Mul", levels, gather(projection.scales, [blocks, 1]))
         weight = op("Reshape", scaled, [0, 0, projection.columns])
     product = op("MatMul", weight, x)

@@ -45,5 +45,7 @@ def least_bytes(step: StepConfig, axes: Mapping[str, int], context: int) -> dict
         least["mlp"] += weight_bytes(layer.mlp) - idle_expert_bytes(layer.mlp, tokens)
     least["head"] = weight_bytes(decoder.head or decoder.embedding)
     if model.drafter is not None and axes["drafted"]:
-        least["drafting"] = weight_bytes(model.drafter)
+        drafted_nodes = axes["drafted"] * step.beams * step.draft_len
+        idle = sum(idle_expert_bytes(module, drafted_nodes) for module in model.drafter.modules())
+        least["drafting"] = weight_bytes(model.drafter) - idle
     return least
