@@ -137,7 +137,8 @@ class DeltaNet(nn.Module):
         # The depths that each node's kernel covers, [B, N, kernel]. Above the root they are < 0.
         covered = depths[:, :, None] + torch.arange(-lags, 1, device=device)
         is_covered = mask[:, :, None] & (depths[:, None, None] == covered[..., None])
-        ancestor = (is_covered.long() * torch.arange(mask.shape[1], device=device)).sum(-1)
+        # One node has each depth, but in a row that only pads the batch all have the same one.
+        ancestor = (is_covered.long() * torch.arange(mask.shape[1], device=device)).amax(-1)
         index = torch.where(covered < 0, covered, ancestor) + lags
         gathered = take(torch.cat([last_inputs, inputs], dim=1), index.flatten(1))
         weights = self.convolution[:, 0].float().transpose(0, 1)

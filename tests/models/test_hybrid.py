@@ -8,6 +8,8 @@ import torch
 from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.checkpoint import open_model
 from redraft.models import delta_net
+from redraft.models.forward_context import DecoderInputs
+from redraft.plugins.context import Packing
 from redraft.training import data
 from tests.support import engines, families, heads, reference, tiny
 from tests.support.cli import redraft_command
@@ -29,6 +31,20 @@ def test_the_system_is_solved_when_every_key_is_the_same():
     system = torch.ones(size, size).tril() * 0.99
     found = delta_net._inverse(system[None, None, None], torch.arange(size)[None])[0, 0, 0]
     torch.testing.assert_close(found, system.fill_diagonal_(1).double().inverse().float())
+
+
+@torch.no_grad()
+def test_a_row_with_no_tokens_may_follow_a_chunk(model, checkpoint):
+    """A GPU pads a batch with such rows. Their cells all repeat the chunk's last token."""
+    source = open_model(str(checkpoint))
+    decoder = source.load_decoder(8, torch.float32, torch.device("cpu"))
+    alone = DecoderInputs.of_text(torch.arange(5))
+    starts, sizes = torch.tensor([[0, 5], [5, 0]])
+    packing = Packing.of(starts, sizes, alone.packing.rows, torch.arange(5))
+    padded = alone._replace(packing=packing, cache_lengths=torch.zeros(2, dtype=torch.long))
+    caches = [spec.empty(torch.zeros(()), 2, 8) for spec in source.config.decoder.caches]
+    expected = model.model(alone.tokens[None]).last_hidden_state[0]
+    torch.testing.assert_close(decoder(padded, caches).hidden, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param(engines.DOUBLE, marks=pytest.mark.slow)])
