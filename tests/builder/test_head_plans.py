@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -119,6 +120,11 @@ def test_one_of_qwen3_8bs_width_compiles_at_the_default_limits(tmp_path, kind, c
     assert 0 < graph_bytes < kernels * GRAPH_BYTES_A_KERNEL
 
 
+def drafting_bytes_of_a_plain_step(kernels):
+    axes = defaultdict(int, batch=1, tokens=1, width=1, nodes=1, scored=1, context=1024, blocks=64)
+    return sum(kernel.bytes(axes) for kernel in kernels["plain"] if kernel.stage == "drafting")
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -132,10 +138,13 @@ def test_an_mtp_head_of_a_real_width_compiles_at_the_default_limits(tmp_path, fa
     head = {name: weight.bfloat16() for name, weight in mtp.random_head(model).items()}
     checkpoint = mtp.save(model, tmp_path / "model", head)
     manifest, _ = compile_checkpoint(checkpoint, tmp_path / "e", "auto", redraft.build, **options)
-    data_bytes = manifest.files["model.onnx.data"].size
-    print("SIZES", manifest.files[PLAN].size, data_bytes, manifest.weight_bytes)
-    shutil.copy(tmp_path / "e" / KERNELS, f"/tmp/z/d-{family}.json")
+    is_rtx = backends.RTX in manifest.libraries
+    kernels = read_kernels(tmp_path / "e" / KERNELS) if is_rtx else None
     shutil.rmtree(tmp_path)
 
     assert (manifest.drafter_kind, manifest.max_nodes) == ("mtp", 32)
     assert "past_drafter_value_0" in manifest.signature.tensors
+    if kernels and "draft_quantize" not in options:
+        cached_by = ("fc.weight", "q_proj.weight", "k_proj.weight", "v_proj.weight")
+        needed = sum(weight.nbytes for name, weight in head.items() if name.endswith(cached_by))
+        assert needed < drafting_bytes_of_a_plain_step(kernels) < 1.02 * needed

@@ -206,7 +206,6 @@ def test_in_int8(backend, tmp_path):
     checkpoint = mtp.save(model, tmp_path / "model", head)
     with open_built(checkpoint, tmp_path / "engine", backend, draft_quantize="int8") as engine:
         errors = score_errors(checkpoint, engine)
-    print(errors.max(), errors.median())
     # ONNX Runtime's experts round their activations to int8 too.
     assert errors.max() < (0.05 if backend == "onnxruntime" else 1e-3)
 

@@ -73,13 +73,13 @@ class StoredMtpHead(Checkpoint):
             matrix.codes()  # which checks the shapes of its tensors
 
     def head_config(self, positions: int) -> MtpConfig:
-        """Its layer is like those of the model's that are not recurrent."""
+        """Its layer is like the last of the model's that is not recurrent."""
         model = self.config.decoder
-        layer = next(layer for layer in model.layers if isinstance(layer.attention, AttentionSpec))
+        full = [layer for layer in model.layers if isinstance(layer.attention, AttentionSpec)]
         return MtpConfig(
             vocab_size=model.vocab_size,
             hidden_size=model.hidden_size,
-            layer=layer,
+            layer=full[-1],
             norm=model.norm,
             rotary_size=model.rotary_size,
             positions=positions,
