@@ -121,8 +121,13 @@ def test_one_of_qwen3_8bs_width_compiles_at_the_default_limits(tmp_path, kind, c
 
 
 def drafting_bytes_of_a_plain_step(kernels):
+    """TensorRT fuses the head's mask into the kernel that gathers the model's own context."""
     axes = defaultdict(int, batch=1, tokens=1, width=1, nodes=1, scored=1, context=1024, blocks=64)
-    return sum(kernel.bytes(axes) for kernel in kernels["plain"] if kernel.stage == "drafting")
+    return sum(
+        kernel.bytes(axes)
+        for kernel in kernels["plain"]
+        if kernel.stage == "drafting" and all(x.tensor != "present_key_1" for x in kernel.reads)
+    )
 
 
 @pytest.mark.parametrize(
