@@ -88,9 +88,6 @@ class DeltaNet(nn.Module):
         mask = packing.to_grid(context.attention.mask)[:, 0]  # [B, N, N], ancestors and itself
         normed = self.norm(x)
         batch, nodes = mask.shape[:2]
-        # A request with no tokens has copies of another's. Each counts as a root.
-        sizes = packing.sizes.clamp(min=1)[:, None, None]
-        mask = mask & (torch.arange(nodes, device=x.device) < sizes)
         depths = count(mask) - 1
         memory, last_inputs = state.parts(cache)
 
