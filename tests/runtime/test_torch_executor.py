@@ -28,7 +28,9 @@ def test_a_hybrid_does_not_compile_anew_for_each_length_of_prompt(tmp_path):
         torch.compiler.reset()
         step = engines.executor_of(engine).step
         compile_layers(step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-        engine.generate(tiny.random_prompts([3, 4]), params)
+        # torch compiles for the first sizes, for any size, and for each axis at a size of 1.
+        for seed, lengths in enumerate([[3], [4], [18], [3, 4], [2, 6, 7], [1, 1]], start=1):
+            engine.generate(tiny.random_prompts(lengths, seed), params)
         compiled = len(graphs)
         prompts = tiny.random_prompts([5, 9, 17, 33])
         found = [result.token_ids for result in engine.generate(prompts, params)]
