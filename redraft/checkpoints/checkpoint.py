@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from redraft.checkpoints.config import ModelConfig
 from redraft.checkpoints.generation_config import eos_token_ids
 from redraft.checkpoints.hub import ADAPTER_CONFIG, Source, find, locate, refuse_adapter
+from redraft.checkpoints.layer_tables import with_a_table_for_each_layer
 from redraft.checkpoints.lora import Lora, WeightUpdate
 from redraft.checkpoints.quantized_files import ACTIVATION_SCALES, QuantizedMatrix
 from redraft.checkpoints.stacked_experts import unstacked
@@ -130,6 +131,9 @@ class Checkpoint:
     def _unchecked_files(self) -> TensorFiles:
         files = TensorFiles(self.source, self.plain_name)
         files.stored = unstacked(files.stored, interleaved=self.config.family.interleaved_experts)
+        if self.config.decoder.layer_embeddings:
+            layers = len(self.config.decoder.layers)
+            files.stored = with_a_table_for_each_layer(files.stored, layers)
         return files
 
     def _expected_floats(self) -> dict[str, tuple[int, ...]]:
@@ -181,7 +185,10 @@ class Checkpoint:
         name = ".".join(self.config.family.aliases.get(part, part) for part in name.split("."))
         # A checkpoint that was saved without its LM head lacks the first part of each name.
         root = self._embedding_name.partition(".")[0]
-        return name if name.startswith((f"{root}.", "lm_head.")) else f"{root}.{name}"
+        if not name.startswith((f"{root}.", "lm_head.")):
+            name = f"{root}.{name}"
+        leaves_out = self.config.family.leaves_out
+        return None if leaves_out and leaves_out(name, self.config.decoder) else name
 
     def is_transposed(self, name: str) -> bool:
         """Whether this tensor, if it is a matrix, is stored as [in, out], as in GPT-2's layers."""
@@ -199,6 +206,8 @@ class Checkpoint:
         digest = hashlib.sha256(self.lora.fingerprint if self.lora else b"")
         for name, parts in self.layout.items():
             if name.startswith("layers.") and not name.startswith(sampled_layers):
+                continue
+            if name.startswith("layer_embeddings.tables."):  # these are read only all at once
                 continue
             for part in islice(parts, _FINGERPRINT_PARTS):
                 weight = self.read(part)

@@ -58,6 +58,7 @@ _FOREIGN_VALUES: dict[str, tuple[object, ...]] = {
     "rotary_pct": (1,),
 }
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_PER_LAYER_FIELDS = {"head_dim", "num_key_value_heads"}  # that per_layer_config may set
 _ALIBI_POSITIONS = 1 << 20  # ALiBi itself sets no limit
 
 
@@ -121,8 +122,10 @@ class ModelConfig:
         for name in parsed.architectures or ():
             if not name.endswith(("ForConditionalGeneration", "ForCausalLM")):
                 raise Unsupported("architectures", name, "Use a model that writes text.")
-        if text_config.get("final_logit_softcapping"):  # transformers drops it if there are images
-            raise Unsupported("final_logit_softcapping", text_config["final_logit_softcapping"])
+        soft_cap = text_config.get("final_logit_softcapping")
+        if soft_cap and not raw["model_type"].startswith("gemma4"):  # the others' classes drop it
+            raise Unsupported("final_logit_softcapping", soft_cap)
+        _check_per_layer_fields(text_config)
         self.dtype = self.dtype or str(text_config.get("dtype") or "")
 
         # text_config may leave out what has a default, which transformers has filled in.
@@ -176,6 +179,7 @@ class ModelConfig:
                 raise Unsupported(field, raw[field])
             self._ignore(field, raw[field])
         self._check_sizes({field: raw.get(field) for field in family.sizes})
+        _check_per_layer_fields(raw)
 
     def _check_sizes(self, sizes: dict[str, object]) -> None:
         for field, size in sizes.items():
@@ -183,6 +187,17 @@ class ModelConfig:
                 raise CheckpointError(
                     f"{self._origin} needs {field} as a positive integer, not {size!r}."
                 )
+
+
+def _check_per_layer_fields(raw: dict[str, Any]) -> None:
+    """Refuse a per_layer_config that varies anything but the attention's heads."""
+    by_layer = raw.get("per_layer_config")
+    if not isinstance(by_layer, dict):
+        return
+    for layer, fields in by_layer.items():
+        if not isinstance(fields, dict) or fields.keys() - _PER_LAYER_FIELDS:
+            hint = f"Only {' and '.join(sorted(_PER_LAYER_FIELDS))} may differ between layers."
+            raise Unsupported("per_layer_config", {layer: fields}, hint)
 
 
 def _untag_float(value: dict[str, Any]) -> object:

@@ -42,6 +42,11 @@ def read_prefix(folder: Path, model: DecoderConfig) -> Prefix:
             f"{folder} has keys and values for every layer, and this model's recurrent layers "
             "take none. Use prompt tuning."
         )
+    if len(model.caches) < len(model.layers) or len(set(model.caches)) > 1:
+        raise CheckpointError(
+            f"{folder} has keys and values of one size for every layer, and this model's layers "
+            "differ in theirs or share them. Use a LoRA, with `redraft build --lora`."
+        )
     layers = len(model.attentions)
     cache = model.attentions[0].cache
     flat = _read_tensor(files, folder, shape=(tokens, layers * cache.heads * cache.head_size))

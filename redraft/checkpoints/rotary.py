@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from redraft.models.family import LAYER_TYPES, Unsupported
+from redraft.models.family import LAYER_TYPES, Unsupported, head_sizes
 from redraft.quiet import quiet_libraries
 
 # The keys of rope_parameters: those that all kinds of scaling read, and each kind's own.
@@ -31,6 +31,8 @@ _KEYS_BY_TYPE = {
         "finetuned",  # a note from the original YaRN code, which only dynamic YaRN reads
     },
 }
+# Gemma 4's: of a whole head's frequencies, all but the first `partial_rotary_factor` are zero.
+_PROPORTIONAL = "proportional"
 # With this key, queries are scaled up by the logarithm of their position, as in Llama 4.
 _QUERY_BETA = "llama_4_scaling_beta"
 _QUERY_SCALING_KEYS = {_QUERY_BETA, "original_max_position_embeddings", "max_position_embeddings"}
@@ -54,8 +56,14 @@ class Rotary:
         self._scales_queries = _QUERY_BETA in implements
         # By layer type, or under None if all layers share them.
         self._settings: dict[str | None, dict[str, Any]]
+        # By layer type, if their heads differ in size.
+        self._head_sizes = head_sizes(parsed) if "per_layer_config" in implements else {}
         if "rope_per_layer_type" in implements:
-            self._settings = {kind: parsed.rope_parameters[kind] for kind in LAYER_TYPES}
+            kinds = self._head_sizes or LAYER_TYPES
+            if not all(isinstance(parsed.rope_parameters.get(kind), dict) for kind in kinds):
+                hint = f"It needs an object for each of {', '.join(kinds)}."
+                raise Unsupported("rope_parameters", parsed.rope_parameters, hint)
+            self._settings = {kind: parsed.rope_parameters[kind] for kind in kinds}
         else:
             self._settings = {None: parsed.rope_parameters}
         for rope in self._settings.values():
@@ -68,9 +76,12 @@ class Rotary:
         ignore: Callable[[str, object], None],
     ) -> None:
         rope_type = rope.get("rope_type")
-        if rope_type not in _KEYS_BY_TYPE:
-            raise Unsupported("rope_type", rope_type, f"It implements {', '.join(_KEYS_BY_TYPE)}.")
-        known = {*_COMMON_KEYS, *_KEYS_BY_TYPE[rope_type], *implements}
+        keys_by_type = dict(_KEYS_BY_TYPE)
+        if self._head_sizes:
+            keys_by_type[_PROPORTIONAL] = {"factor"}
+        if rope_type not in keys_by_type:
+            raise Unsupported("rope_type", rope_type, f"It implements {', '.join(keys_by_type)}.")
+        known = {*_COMMON_KEYS, *keys_by_type[rope_type], *implements}
         if self._scales_queries:
             known |= _QUERY_SCALING_KEYS
         for key in sorted(rope.keys() - known):
@@ -78,7 +89,10 @@ class Rotary:
                 ignore(f"rope_scaling's {key}", rope[key])
         # transformers rotates whole heads in every other family, whatever the config says.
         fraction = rope.get("partial_rotary_factor", 1.0)
-        if fraction != 1 and "partial_rotary_factor" not in implements:
+        if rope_type == _PROPORTIONAL:
+            if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
+                raise Unsupported("partial_rotary_factor", fraction, "It must be from 0 to 1.")
+        elif fraction != 1 and "partial_rotary_factor" not in implements:
             raise Unsupported("partial_rotary_factor", fraction, "This family has no such thing.")
 
     @property
@@ -117,7 +131,8 @@ class Rotary:
         positions = torch.arange(capacity).float()
         tables = []  # each is [2, capacity, frequencies]: the cosines, and then the sines
         for layer_type, rope in self._settings.items():
-            frequencies, scale = self._frequencies(layer_type, size // table_count, max_seq_len)
+            width = self._head_sizes.get(str(layer_type), size // table_count)
+            frequencies, scale = self._frequencies(layer_type, width, max_seq_len)
             angles = torch.outer(positions, frequencies)
             table = torch.stack([angles.cos(), angles.sin()]) * scale
             tables.append(table)
@@ -138,5 +153,8 @@ class Rotary:
             exponents = torch.arange(0, size, 2).float() / size
             return 1.0 / rope["rope_theta"] ** exponents, 1.0
         compute = ROPE_INIT_FUNCTIONS[rope["rope_type"]]
+        config = self._parsed
+        if self._head_sizes:
+            config = config.per_layer_config[config.layer_types.index(layer_type)]
         with quiet_libraries():
-            return compute(self._parsed, seq_len=max_seq_len, layer_type=layer_type)
+            return compute(config, seq_len=max_seq_len, layer_type=layer_type)

@@ -18,6 +18,11 @@ from redraft.models.forward_context import (
     token_distances,
 )
 from redraft.models.indexing import over_rows, rows_of
+from redraft.models.layer_embeddings import (
+    LayerEmbeddingGate,
+    LayerEmbeddings,
+    LayerEmbeddingsSpec,
+)
 from redraft.models.layers import AttentionSpec
 from redraft.models.norms import NO_NORM
 from redraft.models.spec import CacheSpec, ModuleSpec, QuantScheme, Spec
@@ -29,7 +34,10 @@ from redraft.plugins.stages import stage
 
 SUBLAYERS = ("attention", "mlp")
 # The row-parallel matrices. A rank has some of their columns, so the ranks' products are added up.
-SUMMED = ("attention.output", "attention.result", "mlp.down", "mlp.experts_out", "mlp.shared.down")
+SUMMED = (
+    *("attention.output", "attention.result"),
+    *("mlp.down", "mlp.experts_out", "mlp.shared.down", "mlp.dense.down"),
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,11 @@ class LayerSpec(Spec, kind="layer"):
         """The `attention` of a layer that is known not to be recurrent."""
         assert isinstance(self.attention, AttentionSpec)
         return self.attention
+
+    @property
+    def shares_layer(self) -> int | None:
+        """The earlier layer whose cache it reads, if it has none of its own."""
+        return self.attention.shares_layer if isinstance(self.attention, AttentionSpec) else None
 
     def split(self, ranks: int) -> "LayerSpec":
         """One rank's part of the layer. It may raise Indivisible."""
@@ -69,11 +82,17 @@ class DecoderConfig(Spec, kind="decoder"):
     # transformers counts `embedding_norm` as part of the table, so `prompt_embeds` skip it.
     scaled_table: bool = False
     ranks: int = 1  # the tensor-parallel size; the sizes above are the whole model's
+    layer_embeddings: LayerEmbeddingsSpec | None = None
+    scaled_layers: bool = False  # each layer multiplies its output by a learned number
 
     @property
     def caches(self) -> list[CacheSpec | StateSpec]:
-        """Each layer's KV cache or recurrent state, as one rank holds it."""
-        return [layer.split(self.ranks).attention.cache for layer in self.layers]
+        """Each layer's KV cache or recurrent state, as one rank holds it.
+
+        Layers that share an earlier layer's cache have no entry. They come last in a model.
+        """
+        owners = [layer for layer in self.layers if layer.shares_layer is None]
+        return [layer.split(self.ranks).attention.cache for layer in owners]
 
     @property
     def attentions(self) -> list[AttentionSpec]:
@@ -123,6 +142,10 @@ class DecoderLayer(nn.Module):
         self.mlp = spec.mlp.build(config.hidden_size)
         self.attention.all_reduce = AllReduce(config.ranks)
         self.mlp.all_reduce = AllReduce(config.ranks)
+        self.embedding_gate: LayerEmbeddingGate | None = None
+        if config.layer_embeddings:
+            self.embedding_gate = LayerEmbeddingGate(config.layer_embeddings, config.hidden_size)
+        self.scale = nn.Parameter(torch.empty(1)) if config.scaled_layers else None
         self.can_skip_attention = f"attention.{index}" in config.skippable
         self.can_skip_mlp = f"mlp.{index}" in config.skippable
 
@@ -134,11 +157,17 @@ class DecoderLayer(nn.Module):
         with stage("attention"):
             x, cache = self.attention(x, context, cache)
         with stage("mlp"):
-            return self.feed_forward(x, mlp_rows), cache
+            return self.feed_forward(x, mlp_rows, context.layer_embeds), cache
 
-    def feed_forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
-        """Add the MLP's output to the `rows` of x, or to every row if that is None."""
-        return x + over_rows(rows, self.mlp, x)
+    def feed_forward(self, x: Tensor, rows: Tensor | None, embeds: Tensor | None = None) -> Tensor:
+        """Add the MLP's output to the `rows` of x, or to every row if that is None, and finish."""
+        return self.finish(x + over_rows(rows, self.mlp, x), embeds)
+
+    def finish(self, x: Tensor, embeds: Tensor | None) -> Tensor:
+        """What follows the MLP, and is never skipped: the layer's own embeddings, and its scale."""
+        if self.embedding_gate is not None:
+            x = x + self.embedding_gate(x, embeds)
+        return x if self.scale is None else x * self.scale
 
 
 class Decoder(nn.Module):
@@ -160,12 +189,19 @@ class Decoder(nn.Module):
         self.scaled_table = config.scaled_table
         self.alibi_heads = config.attentions[0].heads if config.alibi else 0
         self.windows = [layer.attention.window for layer in config.layers]
+        self.shared_layers = [layer.shares_layer for layer in config.layers]
+        self.has_int8_cache = any(attention.int8_cache for attention in config.attentions)
 
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
         self.position_embedding: nn.Embedding | None = None
         if config.learned_positions:
             self.position_embedding = nn.Embedding(config.learned_positions, config.hidden_size)
         self.embedding_norm = config.embedding_norm.build(config.hidden_size)
+        self.layer_embeddings: LayerEmbeddings | None = None
+        if config.layer_embeddings:
+            self.layer_embeddings = LayerEmbeddings(
+                config.layer_embeddings, config.hidden_size, layers=len(config.layers)
+            )
         self.layers = nn.ModuleList(DecoderLayer(config, i) for i in range(len(config.layers)))
         self.norm = config.norm.build(config.hidden_size)
         self.head: nn.Module | None = None  # the LM head, unless it is the embedding
@@ -186,18 +222,28 @@ class Decoder(nn.Module):
             positions = inputs.positions
             contexts = self._forward_contexts(inputs, positions)
             x = self.embed(inputs, positions)
+            layer_embeds = self.embed_for_layers(inputs.tokens, x)
 
         watched = inputs.watched_rows
         watched_states = []
         tapped_inputs = {}
-        updated_caches = []
-        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+        updated_caches: list[Tensor] = []
+        for index, layer in enumerate(self.layers):
             if index in self.taps:
                 tapped_inputs[index] = x
             if watched is not None:
                 watched_states.append(rows_of(x, watched))
-            x, cache = layer(x, contexts[self.windows[index]], cache)
-            updated_caches.append(cache)
+            context = contexts[self.windows[index]]._replace(layer_embeds=layer_embeds[index])
+            shared = self.shared_layers[index]
+            if shared is None:
+                x, cache = layer(x, context, caches[index])
+                updated_caches.append(cache)
+            elif self.has_int8_cache:  # a layer returns its tokens' codes, and not the pool
+                x, _ = layer(
+                    x, context._replace(shared_codes=updated_caches[shared]), caches[shared]
+                )
+            else:
+                x, _ = layer(x, context, updated_caches[shared])
         # The tap after the last layer is that layer's output.
         taps = [tapped_inputs.get(index, x) for index in self.taps]
 
@@ -237,6 +283,12 @@ class Decoder(nn.Module):
             rows = (positions + self.first_position).clamp(max=last_row)
             x = x + self.position_embedding(rows.long())
         return self.embedding_norm(x)
+
+    def embed_for_layers(self, tokens: Tensor, x: Tensor) -> Sequence[Tensor | None]:
+        """Each layer's own embeddings of the tokens, if it has any. x is from `embed`."""
+        if self.layer_embeddings is None:
+            return [None] * len(self.layers)
+        return self.layer_embeddings(tokens, x)
 
     def rotary(self, positions: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """The cosines and the sines of `positions`, if the model has rotary positions."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from redraft.models.layers import GateLinear, JoinedLinear
@@ -25,9 +26,12 @@ class ExpertsSpec(ModuleSpec, kind="experts"):
     bias: bool = False
     gate: tuple[float, ...] = ()  # the fields of a GatedActivation, if it is not SiLU's
     shared_size: int = 0  # of one more expert, which every token passes through
+    # For ExpertsBesideMLP: that MLP, and the norm of the router's input.
+    dense: ModuleSpec | None = None
+    router_norm: ModuleSpec = NO_NORM
 
     def build(self, width: int) -> nn.Module:
-        return Experts(self, width)
+        return Experts(self, width) if self.dense is None else ExpertsBesideMLP(self, width)
 
     def split(self, ranks: int) -> ModuleSpec:
         """Each rank has a slice of every expert, so all do equal work whichever are active."""
@@ -35,6 +39,7 @@ class ExpertsSpec(ModuleSpec, kind="experts"):
             self,
             size=per_rank(self.size, ranks, "expert units"),
             shared_size=per_rank(self.shared_size, ranks, "expert units"),
+            dense=None if self.dense is None else self.dense.split(ranks),
         )
 
 
@@ -65,6 +70,36 @@ class Experts(nn.Module):
         if spec.shared_size:
             mixed = mixed + self.shared_gate(x).sigmoid() * self.shared(x)
         return self.all_reduce(mixed)
+
+
+class ExpertsBesideMLP(Experts):
+    """Gemma 4's: experts and a dense MLP read the same state, and each has its own norms."""
+
+    def __init__(self, spec: ExpertsSpec, width: int) -> None:
+        super().__init__(replace(spec, norm=NO_NORM), width)
+        assert spec.dense is not None and spec.normalised and not spec.shared_size
+        self.experts_norm = spec.norm.build(width)
+        self.router_norm = spec.router_norm.build(width)
+        self.expert_scales = nn.Parameter(torch.empty(spec.count))
+        self.dense = spec.dense.build(width)
+        self.experts_output_norm = spec.norm.build(width)
+        self.dense_output_norm = spec.norm.build(width)
+        self.output_norm = spec.norm.build(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = mix_experts(
+            self.experts_norm(x),
+            logits=self.router(self.router_norm(x)),
+            first=_matrices(self.experts_in),
+            second=_matrices(self.experts_out),
+            active=self.spec.active,
+            gate=GatedActivation(*self.spec.gate),
+            expert_scales=self.expert_scales,
+        )
+        # A norm needs the sum over the ranks, so each branch is summed apart.
+        mixed = self.experts_output_norm(self.all_reduce(mixed))
+        dense = self.dense_output_norm(self.all_reduce(self.dense(x)))
+        return self.output_norm(mixed + dense)
 
 
 def _matrices(linear: Any) -> ExpertMatrices:

@@ -47,6 +47,8 @@ class Family:
     interleaved_experts: bool = False  # stacked as [E, in, out], with gate and up columns in turn
     # Puts the rows of one of our parameters, given by name, in our order.
     reorder: Callable[[str, Tensor, DecoderConfig], Tensor] | None = None
+    # Whether a stored tensor, given by its name in a text-only model, is to be passed over.
+    leaves_out: Callable[[str, DecoderConfig], bool] | None = None
 
 
 class Unsupported(Exception):
@@ -78,6 +80,19 @@ def positive(config: Any, key: str) -> Any:
     if value is not None and not value > 0:
         raise Unsupported(key, value, "It must be above zero.")
     return value
+
+
+def head_sizes(config: Any) -> dict[str, int]:
+    """For a config with `per_layer_config`: the head size of each of LAYER_TYPES that it has."""
+    sizes: dict[str, int] = {}
+    for index, layer_type in enumerate(config.layer_types):
+        size = config.per_layer_config[index].head_dim
+        if size < 2 or size % 2:
+            raise Unsupported("head_dim or global_head_dim", size, "It must be even.")
+        if sizes.setdefault(layer_type, size) != size:
+            hint = "Layers of one type must have one head_dim."
+            raise Unsupported("per_layer_config", {index: {"head_dim": size}}, hint)
+    return {layer_type: sizes[layer_type] for layer_type in LAYER_TYPES if layer_type in sizes}
 
 
 def even_head_size(config: Any) -> int:

@@ -16,7 +16,10 @@ from redraft.plugins.context import AttentionContext, Packing
 # The window of a recurrent layer, which attends to no cache. Its mask is over the Q, [T, 1, Q].
 NODES_ALONE = 0
 # The tensors of a ForwardContext, in the order in which a traced layer takes them.
-CONTEXT_TENSORS = ("cos", "sin", *Packing._fields, "lengths", "mask", "slots", "skippable_rows")
+CONTEXT_TENSORS = (
+    *("cos", "sin", *Packing._fields, "lengths", "mask", "slots"),
+    *("skippable_rows", "layer_embeds", "shared_codes"),
+)
 
 
 class DecoderInputs(NamedTuple):
@@ -58,6 +61,9 @@ class ForwardContext(NamedTuple):
     cos: Tensor | None = None  # [T, rotary size / 2], if the model has rotary positions
     sin: Tensor | None = None
     skippable_rows: Tensor | None = None  # those of the T that are computed; None for all
+    layer_embeds: Tensor | None = None  # [T, size], if each layer has embeddings of its own
+    # For a layer that reads another's int8 cache: that layer's codes for the T tokens.
+    shared_codes: Tensor | None = None
 
     def named_tensors(self) -> dict[str, Tensor]:
         """Those of CONTEXT_TENSORS that are present, in that order."""
@@ -73,6 +79,8 @@ class ForwardContext(NamedTuple):
             cos=tensors.get("cos"),
             sin=tensors.get("sin"),
             skippable_rows=tensors.get("skippable_rows"),
+            layer_embeds=tensors.get("layer_embeds"),
+            shared_codes=tensors.get("shared_codes"),
         )
 
 

@@ -36,6 +36,25 @@ class RMSNorm(nn.Module):
 
 
 @dataclass(frozen=True)
+class UnweightedRMSNormSpec(ModuleSpec, kind="unweighted_rms_norm"):
+    eps: float
+
+    def build(self, width: int) -> nn.Module:
+        return UnweightedRMSNorm(self.eps)
+
+
+class UnweightedRMSNorm(nn.Module):
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        mean_square = (wide * wide).mean(-1, keepdim=True)
+        return (wide * (mean_square + self.eps).rsqrt()).to(x.dtype)
+
+
+@dataclass(frozen=True)
 class LayerNormSpec(ModuleSpec, kind="layer_norm"):
     eps: float
 

@@ -73,6 +73,11 @@ def virtual_tokens(
         parts.append(tuned.embeddings)
     if embeddings is not None:
         parts.append(_checked_embeddings(embeddings, manifest))
+    if parts and manifest.step["decoder"].get("layer_embeddings"):
+        raise PromptError(
+            "This model looks up each token's id in every layer, so it takes neither prompt_embeds "
+            "nor a tuned prompt. Give text or token ids."
+        )
     # `cat` copies them, so the caller may go on to change its tensor.
     virtual = VirtualTokens(tuned.layers, torch.cat(parts) if parts else None)
 

@@ -71,6 +71,8 @@ def _lookup_table_bytes(step: StepConfig) -> int:
     """The bytes of the position and embedding tables, of which a step reads only a few rows."""
     decoder = step.decoder
     values = step.capacity * decoder.rotary_size + decoder.learned_positions * decoder.hidden_size
+    if tables := decoder.layer_embeddings:
+        values += len(decoder.layers) * tables.rows * tables.size
     # A tied LM head reads the whole embedding table, unless it has a quantized copy.
     has_separate_lm_head = not decoder.tied_head or (step.quantize and step.quantize_head)
     if has_separate_lm_head:

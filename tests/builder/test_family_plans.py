@@ -21,7 +21,7 @@ PHI3 = {"hidden_size": 384, "num_key_value_heads": 4, "vocab_size": 32064, "slid
 
 # Width, heads, key-value heads and head size of GPT-2, OPT 1.3B, Bloom 560M, Gemma 2 2B, Gemma 3
 # 1B, Granite 3.3 8B, Granite 4.0 350M, OLMo 2 1B, SmolLM3 3B, Ministral 8B, Ministral 3 14B,
-# Mixtral 8x7B, Qwen3 30B, gpt-oss 20B, Qwen3.5 9B and Qwen3.5 35B.
+# Mixtral 8x7B, Qwen3 30B, gpt-oss 20B, Qwen3.5 9B, Qwen3.5 35B, Gemma 4 26B and Gemma 4 12B.
 REAL_SIZES = {
     "gpt2": (768, 12, 12, 64),
     "opt": (2048, 32, 32, 64),
@@ -39,6 +39,8 @@ REAL_SIZES = {
     "gpt_oss": (2880, 64, 8, 64),
     "qwen3_5_text": (4096, 16, 4, 256),
     "qwen3_5_moe_text": (2048, 16, 2, 256),
+    "gemma4_text": (2816, 16, 8, 256),
+    "gemma4_unified_text": (3840, 16, 8, 256),
 }
 _RECURRENT = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _RECURRENT |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -48,6 +50,16 @@ REAL_PARTS = {
     "gpt_oss": {"num_local_experts": 32, "num_experts_per_tok": 4},
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": _RECURRENT | {"num_experts": 256, "num_experts_per_tok": 8},
+    "gemma4_text": {
+        **{"global_head_dim": 512, "num_global_key_value_heads": 2},
+        **{"num_experts": 128, "top_k_experts": 8, "hidden_size_per_layer_input": 256},
+        # Two layers share the first one's cache.
+        "layer_types": [
+            f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+        ],
+        "num_kv_shared_layers": 3,
+    },
+    "gemma4_unified_text": {"global_head_dim": 512},
 }
 
 

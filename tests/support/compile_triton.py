@@ -61,7 +61,7 @@ def _compile(case, capability):
 
 
 def _attention_cases():
-    """Llama 3.1 8B's heads, and then gpt-oss's and Gemma 2's."""
+    """Llama 3.1 8B's heads, and then gpt-oss's, Gemma 2's and Gemma 4's."""
     from redraft.plugins.triton.attention import attend_to_a_split, join_splits, tiles
 
     types = dict.fromkeys(("query", "cache", "sinks", "attended"), "*bf16")
@@ -69,6 +69,7 @@ def _attention_cases():
     types |= dict.fromkeys(("lengths", "slots", "starts", "sizes", "requests", "offsets"), "*i64")
     types |= {"mask": "*u8", "scale": "fp32"}
     forms = [("linear", 128), ("paged", 128), ("int8", 128), ("paged", 64), ("capped", 256)]
+    forms += [("linear", 512), ("paged", 512), ("int8", 512)]
     for rows, (kind, head_size) in product((4, 128), forms):
         constants = {
             "KV_HEADS": 8,
@@ -88,6 +89,8 @@ def _attention_cases():
 
     constants = {"HEADS": 32, "HEAD_SIZE": 128, "SPLIT_TILE": 32, "HEAD_TILE": 128}
     yield "join: sinks", Case(join_splits, types, constants | {"SINKS": True})
+    wide = constants | {"HEAD_SIZE": 512, "HEAD_TILE": 512, "SINKS": False, "sinks": None}
+    yield "join: heads of 512", Case(join_splits, types, wide)
     yield "join: no sinks", Case(join_splits, types, constants | {"SINKS": False, "sinks": None})
 
 

@@ -35,6 +35,27 @@ _HYBRID = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 0]},
 }
+_GEMMA_4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 5,
+    "final_logit_softcapping": 9.0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+# No published size has all of these traits at once.
+_GEMMA_4_PARTS = {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *_ONE_WINDOW["layer_types"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": tiny.VOCAB_SIZE + 2,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 CHANGES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
     "opt": {"ffn_dim": 96, "tie_word_embeddings": True},
@@ -63,11 +84,13 @@ CHANGES = {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
     "granitemoehybrid": _GRANITE | _DENSE_GRANITE_4,
+    "gemma4_text": _GEMMA_4 | _GEMMA_4_PARTS,
+    "gemma4_unified_text": _GEMMA_4 | _ONE_WINDOW | {"attention_bias": True},
 }
 
 
 def _offsets_norms(family):
-    return family.startswith(("gemma", "qwen3_5"))
+    return family.startswith(("gemma2", "gemma3", "qwen3_5"))
 
 
 def config_of(family, **changes):
@@ -92,6 +115,8 @@ def random_model(family, **changes):
             value = 0.15 * noise
         elif role.endswith(("sinks", "convolution", "decay_rate")):
             value = 0.7 * noise - float(role.endswith("decay_rate"))
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            value = (1 + 0.3 * noise) * (8 if name.endswith("router.scale") else 1)
         elif role == "norm":
             value = noise * 2.5 / len(weight) ** 0.5 - offset
         elif role.endswith("norm"):
@@ -103,6 +128,9 @@ def random_model(family, **changes):
             gain = 0.25 if role.endswith(("output", "down", "result")) else 1.2
             value = noise * gain / config.hidden_size**0.5
         weight.copy_(value)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.8, 1.2, generator=rng)
     return model
 
 

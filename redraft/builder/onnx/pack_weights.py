@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from redraft.plugins.lowering import cpu_experts
+from redraft.plugins.lowering import cpu_expert_product, cpu_experts
 from redraft.plugins.lowering.cpu_matmul import INPUT_MULTIPLE, packed, packed_product, packed_shape
 from redraft.plugins.lowering.emitter import Emitter, attributes_of, put_in_place
 
@@ -36,6 +36,8 @@ class WeightPacker:
         uses = list(value.uses())
         if len(uses) == 1 and cpu_experts.has_kernel(uses[0].node):
             return self._pack_experts(uses[0].node, value, weight)
+        if len(uses) == 1 and cpu_expert_product.reads_fp32(uses[0].node):
+            return [self._narrow_expert_stack(uses[0].node, value, weight)]
 
         unchanged = [Initializer(value, weight)]
         products = [node for node, index in uses if index == 1 and _is_linear(node)]
@@ -86,6 +88,20 @@ class WeightPacker:
             rows = op("Gather", *node.inputs, axis=node.attributes.get_int("axis", 0))
             put_in_place(self._model, node, op, [op("Cast", rows, to=ir.DataType.FLOAT)])
         return Initializer(value, table)
+
+    def _narrow_expert_stack(self, node: ir.Node, value: ir.Value, weight: Tensor) -> Initializer:
+        """Store the matrices of one expert product in 16 bits. Their layout stays as it is."""
+        narrow = _in_16_bits(weight)
+        if narrow is not weight:
+            x, chosen, _ = node.inputs
+            assert x is not None and chosen is not None and value.shape is not None
+            experts = value.shape.numpy()[0]
+            self.saved_bytes += narrow.nbytes * cpu_expert_product.active_experts(node) // experts
+            value.type = ir.TensorType(_16_BIT_TYPES[narrow.dtype])
+            op = Emitter()
+            product = cpu_expert_product.expert_product(op, x, chosen, value)
+            put_in_place(self._model, node, op, [product])
+        return Initializer(value, narrow)
 
     def _pack_experts(self, node: ir.Node, value: ir.Value, weight: Tensor) -> list[Initializer]:
         """Pack both of the stacked matrices that `node` reads. The first waits for the second.

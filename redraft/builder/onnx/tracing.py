@@ -59,6 +59,9 @@ def trace_step(config: StepConfig, signature: Signature) -> ir.Model:
     graph.inputs.extend(_as_declared(values, signature.inputs))
     graph.outputs.clear()
     graph.outputs.extend(_as_declared(values, signature.outputs))
+    for spec in signature.outputs:
+        if spec.role == "cache":  # the lowering of an op that reads it asks for its sizes
+            values[spec.name].shape = ir.Shape(spec.axes)
     return model
 
 
@@ -135,7 +138,10 @@ def _trace_layer(config: StepConfig, spec: LayerSpec, skippable: tuple[str, ...]
     (layer,) = Step(replace(config, decoder=one_layer)).decoder.layers
     x = TensorSpec("x", config.dtype, ("tokens", one_layer.hidden_size), "result")
     context = _context_specs(config, one_layer)
-    cache, _ = cache_tensors("cache", one_layer.caches[0], config.dtype, "cache_rows", "cached")
+    cache_spec = spec.split(one_layer.ranks).attention.cache
+    cache, added = cache_tensors("cache", cache_spec, config.dtype, "cache_rows", "cached")
+    if spec.shares_layer is not None and spec.full.int8_cache:
+        context.append(replace(added, name="shared_codes"))
     return trace(layer, _run_layer, [x, *context, cache], ["y", "updated"])
 
 
@@ -158,6 +164,9 @@ def _context_specs(config: StepConfig, one_layer: DecoderConfig) -> list[TensorS
         specs.append(TensorSpec("slots", "int64", ("batch", "context"), "result"))
     if config.decoder.skippable:
         specs.append(TensorSpec("skippable_rows", "int64", ("unskipped",), "range"))
+    if one_layer.layer_embeddings:
+        axes = ("tokens", one_layer.layer_embeddings.size)
+        specs.append(TensorSpec("layer_embeds", config.dtype, axes, "result"))
     return sorted(specs, key=lambda spec: CONTEXT_TENSORS.index(spec.name))
 
 
@@ -206,7 +215,7 @@ class _LayerPlaceholder(nn.Module):
             "redraft::Placeholder",
             [x, *context.named_tensors().values(), cache],
             dtypes=[x.dtype, cache.dtype],
-            shapes=[x.shape, ()],  # nothing reads the cache again, and the signature shapes it
+            shapes=[x.shape, ()],  # the cache is only passed on, and the signature shapes it
             version=1,
         )
         return y, updated

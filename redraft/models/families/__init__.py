@@ -4,6 +4,7 @@ from redraft.models.families import (
     bloom,
     gemma2,
     gemma3,
+    gemma4,
     gpt2,
     gpt_oss,
     granite,
@@ -27,6 +28,8 @@ FAMILIES = {
     "bloom": bloom.FAMILY,
     "gemma2": gemma2.FAMILY,
     "gemma3_text": gemma3.FAMILY,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4_unified_text": gemma4.FAMILY,
     "gpt2": gpt2.FAMILY,
     "gpt_oss": gpt_oss.FAMILY,
     "granite": granite.FAMILY,
@@ -47,4 +50,4 @@ FAMILIES = {
     "smollm3": smollm3.FAMILY,
 }
 # Checkpoints that also read images. Their `text_config` is of one of the families.
-MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")

@@ -16,7 +16,8 @@ enum {
     RELEASE_TYPE_AND_SHAPE = 99,
     PARALLEL_FOR = 274,
 };
-enum { FLOAT = 1, INT8 = 3, INT64 = 7, BOOL = 9, FP16 = 10, BF16 = 16 };  // as ONNX numbers them
+// The types of tensors, as ONNX numbers them.
+enum { FLOAT = 1, UINT8 = 2, INT8 = 3, INT64 = 7, BOOL = 9, FP16 = 10, BF16 = 16 };
 
 static void *const *table;
 // The function at an index of the table, cast to one with these parameter types.
@@ -100,6 +101,11 @@ static const Op ops[] = {
     OP("MatMulInt8", matmul_int8, 3, FLOAT, INT8, FLOAT),
     OP("ExpertsBf16", experts_bf16, 5, FLOAT, FLOAT, BF16, BF16, INT64),
     OP("ExpertsFp16", experts_fp16, 5, FLOAT, FLOAT, FP16, FP16, INT64),
+    OP("ExpertProductFp32", expert_product_fp32, 3, FLOAT, INT64, FLOAT),
+    OP("ExpertProductBf16", expert_product_bf16, 3, FLOAT, INT64, BF16),
+    OP("ExpertProductFp16", expert_product_fp16, 3, FLOAT, INT64, FP16),
+    OP("ExpertProductInt8", expert_product_int8, 4, FLOAT, INT64, UINT8, FLOAT),
+    OP("ExpertProductInt4", expert_product_int4, 4, FLOAT, INT64, UINT8, FLOAT),
     OP("AttendPackedLinear", attend_packed_linear, 9, FLOAT, FLOAT, BOOL, INT64, PACKING),
     OP("AttendPackedPaged", attend_packed_paged, 10, FLOAT, FLOAT, BOOL, INT64, PACKING, INT64),
     OP("AttendLinear", attend_linear, 3, FLOAT, FLOAT, BOOL),

@@ -3,6 +3,7 @@
 There are T tokens and E experts. An Experts node takes x [T, width], the router's logits [T, E],
 and two projections: the gate and up projection, and the down projection. Each is a weight, its
 scales if it is quantized, and its bias if it has one, with all the experts' rows laid end to end.
+Last comes a factor for each expert's result, [E], if it has those.
 """
 
 import math
@@ -13,6 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from redraft.plugins.lowering.cpu_expert_product import expert_product, quantized_expert_product
 from redraft.plugins.lowering.emitter import ONNXRUNTIME_DOMAIN, Emitter
 from redraft.plugins.lowering.lower_quantized import INT8_COMPUTE, onnxruntime_block
 from redraft.plugins.ops.quantized import BITS, unpack
@@ -23,10 +25,12 @@ class _ExpertsAttributes(NamedTuple):
     active: int  # for each token
     width: int  # of x
     size: int  # of an expert's activations
-    # The activation is gate * sigmoid(alpha * gate) * (up + beta).
+    # The activation is gate * sigmoid(alpha * gate + cubic * gate^3) * (up + beta).
     alpha: float
+    cubic: float
     beta: float
     limit: float  # at which the gate and up values are clamped first; 0 for none
+    has_expert_scales: int
     precision: str
 
     @property
@@ -63,9 +67,9 @@ def _projections(
         bias = next(remaining, None)
         return _ExpertProjection(weight, scales, bias, rows=rows, columns=columns, parts=parts)
 
-    half = len(weights) // 2
+    half = len(weights) // 2  # which leaves out any scales of the experts' results
     gate_up = projection(weights[:half], rows=2 * layer.size, columns=layer.width, parts=2)
-    down = projection(weights[half:], rows=layer.width, columns=layer.size, parts=1)
+    down = projection(weights[half : 2 * half], rows=layer.width, columns=layer.size, parts=1)
     return gate_up, down
 
 
@@ -83,8 +87,10 @@ def _in_fp32(op: Emitter, x: ir.Value) -> ir.Value:
 def experts_for_onnxruntime(
     op: Emitter, x: ir.Value, logits: ir.Value, *weights: ir.Value, **attributes: Any
 ) -> tuple[ir.Value, ...]:
-    """Emit ONNX Runtime's own op: MoE, or QMoE for quantized weights."""
+    """Emit ONNX Runtime's own op, MoE or for quantized weights QMoE, if it has these maths."""
     layer = _ExpertsAttributes(**attributes)
+    if layer.cubic or layer.has_expert_scales:
+        return (_mix_around_cpu_products(op, x, logits, weights, layer),)
     projections = _projections(layer, weights)
     moe_attributes: dict[str, Any] = {
         "k": layer.active,
@@ -115,6 +121,37 @@ def experts_for_onnxruntime(
         **moe_attributes,
     )
     return (op("Cast", mixed, to=x.dtype),)
+
+
+def _mix_around_cpu_products(
+    op: Emitter,
+    x: ir.Value,
+    logits: ir.Value,
+    weights: Sequence[ir.Value],
+    layer: _ExpertsAttributes,
+) -> ir.Value:
+    """Route and activate in standard ops, and leave the two products to our C kernel."""
+    best_logits, chosen = op.multi_output("TopK", _in_fp32(op, logits), [layer.active], outputs=2)
+    shares = op("Softmax", best_logits)
+    if layer.has_expert_scales:
+        shares = op("Mul", shares, op("Gather", _in_fp32(op, weights[-1]), chosen))
+
+    def project(inputs: ir.Value, projection: _ExpertProjection) -> ir.Value:
+        assert projection.bias is None
+        weight = projection.weight
+        scales = projection.scales
+        for value in filter(None, (weight, scales)):
+            assert value.dtype is not None
+            op.relayout(value, value.dtype, [layer.experts, projection.rows, _last_size(value)])
+        if scales is None:
+            return expert_product(op, inputs, chosen, weight)
+        return quantized_expert_product(op, inputs, chosen, weight, scales, layer.precision)
+
+    gate_up, down = _projections(layer, weights)
+    for_each_choice = op("Tile", op("Unsqueeze", _in_fp32(op, x), [1]), [1, layer.active, 1])
+    activations = _activate(op, project(for_each_choice, gate_up), layer, axis=2)
+    weighted = op("Mul", project(activations, down), op("Unsqueeze", shares, [2]))
+    return op("Cast", op("ReduceSum", weighted, [1], keepdims=0), to=x.dtype)
 
 
 def _common_block(projections: Sequence[_ExpertProjection]) -> int:
@@ -169,8 +206,11 @@ def experts_for_tensorrt(
     # The tokens become columns, so that no weight is transposed.
     tokens = op("Unsqueeze", op("Transpose", x), [0])
     gate_and_up = _project(op, tokens, gate_up, expert_ids, layer, dtype=x.dtype)
-    activations = op("Cast", _activate(op, gate_and_up, layer), to=x.dtype)
+    activations = op("Cast", _activate(op, gate_and_up, layer, axis=1), to=x.dtype)
     results = _project(op, activations, down, expert_ids, layer, dtype=x.dtype)
+    if layer.has_expert_scales:
+        factors = op("Gather", _in_fp32(op, weights[-1]), expert_ids)
+        results = op("Mul", results, op("Unsqueeze", factors, [1, 2]))
 
     # An expert may overflow on a token that did not choose it, so a share of zero is not enough.
     weighted = op("Where", op("Greater", shares, 0.0), op("Mul", results, shares), 0.0)
@@ -219,9 +259,8 @@ def _project(
     weight = gather(projection.weight, [_last_size(projection.weight)])
     if projection.scales is not None:
         blocks = projection.blocks
-        levels = op(
-            "Reshape", _unpack_words(op, weight, layer.precision, dtype), [0, 0, blocks, -1]
-        )
+        levels = _unpack_words(op, weight, layer.precision, dtype)
+        levels = op("Reshape", levels, [0, 0, blocks, projection.columns // blocks])
         scaled = op("Mul", levels, gather(projection.scales, [blocks, 1]))
         weight = op("Reshape", scaled, [0, 0, projection.columns])
     product = op("MatMul", weight, x)
@@ -230,14 +269,17 @@ def _project(
     return _in_fp32(op, product)
 
 
-def _activate(op: Emitter, gate_and_up: ir.Value, layer: _ExpertsAttributes) -> ir.Value:
-    """The gated activation: [G, 2 * size, T] -> [G, size, T]."""
-    gate = op("Slice", gate_and_up, [0], [layer.size], [1])
-    up = op("Slice", gate_and_up, [layer.size], [2 * layer.size], [1])
+def _activate(op: Emitter, gate_and_up: ir.Value, layer: _ExpertsAttributes, axis: int) -> ir.Value:
+    """The gated activation, which halves `axis`."""
+    gate = op("Slice", gate_and_up, [0], [layer.size], [axis])
+    up = op("Slice", gate_and_up, [layer.size], [2 * layer.size], [axis])
     if layer.limit:
         gate = op("Clip", gate, None, layer.limit)
         up = op("Clip", up, -layer.limit, layer.limit)
-    gate = op("Mul", gate, op("Sigmoid", op("Mul", gate, layer.alpha)))
+    slope: ir.Value | float = layer.alpha
+    if layer.cubic:
+        slope = op("Add", op("Mul", op("Mul", gate, gate), layer.cubic), layer.alpha)
+    gate = op("Mul", gate, op("Sigmoid", op("Mul", gate, slope)))
     return op("Mul", gate, op("Add", up, layer.beta))
 
 

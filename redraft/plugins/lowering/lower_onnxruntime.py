@@ -141,6 +141,35 @@ def paged_attention(
     return _attend_to_cache(op, "AttendPackedPaged", inputs, sinks, attributes), pool
 
 
+def shared_attention(
+    op: Emitter,
+    query: ir.Value,
+    cache: ir.Value,
+    lengths: ir.Value,
+    mask: ir.Value,
+    *packing: ir.Value,
+    **attributes: Any,
+) -> tuple[ir.Value, ...]:
+    """Attend to a linear cache that another layer has updated."""
+    inputs = [query, cache, mask, lengths, *packing]
+    return (_attend_to_cache(op, "AttendPackedLinear", inputs, None, attributes),)
+
+
+def shared_paged_attention(
+    op: Emitter,
+    query: ir.Value,
+    pool: ir.Value,
+    lengths: ir.Value,
+    mask: ir.Value,
+    slots: ir.Value,
+    *packing: ir.Value,
+    **attributes: Any,
+) -> tuple[ir.Value, ...]:
+    """Attend to a pool that another layer has updated."""
+    inputs = [query, pool, mask, lengths, *packing, slots]
+    return (_attend_to_cache(op, "AttendPackedPaged", inputs, None, attributes),)
+
+
 def store_nodes(
     op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *packing: ir.Value, paged: int
 ) -> tuple[ir.Value, ...]:
@@ -261,6 +290,8 @@ LOWERINGS: dict[str, Lowering] = {
     "PagedAttention": paged_attention,
     "QuantizedMatMul": for_onnxruntime,
     "ReadContext": read_context,
+    "SharedAttention": shared_attention,
+    "SharedPagedAttention": shared_paged_attention,
     "StoreNodes": store_nodes,
     "TopKCutoff": top_k_cutoff,
     "TopPCutoff": top_p_cutoff,

@@ -12,6 +12,8 @@ from redraft.plugins.lowering.lower_tensorrt_attention import (
     cached_attention,
     paged_attention,
     read_context,
+    shared_attention,
+    shared_paged_attention,
     store_nodes,
 )
 from redraft.plugins.lowering.lower_tensorrt_sampling import (
@@ -37,6 +39,8 @@ def lowerings(dtype: str, *, in_place: bool) -> dict[str, Lowering]:
         "PagedAttention": partial(paged_attention, in_place=in_place),
         "QuantizedMatMul": for_tensorrt,
         "ReadContext": read_context,
+        "SharedAttention": shared_attention,
+        "SharedPagedAttention": shared_paged_attention,
         "StoreNodes": store_nodes,
         "TopKCutoff": partial(top_k_cutoff, rounds=rounds),
         "TopPCutoff": partial(top_p_cutoff, rounds=rounds),

@@ -46,6 +46,7 @@ from redraft.plugins.lowering.lower_attention import (
 
 TILE = 64  # cache slots in a tile of the fused kernel
 _FUSED_HEAD_SIZES = {"float16": (64, 80, 96, 128, 256), "bfloat16": (64, 80, 96, 128)}
+_LARGEST_FUSED_HEAD = 256
 # At other head sizes TensorRT fails on the Attention op, even to decompose it.
 _ATTENTION_OP_HEAD_MULTIPLE = 8
 # The kernel for one node gets no table of tiles, so its cost would follow the capacity.
@@ -136,6 +137,42 @@ def paged_attention(
     return attended, _join_keys_and_values(op, key_pool, value_pool, pool)
 
 
+def shared_attention(
+    op: Emitter,
+    query: ir.Value,
+    cache: ir.Value,
+    lengths: ir.Value,
+    mask: ir.Value,
+    *packing: ir.Value,
+    **attributes: Any,
+) -> tuple[ir.Value, ...]:
+    """Attend to a copy of the live context in a linear cache that another layer has updated."""
+    key_cache, value_cache = _split_keys_and_values(op, cache)
+    keys = op("Slice", key_cache, [0], size_of(op, mask, 2), [2])
+    values = op("Slice", value_cache, [0], size_of(op, mask, 2), [2])
+    operands = AttentionOperands(query, keys, values, mask)
+    return (_attend_to_shared(op, operands, PackingValues(*packing), AttentionSizes(**attributes)),)
+
+
+def shared_paged_attention(
+    op: Emitter,
+    query: ir.Value,
+    pool: ir.Value,
+    lengths: ir.Value,
+    mask: ir.Value,
+    slots: ir.Value,
+    *packing: ir.Value,
+    **attributes: Any,
+) -> tuple[ir.Value, ...]:
+    """The same for a pool."""
+    sizes = AttentionSizes(**attributes)
+    key_pool, value_pool = _split_keys_and_values(op, pool)
+    keys = gather_heads(op, key_pool, slots, range(sizes.kv_heads))
+    values = gather_heads(op, value_pool, slots, range(sizes.kv_heads))
+    operands = AttentionOperands(query, keys, values, mask)
+    return (_attend_to_shared(op, operands, PackingValues(*packing), sizes),)
+
+
 def store_nodes(
     op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *packing: ir.Value, paged: int
 ) -> tuple[ir.Value, ...]:
@@ -166,12 +203,25 @@ def _attend_on_grid(
     return from_grid(op, _attend(op, on_grid(op, operands, packing.grid), sizes), packing)
 
 
+def _attend_to_shared(
+    op: Emitter, operands: AttentionOperands, packing: PackingValues, sizes: AttentionSizes
+) -> ir.Value:
+    """As `_attend_on_grid`. The builder leaves one copy for all the layers that share a cache.
+
+    TensorRT-RTX 1.7's compiler crashes if two Attention ops have the same keys, so this uses none.
+    """
+    attended = _attend_by_group(op, on_grid(op, operands, packing.grid), sizes)
+    return from_grid(op, attended, packing)
+
+
 def _attend(op: Emitter, operands: AttentionOperands, sizes: AttentionSizes) -> ir.Value:
     """Attend to keys and values that hold just the S positions, in the best form that compiles."""
     query, keys, values, mask, _ = operands
     if _fuses(operands, sizes):
         # Since the op is not marked as decomposable, a build that succeeds proves that it fused.
         return op("Attention", query, keys, values, mask)
+    if _is_plain(operands, sizes) and sizes.head_size > _LARGEST_FUSED_HEAD:
+        return _attend_by_group(op, operands, sizes)
     if _is_plain(operands, sizes) and sizes.head_size % _ATTENTION_OP_HEAD_MULTIPLE == 0:
         return op("Attention", query, keys, values, mask, TRT_decomposable=1)
     return _attend_in_elementary_ops(op, operands, sizes)
@@ -190,6 +240,28 @@ def _fuses(operands: AttentionOperands, sizes: AttentionSizes) -> bool:
 
 def _can_read_in_place(operands: AttentionOperands, sizes: AttentionSizes) -> bool:
     return _fuses(operands, sizes) and not operands.mask_is_bias
+
+
+def _attend_by_group(op: Emitter, operands: AttentionOperands, sizes: AttentionSizes) -> ir.Value:
+    """Two products in the model's dtype, in which the heads of a group are extra queries.
+
+    TensorRT's own decomposition copies the keys and the values once for each query head. The keys
+    are the left operand here, since TensorRT would copy them twice more to transpose them.
+    """
+    query, keys, values, mask, _ = operands
+    positions = size_of(op, mask, 3)
+    grouped = op("Reshape", query, [0, sizes.kv_heads, -1, sizes.head_size])
+    scores = op("MatMul", keys, op("Transpose", grouped, perm=[0, 1, 3, 2]))
+    scores = op("Cast", op("Transpose", scores, perm=[0, 1, 3, 2]), to=ir.DataType.FLOAT)
+    scores = op("Reshape", scores, op("Concat", [0, sizes.heads, -1], positions, axis=0))
+    scores = soft_capped(op, op("Mul", scores, sizes.head_size**-0.5), sizes.soft_cap)
+    if operands.mask_is_bias:
+        scores = op("Add", scores, op("Cast", mask, to=ir.DataType.FLOAT))
+    else:
+        scores = op("Where", mask, scores, -math.inf)
+    weights = op("Cast", op("Softmax", scores, axis=-1), to=query.dtype)
+    weights = op("Reshape", weights, op("Concat", [0, sizes.kv_heads, -1], positions, axis=0))
+    return op("Reshape", op("MatMul", weights, values), [0, sizes.heads, -1, sizes.head_size])
 
 
 def _attend_in_elementary_ops(

@@ -47,11 +47,42 @@ def cached_attention(
         return attended, updated_cache
 
     _store(new, cache, context)
+    return _attend_eagerly(query, cache, context, soft_cap, sinks), cache
+
+
+def shared_attention(
+    query: Tensor, cache: Tensor, context: AttentionContext, soft_cap: float | None = None
+) -> Tensor:
+    """The second half of `cached_attention`, for a cache that another layer has just updated."""
+    if not exporting():
+        return _attend_eagerly(query, cache, context, soft_cap, sinks=None)
+    op_type = "redraft::SharedAttention"
+    inputs = [query, cache, context.lengths, context.mask]
+    if context.slots is not None:
+        op_type = "redraft::SharedPagedAttention"
+        inputs.append(context.slots)
+    return torch.onnx.ops.symbolic(
+        op_type,
+        [*inputs, *context.packing],
+        _onnx_attributes(query, kv_heads=cache.shape[1] // 2, soft_cap=soft_cap),
+        dtype=query.dtype,
+        shape=query.shape,
+        version=1,
+    )
+
+
+def _attend_eagerly(
+    query: Tensor,
+    cache: Tensor,
+    context: AttentionContext,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     if uses_triton(query, context):
         from redraft.plugins.triton import attention as triton_attention
 
-        return triton_attention.attend_to_cache(query, cache, context, soft_cap, sinks), cache
-    return attend_to_cache(query, cache, context, soft_cap, sinks), cache
+        return triton_attention.attend_to_cache(query, cache, context, soft_cap, sinks)
+    return attend_to_cache(query, cache, context, soft_cap, sinks)
 
 
 def uses_triton(query: Tensor, context: AttentionContext) -> bool:

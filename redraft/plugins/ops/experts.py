@@ -11,6 +11,7 @@ the mixture, each for its own kind of device. All of them return [T, H], and tak
     gate     the activation
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -54,18 +55,25 @@ class ExpertMatrices(NamedTuple):
 
 
 class GatedActivation(NamedTuple):
-    """The activation, gate * sigmoid(alpha * gate) * (up + beta). By default it is SwiGLU."""
+    """gate * sigmoid(alpha * gate + cubic * gate^3) * (up + beta). By default it is SwiGLU."""
 
     alpha: float = 1.0
     beta: float = 0.0
     limit: float = 0.0  # at which `gate` and `up` are clamped first; 0 for none
+    cubic: float = 0.0
 
     def __call__(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
         if self.limit:
             gate = gate.clamp(max=self.limit)
             up = up.clamp(-self.limit, self.limit)
-        return gate * (self.alpha * gate).sigmoid() * (up + self.beta)
+        slope = self.alpha + self.cubic * gate * gate if self.cubic else self.alpha
+        return gate * (slope * gate).sigmoid() * (up + self.beta)
+
+
+# GELU's tanh form, written with (1 + tanh(x)) / 2 = sigmoid(2x).
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+TANH_GELU = GatedActivation(alpha=_GELU_SLOPE, cubic=0.044715 * _GELU_SLOPE)
 
 
 def mix_experts(
@@ -75,6 +83,7 @@ def mix_experts(
     second: ExpertMatrices,  # the down projections
     active: int,
     gate: GatedActivation,
+    expert_scales: Tensor | None = None,  # [E], a factor on each expert's result
 ) -> Tensor:
     """The sum over each token's `active` best experts, weighted by the softmax of their logits."""
     if exporting():
@@ -85,6 +94,7 @@ def mix_experts(
             second.weight,
             second.scales,
             second.bias,
+            expert_scales,
         ]
         inputs = [x, logits] + [weight for weight in weights if weight is not None]
         return torch.onnx.ops.symbolic(
@@ -96,6 +106,7 @@ def mix_experts(
                 "width": first.columns,
                 "size": second.columns,
                 **gate._asdict(),
+                "has_expert_scales": int(expert_scales is not None),
                 "precision": first.precision or "none",
             },
             dtype=x.dtype,
@@ -111,6 +122,7 @@ def mix_experts(
         second_weight=second.weight,
         second_scales=second.scales,
         second_bias=second.bias,
+        expert_scales=expert_scales,
         precision=first.precision,
         active=active,
         gate_fields=list(gate),
@@ -129,6 +141,7 @@ def _mix_experts_op(
     second_weight: Tensor,
     second_scales: Tensor | None,
     second_bias: Tensor | None,
+    expert_scales: Tensor | None,
     precision: str,
     active: int,
     gate_fields: list[float],
@@ -137,7 +150,10 @@ def _mix_experts_op(
         return torch.empty_like(x)
     experts = logits.shape[1]
     best_logits, chosen = logits.float().topk(active)
-    shares = best_logits.softmax(-1).to(x.dtype)
+    shares = best_logits.softmax(-1)
+    if expert_scales is not None:
+        shares = shares * expert_scales[chosen]
+    shares = shares.to(x.dtype)
     first = ExpertMatrices(first_weight, first_scales, first_bias, precision).split(experts)
     second = ExpertMatrices(second_weight, second_scales, second_bias, precision).split(experts)
     method = _choose_method(x, second)
@@ -256,7 +272,7 @@ def gathered(
     """
     experts = len(first.weight)
     all_shares = x.new_zeros(len(x), experts).scatter_(1, chosen, shares)  # [T, E]
-    copied = all_shares.amax(0).topk(min(chosen.numel(), experts)).indices
+    copied = all_shares.abs().amax(0).topk(min(chosen.numel(), experts)).indices
     copied_shares = all_shares.T[copied, :, None]  # [copied experts, T, 1]
 
     def multiply(x: Tensor, matrices: ExpertMatrices) -> Tensor:
@@ -271,7 +287,7 @@ def gathered(
     middle = gate(multiply(x, first))
     results = multiply(middle, second)
     # An expert may overflow on a token that did not choose it, so a share of zero is not enough.
-    return torch.where(copied_shares > 0, results * copied_shares, 0).sum(0)
+    return torch.where(copied_shares != 0, results * copied_shares, 0).sum(0)
 
 
 class _SortedPairs(NamedTuple):

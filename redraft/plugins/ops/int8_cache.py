@@ -12,7 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.plugins.context import AttentionContext
-from redraft.plugins.ops.attention import attend_on_grid, cached_attention, uses_triton
+from redraft.plugins.ops.attention import (
+    attend_on_grid,
+    cached_attention,
+    shared_attention,
+    uses_triton,
+)
 
 SCALES = 4  # for each head
 # The exponent e stands for the scale 2^(e / 8 - 4), from 2^-20 to nearly 2^12. The Triton kernel
@@ -46,26 +51,46 @@ def int8_attention(
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Return the attended values, shaped as `query`, and the encoded form of `new`."""
-    assert context.slots is not None
     codes = encode(new)
     if uses_triton(query, context):  # the kernel decodes the pool as it reads it
         attended, _ = cached_attention(query, codes, pool, context, soft_cap, sinks)
         return attended, codes
+    return _attend_to_decoded(query, codes, pool, context, soft_cap, sinks), codes
 
+
+def shared_int8_attention(
+    query: Tensor, codes: Tensor, pool: Tensor, context: AttentionContext, soft_cap: float | None
+) -> Tensor:
+    """Attend to another layer's pool, and to the `codes` that `int8_attention` gave that layer."""
+    if uses_triton(query, context):  # that layer has left them at the pool's start
+        return shared_attention(query, pool, context, soft_cap)
+    return _attend_to_decoded(query, codes, pool, context, soft_cap, sinks=None)
+
+
+def _attend_to_decoded(
+    query: Tensor,
+    codes: Tensor,
+    pool: Tensor,
+    context: AttentionContext,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Attend to a decoded copy of each request's live context."""
+    assert context.slots is not None
     _, heads, capacity, stored_size = pool.shape
     slots = context.slots[:, None]
     head_starts = torch.arange(heads, device=pool.device)[:, None] * capacity
-    live = decode(F.embedding(slots + head_starts, pool.reshape(-1, stored_size)), new.dtype)
+    live = decode(F.embedding(slots + head_starts, pool.reshape(-1, stored_size)), query.dtype)
 
     # A node sees the others as they will be stored, or the text would depend on the tree.
     packing = context.packing
-    stored = packing.to_grid(decode(codes, new.dtype))
+    stored = packing.to_grid(decode(codes, query.dtype))
     offsets = (packing.grid - packing.starts[:, None]).clamp(min=0)
     positions = (context.lengths[:, None] + offsets)[:, None, :, None].expand(stored.shape)
     live = live.scatter(2, positions, stored)
 
     keys, values = live.split([heads // 2, heads // 2], dim=1)
-    return attend_on_grid(query, keys, values, context, soft_cap, sinks), codes
+    return attend_on_grid(query, keys, values, context, soft_cap, sinks)
 
 
 def _split_into_quarters(x: Tensor) -> Tensor:

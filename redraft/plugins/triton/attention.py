@@ -204,6 +204,7 @@ def tiles(rows: int, head_size: int, element_size: int, *, int8: bool) -> dict[s
         "SLOT_TILE": slot_tile,
         "HEAD_TILE": head_tile,
         "num_warps": 8 if int8 else 4,  # expanding codes takes registers
+        "num_stages": 2 if head_tile > 256 else 3,  # even the least tile of such heads is large
     }
 
 

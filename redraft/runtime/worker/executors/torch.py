@@ -16,7 +16,7 @@ from redraft import backends
 from redraft.format.manifest import WEIGHT_SHARDS, Manifest
 from redraft.format.paths import for_rust
 from redraft.format.tensors import Signature
-from redraft.models.layers import Attention
+from redraft.models.layers import Attention, SharedAttention
 from redraft.models.spec import UnknownKind, from_json, to_json
 from redraft.models.weights import Weights, fill
 from redraft.plugins.ops.collectives import AllGather, Collective
@@ -176,7 +176,7 @@ def compile_layers(step: Step, **options: Any) -> None:
     layer: Any
     for layer in step.decoder.layers:
         attention = layer.attention
-        if isinstance(layer.attention, Attention):
+        if isinstance(layer.attention, Attention | SharedAttention):
             attention.project = torch.compile(attention.project, **options)
         else:  # a recurrent layer has no attention kernel, so all of it compiles
             attention.forward = torch.compile(attention.forward, **options)
