@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from redraft.models.decoder import Decoded, Decoder
 from redraft.models.drafters.candidates import NO_TOKEN, Candidates
-from redraft.models.drafters.graph_drafter import Observed, Past
+from redraft.models.drafters.graph_drafter import Observed, Past, VisibleCache
 from redraft.models.forward_context import DecoderInputs, full_attention_context
 from redraft.models.indexing import has_rows, rows_of, with_rows
 from redraft.models.quantization import quantize_drafter, quantize_layers, quantize_lm_head
@@ -16,6 +16,7 @@ from redraft.plugins.ops.attention import read_context
 from redraft.plugins.stages import stage
 from redraft.step.config import DRAFTER_CACHE, LAYER_CACHE, LAYER_STATE, StepConfig
 from redraft.step.io import StepInputs, StepOutputs
+from redraft.step.model_caches import read_span, span_before_root
 from redraft.step.packing import (
     at_nodes,
     at_tokens,
@@ -93,14 +94,17 @@ class Step(nn.Module):
             accepted = _accepted_outputs(verdict, picks, logits, path_logit_rows, inputs)
             finite = _is_finite(decoded.hidden, nodes.packing.grid, logits, path_logit_rows)
         with stage("drafting"):
-            observed = self._observed(nodes, decoded, picks, inputs, bool(drafter_caches))
+            observed = self._observed(nodes, decoded, picks, inputs)
             parent = token_of_node(verdict.last.squeeze(1), nodes.packing, inputs.tree_sizes)
             root = _Root(
                 parent=parent,
                 token=picks.gather(1, verdict.last).squeeze(1),
                 position=rows_of(nodes.positions, parent) + 1,
             )
-            candidates, drafter_caches = self._draft(observed, drafter_caches, root, inputs)
+            model_caches = self._model_caches(observed, caches, decoded.caches, root, inputs)
+            candidates, drafter_caches = self._draft(
+                observed, drafter_caches, model_caches, root, inputs
+            )
         with stage("tree"):
             next_tree = self.next_tree(candidates)
         outputs = StepOutputs(
@@ -154,15 +158,11 @@ class Step(nn.Module):
         return verify(tree, picks, self.draft_len)
 
     def _observed(
-        self,
-        nodes: DecoderInputs,
-        decoded: Decoded,
-        picks: Tensor,
-        inputs: StepInputs,
-        drafter_has_caches: bool,
+        self, nodes: DecoderInputs, decoded: Decoded, picks: Tensor, inputs: StepInputs
     ) -> Observed:
         """What a drafter is shown of this step."""
-        context = full_attention_context(nodes, self.block_size) if drafter_has_caches else None
+        has_attention = self.drafter is not None and self.drafter.config.has_attention
+        context = full_attention_context(nodes, self.block_size) if has_attention else None
         next_tokens = None
         if inputs.next_tokens is not None:
             is_known = inputs.next_tokens >= 0
@@ -176,8 +176,33 @@ class Step(nn.Module):
             next_tokens=next_tokens,
         )
 
+    def _model_caches(
+        self,
+        observed: Observed,
+        given: Sequence[Tensor],  # the caches that the model's layers were given
+        returned: Sequence[Tensor],
+        root: _Root,
+        inputs: StepInputs,
+    ) -> list[VisibleCache]:
+        """What `draft_rows` see of the model's caches, if the drafter reads any."""
+        if self.drafter is None or observed.context is None or not has_rows(inputs.draft_rows):
+            return []
+        caches = []
+        for layer, window in self.drafter.config.model_caches:
+            parents = rows_of(root.parent, inputs.draft_rows)
+            span = span_before_root(
+                observed.nodes, observed.context, parents, window, self.max_nodes
+            )
+            caches.append(read_span(span, given[layer], returned[layer], observed.hidden.dtype))
+        return caches
+
     def _draft(
-        self, observed: Observed, caches: Sequence[Tensor], root: _Root, inputs: StepInputs
+        self,
+        observed: Observed,
+        caches: Sequence[Tensor],
+        model_caches: Sequence[VisibleCache],
+        root: _Root,
+        inputs: StepInputs,
     ) -> tuple[Candidates, Sequence[Tensor]]:
         """Return candidates for every row, and the drafter's updated caches.
 
@@ -190,7 +215,7 @@ class Step(nn.Module):
         if self.drafter is None or not has_rows(rows):
             return root_alone(roots, 1 + self.beams * self.draft_len, self.draft_len), caches
 
-        past = self._past(observed, caches, root, inputs)
+        past = self._past(observed, caches, model_caches, root, inputs)
         depths = torch.arange(1, self.draft_len + 1, device=roots.device)
         noise = draft_noise(root.position[:, None] + depths, self.drafter.vocabulary, inputs)
         drafted = self.drafter.propose(
@@ -209,9 +234,14 @@ class Step(nn.Module):
         return candidates, caches
 
     def _past(
-        self, observed: Observed, caches: Sequence[Tensor], root: _Root, inputs: StepInputs
+        self,
+        observed: Observed,
+        caches: Sequence[Tensor],
+        model_caches: Sequence[VisibleCache],
+        root: _Root,
+        inputs: StepInputs,
     ) -> Past | None:
-        """What the drafter's caches hold for `draft_rows`, or None if it has no caches."""
+        """What the drafter can attend to in `draft_rows`, or None if it has no attention."""
         context = observed.context
         if context is None:
             return None
@@ -224,6 +254,7 @@ class Step(nn.Module):
             visible=visible,
             root_position=rows_of(root.position, rows)[:, None],
             lm_head=self.decoder.logits,
+            model_caches=model_caches,
         )
 
     def next_tree(self, candidates: Candidates) -> dict[str, Tensor]:

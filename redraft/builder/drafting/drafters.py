@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from redraft.builder.drafting.assistant import configure_assistant
 from redraft.builder.drafting.skips import calibrate, parse_skips
 from redraft.builder.drafting.speculative import BuildContext, SpeculativeConfig, TreeShape
 from redraft.builder.drafting.trial import choose_taps
 from redraft.checkpoints.checkpoint import Checkpoint
+from redraft.checkpoints.drafters.assistant_files import is_assistant
 from redraft.checkpoints.drafters.draft_head_files import StoredDraftHead
 from redraft.checkpoints.drafters.draft_head_keys import head_kind, relative_refusal
 from redraft.checkpoints.drafters.provenance import Provenance
@@ -202,6 +204,9 @@ DRAFTERS = {
     "self": DrafterKind(_configure_self),
     "redrafter": DrafterKind(
         _configure_redrafter, lambda config: config.get("model_type") == MODEL_TYPE
+    ),
+    "assistant": DrafterKind(
+        partial(configure_assistant, chains=_NGRAM_CHAINS, past_the_end=_PAST_THE_END), is_assistant
     ),
     # These two come before "model", since their configs name a family too.
     "eagle3": DrafterKind(_configure_draft_head, lambda config: head_kind(config) == "eagle3"),

@@ -21,6 +21,11 @@ PUBLISHED_HEADS = {
     ),
     "Qwen/Qwen3-14B": ("AngelSlim/Qwen3-14B_eagle3",),
     "Qwen/Qwen3-32B": ("AngelSlim/Qwen3-32B_eagle3",),
+    "google/gemma-4-E2B-it": ("google/gemma-4-E2B-it-assistant",),
+    "google/gemma-4-E4B-it": ("google/gemma-4-E4B-it-assistant",),
+    "google/gemma-4-12B-it": ("google/gemma-4-12B-it-assistant",),
+    "google/gemma-4-26B-A4B-it": ("google/gemma-4-26B-A4B-it-assistant",),
+    "google/gemma-4-31B-it": ("google/gemma-4-31B-it-assistant",),
 }
 
 

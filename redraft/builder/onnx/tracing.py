@@ -93,9 +93,11 @@ def _trace_frame(config: StepConfig, signature: Signature) -> ir.Model:
     the decoder."""
     step = Step(config)
     step.add_module("decoder", _DecoderPlaceholder(step.decoder))
-    cache_outputs = _layer_cache_outputs(config, signature)
-    left_out = {*_DECODER_ONLY, *config.layer_caches, *cache_outputs, "layer_states"}
-    if config.drafter and config.drafter.caches:  # then the frame has attention of its own
+    left_out = {*_DECODER_ONLY, "layer_states"}
+    # Without the layers' caches, models of any depth can share this trace.
+    if not (config.drafter and config.drafter.model_caches):
+        left_out |= {*config.layer_caches, *_layer_cache_outputs(config, signature)}
+    if config.drafter and config.drafter.has_attention:
         left_out -= {"context_slots", "block_table"}
     else:
         step.block_size = 0  # it is not read, and would keep engines from sharing this trace
@@ -119,7 +121,7 @@ def _trace_decoder(config: StepConfig, signature: Signature) -> ir.Model:
     # The decoder only passes the caches on, so their real shapes do not matter here.
     inputs += [replace(signature.tensors[name], axes=("cached",)) for name in config.layer_caches]
     taps = [f"tap_{index}" for index in range(len(decoder.taps))]
-    outputs = ["hidden", *taps, "layer_states", *_layer_cache_outputs(config, signature)]
+    outputs = ["hidden", *taps, *_layer_cache_outputs(config, signature), "layer_states"]
     return trace(decoder, _run_decoder, inputs, outputs)
 
 
@@ -127,7 +129,7 @@ def _run_decoder(decoder: Any, tensors: Mapping[str, Tensor]) -> list[Tensor]:
     caches = caches_of(tensors, LAYER_CACHE, LAYER_STATE)
     inputs = inputs_of(DecoderInputs, tensors)._replace(packing=inputs_of(Packing, tensors))
     decoded = decoder(inputs, caches)
-    return [decoded.hidden, *decoded.taps, decoded.layer_states, *decoded.caches]
+    return [decoded.hidden, *decoded.taps, *decoded.caches, decoded.layer_states]
 
 
 def _trace_layer(config: StepConfig, spec: LayerSpec, skippable: tuple[str, ...]) -> ir.Model:
@@ -195,16 +197,24 @@ class _DecoderPlaceholder(nn.Module):
         self.gather = decoder.gather
         self.output_count = 1 + len(decoder.taps)
 
-    def forward(self, inputs: DecoderInputs, caches: object) -> Decoded:
+    def forward(self, inputs: DecoderInputs, caches: Sequence[Tensor]) -> Decoded:
+        """`caches` is empty, unless the frame reads the model's caches itself."""
         table = self.embedding.weight
-        hidden, *taps = torch.onnx.ops.symbolic_multi_out(
+        tokens = inputs.tokens.shape[0]
+        # For an int8 cache a layer returns its tokens' codes, and for any other the cache itself.
+        cache_shapes = [
+            (tokens, cache.shape[1], cache.shape[3]) if cache.dtype == torch.int8 else cache.shape
+            for cache in caches
+        ]
+        outputs = torch.onnx.ops.symbolic_multi_out(
             "redraft::Placeholder",
             (inputs.tokens, inputs.depths, inputs.mask, *inputs.packing, inputs.cache_lengths),
-            dtypes=[table.dtype] * self.output_count,
-            shapes=[(inputs.tokens.shape[0], table.shape[1])] * self.output_count,
+            dtypes=[table.dtype] * self.output_count + [cache.dtype for cache in caches],
+            shapes=[*[(tokens, table.shape[1])] * self.output_count, *cache_shapes],
             version=1,
         )
-        return Decoded(hidden, taps, layer_states=None, caches=[])
+        hidden, *taps = outputs[: self.output_count]
+        return Decoded(hidden, taps, layer_states=None, caches=list(outputs[self.output_count :]))
 
 
 class _LayerPlaceholder(nn.Module):

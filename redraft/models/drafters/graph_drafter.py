@@ -17,18 +17,34 @@ class Observed(NamedTuple):
     nodes: DecoderInputs
     hidden: Tensor  # [T, H], after the final norm
     taps: Sequence[Tensor]  # each [T, H], the input of a layer that the drafter reads
-    context: AttentionContext | None  # for attention over the drafter's caches, if it has any
+    context: AttentionContext | None  # for attention over caches, if the drafter has attention
     embed: Callable[[Tensor], Tensor]  # the model's embedding
     next_tokens: Tensor | None  # [T], the token after each, if it `reads_next_token`
 
 
+class CacheRead(NamedTuple):
+    """A cache of the model's that a drafter reads."""
+
+    layer: int
+    window: int | None  # how many of the last tokens before the root; None for all
+
+
+class VisibleCache(NamedTuple):
+    """A copy of K slots of one of the model's caches, for each of the R rows that draft."""
+
+    keys: Tensor  # [R, key-value heads, K, head size]
+    values: Tensor
+    visible: Tensor  # [R, K], which of them the root sees
+
+
 class Past(NamedTuple):
-    """For a drafter with caches: what the R rows that draft can attend to."""
+    """For a drafter that has attention: what the R rows that draft can attend to."""
 
     keys_values: Sequence[Tensor]  # from each cache, [R, heads, S, head size]
     visible: Tensor  # [R, S], which slots hold the text before the root
     root_position: Tensor  # [R, 1]
     lm_head: Callable[[Tensor], Tensor]  # the model's, for a drafter that has none
+    model_caches: Sequence[VisibleCache] = ()  # one for each of its config's `model_caches`
 
 
 class GraphDrafter(nn.Module):
@@ -64,6 +80,15 @@ class GraphDrafterConfig(Spec):
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
         return ()
+
+    @property
+    def model_caches(self) -> tuple[CacheRead, ...]:
+        """The model's own caches that it attends to."""
+        return ()
+
+    @property
+    def has_attention(self) -> bool:
+        return bool(self.caches or self.model_caches)
 
     @property
     def reads_next_token(self) -> bool:

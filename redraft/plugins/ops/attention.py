@@ -118,19 +118,21 @@ def read_context(
     cache: Tensor, rows: Tensor, positions: Tensor, context: AttentionContext
 ) -> Tensor:
     """Copy what a cache holds at the S `positions` of R batch `rows`: [R, heads, S, head size]."""
-    _, heads, capacity, head_size = cache.shape
     if context.slots is None:
-        slots = positions[None]
-        cache_rows = rows
-    else:
-        slots = context.slots.index_select(0, rows)
-        cache_rows = torch.zeros_like(rows)  # a paged cache has only one row
+        return read_slots(cache, rows, positions[None])
+    only_row = torch.zeros_like(rows)  # of a paged cache
+    return read_slots(cache, only_row, context.slots.index_select(0, rows))
+
+
+def read_slots(cache: Tensor, cache_rows: Tensor, slots: Tensor) -> Tensor:
+    """Copy the `slots` [R or 1, S] of `cache_rows` [R], giving [R, heads, S, head size]."""
+    _, heads, capacity, head_size = cache.shape
     if exporting():
         return torch.onnx.ops.symbolic(
             "redraft::ReadContext",
             (cache, cache_rows, slots),
             dtype=cache.dtype,
-            shape=(cache_rows.shape[0], heads, positions.shape[0], head_size),
+            shape=(cache_rows.shape[0], heads, slots.shape[1], head_size),
             version=1,
         )
     flat_heads = cache_rows[:, None] * heads + torch.arange(heads, device=cache.device)

@@ -67,6 +67,27 @@ def shared_int8_attention(
     return _attend_to_decoded(query, codes, pool, context, soft_cap, sinks=None)
 
 
+def read_int8_slots(
+    pool: Tensor, codes: Tensor, slots: Tensor, is_new: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Decode the `slots` [R, S] of a pool, giving [R, heads, S, head size].
+
+    Where `is_new`, a slot stands for one of the call's tokens, and is read from their `codes`.
+    """
+    _, heads, _, stored_size = pool.shape
+    new = F.embedding(torch.where(is_new, slots, 0), codes.flatten(1))
+    new = new.view(*slots.shape, heads, stored_size).transpose(1, 2)
+    cached = _gather(pool, slots)
+    return decode(torch.where(is_new[:, None, :, None], new.float(), cached.float()), dtype)
+
+
+def _gather(pool: Tensor, slots: Tensor) -> Tensor:
+    """What every head has stored at `slots` [R, S]: [R, heads, S, head size + SCALES]."""
+    _, heads, capacity, stored_size = pool.shape
+    head_starts = torch.arange(heads, device=pool.device)[:, None] * capacity
+    return F.embedding(slots[:, None] + head_starts, pool.reshape(-1, stored_size))
+
+
 def _attend_to_decoded(
     query: Tensor,
     codes: Tensor,
@@ -77,10 +98,8 @@ def _attend_to_decoded(
 ) -> Tensor:
     """Attend to a decoded copy of each request's live context."""
     assert context.slots is not None
-    _, heads, capacity, stored_size = pool.shape
-    slots = context.slots[:, None]
-    head_starts = torch.arange(heads, device=pool.device)[:, None] * capacity
-    live = decode(F.embedding(slots + head_starts, pool.reshape(-1, stored_size)), query.dtype)
+    heads = pool.shape[1]
+    live = decode(_gather(pool, context.slots), query.dtype)
 
     # A node sees the others as they will be stored, or the text would depend on the tree.
     packing = context.packing
