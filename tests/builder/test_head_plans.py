@@ -1,8 +1,9 @@
-"""Real plans with an EAGLE-3 or a DFlash head in them. Nothing loads them."""
+"""Real plans with an EAGLE-3, a DFlash or an MTP head in them. Nothing loads them."""
 
 import json
 import re
 import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ import redraft
 from redraft import backends
 from redraft.format.kernel_list import read_kernels
 from redraft.format.manifest import KERNELS, PLAN, Manifest
-from tests.builder.plans import needs_a_compiler
+from tests.builder.plans import compile_checkpoint, needs_a_compiler
+from tests.builder.test_family_plans import real_sizes
+from tests.support import mtp
 
 pytestmark = [pytest.mark.slow, needs_a_compiler]
 
@@ -115,3 +118,38 @@ def test_one_of_qwen3_8bs_width_compiles_at_the_default_limits(tmp_path, kind, c
     # This leaves 8 to 11 MB, and one more copy of even the smallest matrix would exceed the bound.
     graph_bytes = beyond_weights - source_bytes - bytes_stored_twice(kind)
     assert 0 < graph_bytes < kernels * GRAPH_BYTES_A_KERNEL
+
+
+def drafting_bytes_of_a_plain_step(kernels):
+    """TensorRT fuses the head's mask into the kernel that gathers the model's own context."""
+    axes = defaultdict(int, batch=1, tokens=1, width=1, nodes=1, scored=1, context=1024, blocks=64)
+    return sum(
+        kernel.bytes(axes)
+        for kernel in kernels["plain"]
+        if kernel.stage == "drafting" and all(x.tensor != "present_key_1" for x in kernel.reads)
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5_text", {"kv_cache": "paged"}),
+        ("qwen3_5_moe_text", {"kv_cache": "linear", "draft_quantize": "int8"}),
+    ],
+    ids=["dense", "experts"],
+)
+def test_an_mtp_head_of_a_real_width_compiles_at_the_default_limits(tmp_path, family, options):
+    model = mtp.random_model(family, **real_sizes(family)).bfloat16()
+    head = {name: weight.bfloat16() for name, weight in mtp.random_head(model).items()}
+    checkpoint = mtp.save(model, tmp_path / "model", head)
+    manifest, _ = compile_checkpoint(checkpoint, tmp_path / "e", "auto", redraft.build, **options)
+    is_rtx = backends.RTX in manifest.libraries
+    kernels = read_kernels(tmp_path / "e" / KERNELS) if is_rtx else None
+    shutil.rmtree(tmp_path)
+
+    assert (manifest.drafter_kind, manifest.max_nodes) == ("mtp", 32)
+    assert "past_drafter_value_0" in manifest.signature.tensors
+    if kernels and "draft_quantize" not in options:
+        cached_by = ("fc.weight", "q_proj.weight", "k_proj.weight", "v_proj.weight")
+        needed = sum(weight.nbytes for name, weight in head.items() if name.endswith(cached_by))
+        assert needed < drafting_bytes_of_a_plain_step(kernels) < 1.02 * needed
