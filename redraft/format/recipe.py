@@ -40,8 +40,8 @@ class Recipe:
         str,
         strings("a name or a path", metavar="SPEC"),
         "auto (the model's MTP head or a bundled ReDrafter, else ngram), mtp, bundled, ngram, "
-        "self, none, or the folder or hub name of a ReDrafter, an EAGLE-3 or DFlash head, or a "
-        "draft model.",
+        "self, none, or the folder or hub name of a ReDrafter, an EAGLE-3 or DFlash head, a "
+        "Gemma 4 assistant, or a draft model.",
     ] = "auto"
     backend: Annotated[str, one_of(BACKENDS), "auto takes the fastest that runs here."] = "auto"
     dtype: Annotated[str | None, _DTYPE, "Default: fp32 (CPU), 16 bits (GPU)."] = None

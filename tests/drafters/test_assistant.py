@@ -17,9 +17,8 @@ from redraft.checkpoints.hub import find
 from redraft.runtime.speculation.host_drafter import Chain
 from redraft.runtime.speculation.ngrams import NgramDrafter
 from redraft.step.step import Step
-from tests.step.test_heads import drafts_of
 from tests.support import engines, families, gemma4, reference, tiny
-from tests.support.heads import accepted_tokens, ngrams_from
+from tests.support.heads import accepted_tokens, drafts_of, ngrams_from
 
 DEPTH = engines.DRAFT_LEN
 PAGED = {"kv_cache": "paged"}
@@ -55,6 +54,7 @@ def random_pair(family, clusters):
         pytest.param((SMALL, engines.DOUBLE, {}), id="small-double-linear", marks=slow),
         pytest.param((LARGE, "onnxruntime", PAGED), id="large-onnxruntime-paged", marks=slow),
         pytest.param((LARGE, engines.DOUBLE, PAGED), id="large-double-paged", marks=slow),
+        pytest.param((SMALL, "torch", {"tp_size": 2}), id="small-two-ranks", marks=slow),
         pytest.param((SMALL, "tensorrt", {}), id="small-tensorrt", marks=engines.needs_gpu),
     ],
 )
@@ -271,8 +271,12 @@ def test_other_families_ranks_and_damaged_files_are_refused(folders, checkpoint,
     model, assistant = folders
     with pytest.raises(RedraftError, match="is for Gemma 4, but .* has the model_type llama"):
         engines.build(checkpoint, tmp_path / "engine", "torch", assistant)
-    with pytest.raises(RedraftError, match="which --tp-size divides"):
-        engines.build(model, tmp_path / "engine", "torch", assistant, tp_size=2)
+    for options, words in (
+        ({"tp_size": 4}, "does not divide the assistant: see its 2 heads"),
+        ({"tp_size": 2, "draft_quantize": "int8"}, "assistant: see its quantized blocks"),
+    ):
+        with pytest.raises(RedraftError, match=words):
+            engines.build(model, tmp_path / "engine", "torch", assistant, **options)
 
     (tmp_path / "config.json").write_bytes((assistant / "config.json").read_bytes())
     stored = load_file(assistant / "model.safetensors")

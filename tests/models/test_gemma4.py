@@ -24,7 +24,11 @@ from tests.support import engines, families, gemma4, reference, tiny
 
 @pytest.fixture(scope="module")
 def model():
-    return families.random_model("gemma4_text", tie_word_embeddings=True)
+    """Its weights fit in 16 bits, as published ones do, so ONNX Runtime stores them so."""
+    model = families.random_model("gemma4_text", tie_word_embeddings=True).requires_grad_(False)
+    for weight in model.parameters():
+        weight.copy_(weight.bfloat16())
+    return model
 
 
 @pytest.fixture(scope="module")

@@ -62,6 +62,6 @@ def _identify(source: Source, reporter: Reporter) -> SelectedDrafter:
             return SelectedDrafter(name, source)
     raise CheckpointError(
         f"{source.name} has model_type {config.get('model_type')!r}, so it is not a ReDrafter, "
-        "an EAGLE-3 or DFlash head, nor a model of a family that redraft builds. "
-        "Give another --drafter."
+        "an EAGLE-3 or DFlash head, a Gemma 4 assistant, nor a model of a family that redraft "
+        "builds. Give another --drafter."
     )

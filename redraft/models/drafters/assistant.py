@@ -5,7 +5,7 @@ before the root and to none of its ancestors. A node knows of those only by its 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,10 @@ class AssistantConfig(GraphDrafterConfig, kind="assistant"):
         """How many tokens get a logit at one node."""
         vocab_size = self.decoder.vocab_size
         return vocab_size // self.clusters * self.active_clusters if self.clusters else vocab_size
+
+    def split(self, ranks: int) -> "AssistantConfig":
+        """A rank has only some of the cache's heads, so the layers are split like the model's."""
+        return replace(self, decoder=replace(self.decoder, ranks=ranks))
 
     def build(self) -> "Assistant":
         return Assistant(self)
