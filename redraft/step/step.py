@@ -61,6 +61,8 @@ class Step(nn.Module):
         self.max_nodes = config.max_nodes
         self.chains = config.chains
         self.block_size = config.block_size
+        self.drafter_attends = config.drafter is not None and config.drafter.has_attention
+        self.cache_reads = config.drafter.model_caches if config.drafter else ()
         taps = config.drafter.taps if config.drafter else ()
         ranks = config.decoder.ranks
         has_int8_lm_head = config.quantize and config.quantize_head
@@ -162,8 +164,7 @@ class Step(nn.Module):
         self, nodes: DecoderInputs, decoded: Decoded, picks: Tensor, inputs: StepInputs
     ) -> Observed:
         """What a drafter is shown of this step."""
-        has_attention = self.drafter is not None and self.drafter.config.has_attention
-        context = full_attention_context(nodes, self.block_size) if has_attention else None
+        context = full_attention_context(nodes, self.block_size) if self.drafter_attends else None
         next_tokens = None
         if inputs.next_tokens is not None:
             is_known = inputs.next_tokens >= 0
@@ -186,10 +187,10 @@ class Step(nn.Module):
         inputs: StepInputs,
     ) -> list[VisibleCache]:
         """What `draft_rows` see of the model's caches, if the drafter reads any."""
-        if self.drafter is None or observed.context is None or not has_rows(inputs.draft_rows):
+        if observed.context is None or not has_rows(inputs.draft_rows):
             return []
         caches = []
-        for layer, window in self.drafter.config.model_caches:
+        for layer, window in self.cache_reads:
             parents = rows_of(root.parent, inputs.draft_rows)
             span = span_before_root(
                 observed.nodes, observed.context, parents, window, self.max_nodes

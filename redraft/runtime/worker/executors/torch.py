@@ -188,5 +188,5 @@ def compile_tree_logic(step: Any, **options: Any) -> None:
     step.merge_chains = torch.compile(step.merge_chains, **options)
     step.verify = torch.compile(step.verify, **options)
     step.next_tree = torch.compile(step.next_tree, **options)
-    if step.drafter is not None and not step.drafter.config.has_attention:
+    if step.drafter is not None and not step.drafter_attends:
         step.drafter.propose = torch.compile(step.drafter.propose, **options)
