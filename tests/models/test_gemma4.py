@@ -17,6 +17,7 @@ from redraft.checkpoints.config import ModelConfig
 from redraft.format.manifest import Manifest
 from redraft.models.decoder import Decoder
 from redraft.models.spec import CacheSpec
+from redraft.runtime.worker.executors.torch import compile_layers
 from redraft.tools.bandwidth import step_bytes
 from tests.models.test_other_families import assert_same_model, slow
 from tests.support import engines, families, gemma4, reference, tiny
@@ -167,6 +168,20 @@ def test_layers_share_an_int8_cache(backend, tmp_path):
     assert tree.token_ids == plain.token_ids and tree.stats.accepted_tokens
     errors = (logits - reference.raw_logits(model, prompt)).abs().amax(1)
     assert 1e-4 < errors.median() < 0.05
+
+
+@pytest.mark.slow
+def test_its_layers_compile_whole_for_a_gpu(model, checkpoint, tmp_path):
+    (prompt,) = tiny.random_prompts([9])
+    folder = engines.build(checkpoint, tmp_path / "e", "torch")
+    with (
+        engines.open_engine(folder, "torch") as engine,
+        torch._dynamo.config.patch(recompile_limit=64),
+    ):
+        torch.compiler.reset()
+        compile_layers(engines.executor_of(engine).step, fullgraph=True, backend="eager")
+        (done,) = engine.generate([prompt], SamplingParams(max_tokens=4, ignore_eos=True))
+    assert done.token_ids == reference.greedy(model, prompt, 4)
 
 
 def test_tables_cost_a_step_nothing_and_virtual_tokens_are_refused(checkpoint, tmp_path):

@@ -199,12 +199,13 @@ def tiles(rows: int, head_size: int, element_size: int, *, int8: bool) -> dict[s
     else:
         row_tile = large_tile
         slot_tile = max(large_tile // 2, _LEAST_TILE)
+    has_large_heads = head_tile > 256  # of which even the least tile is large
     return {
         "ROW_TILE": row_tile,
         "SLOT_TILE": slot_tile,
         "HEAD_TILE": head_tile,
-        "num_warps": 8 if int8 else 4,  # expanding codes takes registers
-        "num_stages": 2 if head_tile > 256 else 3,  # even the least tile of such heads is large
+        "num_warps": 8 if int8 or has_large_heads else 4,  # expanding codes takes registers
+        "num_stages": 2 if has_large_heads else 3,
     }
 
 
