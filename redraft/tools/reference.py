@@ -82,6 +82,7 @@ class TransformersReference:
         self, checkpoint: Checkpoint, manifest: Manifest, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._manifest = manifest
+        self._layout = checkpoint.layout
         self._device = device
         self._config = checkpoint.config
         try:
@@ -155,12 +156,13 @@ class TransformersReference:
                 if not isinstance(linear, QuantizedLinear) or linear.scheme.published:
                     continue
                 if name in _EXPERT_STACKS:
-                    experts = self._layers[index].mlp.experts
+                    first_part = self._config.family.names[f"layers.{{}}.{name}"][0]
+                    experts = self._module(first_part.partition(".{e}")[0].format(index))
                     self._round_matrix(experts, _EXPERT_STACKS[name], linear.scheme, dtype)
                     continue
                 # One of the engine's matrices may join several of the checkpoint's.
-                for name_pattern in self._config.family.names[f"layers.{{}}.{name}"]:
-                    module = self._module(name_pattern.format(index))
+                for part in self._layout[f"layers.{index}.{name}.weight"]:
+                    module = self._module(part.removesuffix(".weight"))
                     self._round_matrix(module, "weight", linear.scheme, dtype)
 
     def _round_matrix(

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -136,6 +136,10 @@ class _Pass(NamedTuple):
     turns: dict[str, float]  # for each sublayer, the median cosine distance from input to output
 
 
+def _turn(before: Tensor, after: Tensor) -> float:
+    return float(1 - F.cosine_similarity(before, after).median())
+
+
 class _SkipTrial:
     """One text, run on the CPU: first by the whole model, and then with sublayers skipped.
 
@@ -160,19 +164,24 @@ class _SkipTrial:
         positions = inputs.depths
         x = decoder.embed(inputs, positions)
         cos, sin = decoder.rotary(positions)
+        layer_embeds = decoder.embed_for_layers(inputs.tokens, x)
+        for cache in self._caches:  # a layer may read the cache of one that this draft skips
+            cache[:, :, len(positions) :] = 0
         turns = {}
-        for name, sublayer in self.sublayers.items():
-            if name in skipped:
-                continue
-            kind, number = name.split(".")
-            if kind == "attention":
-                index = int(number)
+        layer: Any
+        for index, layer in enumerate(decoder.layers):
+            if f"attention.{index}" not in skipped:
                 attention = self._attention_context(decoder.windows[index], bool(skipped))
-                output, _ = sublayer(x, ForwardContext(attention, cos, sin), self._caches[index])
-            else:
-                output = x + sublayer(x)
-            turns[name] = float(1 - F.cosine_similarity(x, output).median())
-            x = output
+                shared = decoder.shared_layers[index]
+                cache = self._caches[index if shared is None else shared]
+                output, _ = layer.attention(x, ForwardContext(attention, cos, sin), cache)
+                turns[f"attention.{index}"] = _turn(x, output)
+                x = output
+            if f"mlp.{index}" not in skipped:
+                output = x + layer.mlp(x)
+                turns[f"mlp.{index}"] = _turn(x, output)
+                x = output
+            x = layer.finish(x, layer_embeds[index])
         return _Pass(decoder.logits(decoder.norm(x)).argmax(-1), turns)
 
     def _attention_context(self, window: int | None, is_draft: bool) -> AttentionContext:
