@@ -16,6 +16,7 @@ from redraft.checkpoints.config import ModelConfig
 from redraft.checkpoints.generation_config import eos_token_ids
 from redraft.checkpoints.hub import ADAPTER_CONFIG, Source, find, locate, refuse_adapter
 from redraft.checkpoints.lora import Lora, WeightUpdate
+from redraft.checkpoints.quantized_config import read_modelopt_file
 from redraft.checkpoints.quantized_files import ACTIVATION_SCALES, QuantizedMatrix
 from redraft.checkpoints.stacked_experts import unstacked
 from redraft.checkpoints.tensor_files import TensorFiles
@@ -76,6 +77,7 @@ class Checkpoint:
         self.lora = lora
         self._raw_config = read_config(source)
         self.config = ModelConfig(self._raw_config, str(source.folder / "config.json"))
+        self._find_modelopt_settings()
         names = self.config.family.names
         self._embedding_name = f"{names['embedding'][0]}.weight"
         self._lm_head_name = f"{names['head'][0]}.weight"
@@ -86,6 +88,16 @@ class Checkpoint:
             self.config.decoder = replace(self.config.decoder, tied_head=False)
         for name, update in self._updates.items():
             update.check(self.shapes.get(name), transposed=self.is_transposed(name))
+
+    def _find_modelopt_settings(self) -> None:
+        quantization = self.config.quantization or read_modelopt_file(self.source.folder)
+        is_modelopt = quantization is not None and quantization.method == "modelopt"
+        if is_modelopt and self.config.family.interleaved_experts:
+            raise CheckpointError(
+                f"{self.source.name} is from ModelOpt, which stores this family's experts in a "
+                "layout that redraft does not read. Build from the original weights."
+            )
+        self.config.quantization = quantization
 
     def load_tokenizer(self) -> Tokenizer | None:
         adapter = self.lora.source.folder if self.lora else None

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from redraft.checkpoints.quantized_config import NVFP4_BLOCK
 from redraft.models.spec import QuantScheme
 from redraft.plugins.ops.quantized import BLOCK, pack_nibbles, unpack
 
@@ -40,7 +41,8 @@ class Codes:
         group_count = self.scales.shape[1]
         group_size = columns // group_count
         is_per_row = group_count == 1
-        has_kernel = is_per_row or (group_size >= BLOCK and group_size.bit_count() == 1)
+        least_size = NVFP4_BLOCK if self.precision == "fp4" else BLOCK
+        has_kernel = is_per_row or (group_size >= least_size and group_size.bit_count() == 1)
         if columns % BLOCK or not has_kernel:
             return None
         positions = torch.arange(columns)

@@ -1,7 +1,10 @@
 """What config.json says of a checkpoint that another tool has quantized."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from redraft.errors import CheckpointError
+from redraft.jsonfile import read_object
 from redraft.models.family import Unsupported
 
 _ORIGINAL = "Build from the original weights, with --quantize int8, int4 or fp8."
@@ -33,6 +36,7 @@ _ALLOWED: dict[str, dict[str, tuple[object, ...]]] = {
         "weight_scale_semantics": (None,),
     },
     "mxfp4": {},
+    "modelopt": {},  # its keys are checked for each layer
 }
 # The same, for the "weights" of each of compressed-tensors' groups.
 _ALLOWED_WEIGHTS = {
@@ -40,6 +44,12 @@ _ALLOWED_WEIGHTS = {
     "type": ("int", "float"),
     "strategy": ("tensor", "channel", "group", "block"),
 }
+NVFP4_BLOCK = 16  # the weights that share a scale
+_MODELOPT_FP8_BLOCK = 128  # rows and columns, unless `group_size` says otherwise
+_MODELOPT_NVFP4 = ("NVFP4", "W4A16_NVFP4")
+_MODELOPT_WEIGHT_ONLY = (None, "W4A16_NVFP4", "FP8_PB_WO")  # None quantizes at most the cache
+_MODELOPT_ALGORITHMS = (*_MODELOPT_WEIGHT_ONLY, "NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 class Quantization(NamedTuple):
@@ -57,7 +67,23 @@ def read_quantization(raw: dict[str, Any]) -> Quantization | None:
     settings = _find_settings(raw)
     if settings is None:
         return None
-    method = str(settings.get("quant_method")).lower() if isinstance(settings, dict) else None
+    return _read_settings(settings)
+
+
+def read_modelopt_file(folder: Path) -> Quantization | None:
+    """Read the file in which ModelOpt's earlier releases say what config.json does not."""
+    path = folder / _MODELOPT_FILE
+    if not path.exists():
+        return None
+    content = read_object(path, CheckpointError, "Download the checkpoint again.")
+    try:
+        return _read_settings(content | {"quant_method": "modelopt"})
+    except Unsupported as cause:
+        raise CheckpointError(f"{path} {cause}") from None
+
+
+def _read_settings(settings: Any) -> Quantization:
+    method = _method(settings) if isinstance(settings, dict) else None
     if method is None or method not in _ALLOWED:
         hint = f"It reads {', '.join(_ALLOWED)}. {_ORIGINAL}"
         raise Unsupported("quantization_config's quant_method", method, hint)
@@ -67,10 +93,20 @@ def read_quantization(raw: dict[str, Any]) -> Quantization | None:
             return _read_compressed_tensors(settings)
         if method == "fp8":
             return _read_fp8(settings)
+        if method == "modelopt":
+            return _read_modelopt(settings)
         return _read_grouped(method, settings)
     except (AttributeError, KeyError, TypeError) as cause:
         hint = f"Check its groups and block sizes ({cause})."
         raise Unsupported("quantization_config", method, hint) from None
+
+
+def _method(settings: dict[str, Any]) -> str:
+    method = str(settings.get("quant_method")).lower()
+    # Some of ModelOpt's releases leave the key out, and vLLM has names such as modelopt_fp4.
+    if method.startswith("modelopt") or (method == "none" and "quant_algo" in settings):
+        return "modelopt"
+    return method
 
 
 def _find_settings(raw: dict[str, Any]) -> Any:
@@ -89,6 +125,26 @@ def _read_fp8(settings: dict[str, Any]) -> Quantization:
     block_size = settings.get("weight_block_size")
     blocks = (_block(*block_size),) if block_size else ()
     return Quantization("fp8", blocks, rounds_activations=True)
+
+
+def _read_modelopt(settings: dict[str, Any]) -> Quantization:
+    settings = settings.get("quantization", settings)
+    layers = [settings]
+    if settings.get("quant_algo") == "MIXED_PRECISION":
+        layers = settings["quantized_layers"].values()
+    blocks = set()
+    rounds_activations = any(map(settings.get, ("kv_cache_scheme", "kv_cache_quant_algo")))
+    for layer in layers:
+        algorithm = layer.get("quant_algo") and layer["quant_algo"].upper()
+        _require({"quant_algo": algorithm}, {"quant_algo": _MODELOPT_ALGORITHMS})
+        if algorithm in _MODELOPT_NVFP4:
+            _require(layer, {"group_size": (None, NVFP4_BLOCK)})
+        if algorithm == "FP8_PB_WO":
+            size = layer.get("group_size") or _MODELOPT_FP8_BLOCK
+            blocks.add(_block(size, size))
+        if algorithm not in _MODELOPT_WEIGHT_ONLY:
+            rounds_activations = True
+    return Quantization("modelopt", tuple(sorted(blocks)), rounds_activations=rounds_activations)
 
 
 def _read_grouped(method: str, settings: dict[str, Any]) -> Quantization:

@@ -1,4 +1,4 @@
-"""Reading the matrices of GPTQ, AWQ, compressed-tensors, FP8 and MXFP4 checkpoints."""
+"""Reading the matrices of GPTQ, AWQ, compressed-tensors, ModelOpt, FP8 and MXFP4 checkpoints."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from redraft.checkpoints.codes import Codes
-from redraft.checkpoints.quantized_config import Quantization
+from redraft.checkpoints.quantized_config import NVFP4_BLOCK, Quantization
 from redraft.checkpoints.tensor_files import TensorFiles
 from redraft.errors import CheckpointError
 from redraft.plugins.ops.quantized import pack_nibbles
@@ -22,6 +22,7 @@ _PARTS = (
     "g_idx",
     "weight_scales",
     "weight_scale",
+    "weight_scale_2",
     "weight_scale_inv",
     "weight_zero_point",
     "weight_g_idx",
@@ -39,7 +40,7 @@ ACTIVATION_SCALES = tuple(
     f".{name}_{part}"
     for name in ("input", "output", "activation", "q", "k", "v", "kv")
     for part in ("scale", "zero_point")
-)
+) + (".k_bias", ".v_bias")
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight outputs
 _MXFP4_BLOCK = 32  # weights, in 16 bytes
 _MXFP4_EXPONENT_BIAS = 127
@@ -68,7 +69,7 @@ class QuantizedMatrix:
         """Whether the files hold this module's matrix as codes, and not as floats."""
         weight = files.stored.get(f"{module}.weight")
         if weight is not None:
-            return weight.dtype in _BYTE_PRECISIONS
+            return weight.dtype in _BYTE_PRECISIONS or f"{module}.weight_scale_2" in files.stored
         return any(f"{module}.{part}" in files.stored for part in _PACKED_PARTS)
 
     def codes(self) -> Codes:
@@ -79,6 +80,8 @@ class QuantizedMatrix:
             return self._from_mxfp4()
         if "weight_packed" in self.names:
             return self._from_packed()
+        if "weight_scale_2" in self.names:
+            return self._from_nvfp4()
         return self._from_bytes()
 
     def _from_gptq(self) -> Codes:
@@ -157,6 +160,17 @@ class QuantizedMatrix:
         scales = torch.exp2(exponents.float() - _MXFP4_EXPONENT_BIAS)
         groups = torch.arange(self._columns) // _MXFP4_BLOCK
         return Codes("fp4", lambda: self._read("weight_blocks").flatten(1), scales, groups)
+
+    def _from_nvfp4(self) -> Codes:
+        """`weight` has fp4 codes. A block's scale is an fp8 number times the matrix's own scale."""
+        self._check("weight", (self._rows, self._columns / 2))
+        block_scales = self._read("weight_scale", (self._rows, self._columns / NVFP4_BLOCK))
+        matrix_scale = self._read("weight_scale_2")
+        if matrix_scale.numel() != 1:
+            raise self._fault(f"has more than one value in {self.names['weight_scale_2']}")
+        scales = block_scales.float() * matrix_scale.item()
+        groups = torch.arange(self._columns) // NVFP4_BLOCK
+        return Codes("fp4", lambda: self._read("weight").view(torch.uint8), scales, groups)
 
     def _integer_codes(
         self,

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from redraft import RedraftError, SamplingParams
+from redraft.checkpoints.checkpoint import open_model
 from redraft.format.manifest import Manifest
 from redraft.models.spec import from_json
 from redraft.progress import Reporter
@@ -65,6 +66,23 @@ CASES = {
     "fine-grained fp8": ("llama", published.fine_grained_fp8, "fp8 - -"),
     "fp8 experts": ("mixtral", published.fine_grained_fp8, "fp8 - fp8"),
     "mxfp4": ("gpt_oss", published.mxfp4, "fp4 int8 fp4"),
+    "nvfp4": ("llama", partial(published.modelopt, own_file=True), "fp4 int8 -"),
+    "nvfp4 experts": ("mixtral", published.modelopt, "fp4 int8 fp4"),
+    "ModelOpt, mixed": (
+        "llama",
+        partial(published.modelopt, algorithm="MIXED_PRECISION"),
+        "fp4+fp8 int8 fp8",
+    ),
+    "ModelOpt's fp8 by rows": (
+        "llama",
+        partial(published.modelopt, algorithm="FP8_PER_CHANNEL_PER_TOKEN"),
+        "fp8 - fp8",
+    ),
+    "ModelOpt's fp8 in blocks": (
+        "llama",
+        partial(published.modelopt, algorithm="FP8_PB_WO"),
+        "fp8 - -",
+    ),
 }
 BACKENDS = ["torch", "onnxruntime", engines.DOUBLE]
 TRACED = ("gptq, reordered, with zeros", "mxfp4")  # they stand for the rest in `make test`
@@ -100,7 +118,7 @@ def logits_of(folder, backend="torch"):
 def test_the_engine_holds_the_model_that_the_files_mean(case, backend, tmp_path, said):
     family, write, kept = CASES[case]
     meant, kept = write(model_of(family), tmp_path / "model"), kept.split()[BACKENDS.index(backend)]
-    has_fp8 = backend == engines.DOUBLE and case == "fp8, static"
+    has_fp8 = backend == engines.DOUBLE and family == "llama" and kept == "fp8"
     options = {"gpu": (8, 9)} if has_fp8 else {}
     folder = engines.build(tmp_path / "model", tmp_path / "e", backend, max_seq_len=256, **options)
     assert ("+".join(sorted(from_json(Manifest.read(folder).step).precisions)) or "-") == kept
@@ -169,6 +187,13 @@ def test_nothing_is_rounded_again_in_silence(model, bits, options, message, tmp_
         ({"quant_method": "awq"}, "qweight of shape .* does not suit"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
         ({"quant_method": "compressed-tensors", "format": "int-quantized"}, "config_groups"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo to 'NVFP4_AWQ'"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size to 32"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}},
+            "quant_algo to 'MXFP8'",
+        ),
+        ({"quant_method": "modelopt_fp4", "quant_algo": 4}, "Check its groups"),
         (None, "lacks the tensor"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -195,6 +220,18 @@ def test_a_damaged_matrix_is_named(model, part, change, cause, tmp_path):
     save_file(stored | ({name: change(tensor)} if change else {}), path)
     with pytest.raises(RedraftError, match=cause):
         engines.build(tmp_path / "model", tmp_path / "e", "torch")
+
+
+def test_what_is_refused_in_modelopts_own_file_is_named_with_it(tmp_path):
+    folder = tiny.save(model_of("gpt_oss"), tmp_path, tokenizer=False)
+    for algorithm, cause in (
+        ("W4A8_AWQ", "hf_quant_config.json sets .* to 'W4A8_AWQ'"),
+        ("NVFP4", "this family's experts in a layout"),
+    ):
+        content = {"quantization": {"quant_algo": algorithm}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(content))
+        with pytest.raises(RedraftError, match=cause):
+            open_model(str(folder))
 
 
 def test_a_multimodal_fine_tune_has_its_settings_and_names_found(tmp_path):

@@ -46,10 +46,13 @@ def test_it_matches_the_reference(case, precision, block, dtype, monkeypatch):
     torch.testing.assert_close(found.double().cpu(), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("precision", "blocks"), [("int8", 12), ("fp8", 3), ("int4", 1)])
+@pytest.mark.parametrize(
+    ("precision", "blocks"), [("int8", 12), ("fp8", 3), ("int4", 1), ("fp4", 24)]
+)
 def test_it_takes_the_scales_of_published_checkpoints(precision, blocks):
     rng = torch.Generator().manual_seed(0)
-    codes, _ = quantize(torch.randn(70, 384, generator=rng), precision, torch.float32, 32)
+    source = precision.replace("fp4", "int4")  # any nibble is an fp4 code too
+    codes, _ = quantize(torch.randn(70, 384, generator=rng), source, torch.float32, 32)
     x, scales = torch.randn(3, 384, generator=rng), torch.rand(70, blocks, generator=rng) / 100
     found = kernels.multiply(x.to(DEVICE), codes.to(DEVICE), scales.to(DEVICE), precision)
     torch.testing.assert_close(found.cpu(), x @ dequantize(codes, scales, precision).T)

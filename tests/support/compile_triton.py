@@ -98,6 +98,7 @@ def _product_cases(capability):
     inputs = 4096
     outputs = 6144
     forms = [("int8", inputs), ("fp8", inputs), ("int4", 32), ("int4", 64), ("int4", 128)]
+    forms.append(("fp4", 16))  # NVFP4
     shapes = [(1, "bf16"), (32, "fp16"), (64, "bf16"), (512, "bf16"), (64, "fp32")]
     for (precision, block), (rows, dtype) in product(forms, shapes):
         tiling = tiles(rows, inputs, precision, element_size=4 if dtype == "fp32" else 2)
@@ -114,16 +115,17 @@ def _product_cases(capability):
 
 
 def _expert_cases():
-    """The first matrices of gpt-oss-20b, Qwen3-30B-A3B in int4, and Mixtral."""
+    """The first matrices of gpt-oss-20b, Qwen3-30B-A3B in int4 and NVFP4, and Mixtral."""
     from redraft.plugins.triton.experts import multiply_a_tile, tiles
 
     models = [
         ("fp4", 32, 2880, 5760, 32),
         ("int4", 128, 2048, 1536, 128),
+        ("fp4", 128, 2048, 1536, 16),
         ("", 8, 4096, 28672, 4096),
     ]
     for (precision, experts, inputs, outputs, block), pairs in product(models, (4, 4096)):
-        has_bias = precision == "fp4"
+        has_bias = experts == 32  # gpt-oss
         types = dict.fromkeys(("x", "scales", "bias", "product"), "*bf16")
         types |= {"codes": "*u8" if precision else "*bf16", "order": "*i64", "ends": "*i32"}
         constants = {"EXPERTS": experts, "INPUTS": inputs, "OUTPUTS": outputs, "BLOCK": block}

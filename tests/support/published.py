@@ -1,7 +1,8 @@
 """Quantized checkpoints as they are published. Each writer returns the model that its files mean.
 
 compressed-tensors writes its own. GPTQ and AWQ are written from their layouts, since GPTQModel
-needs another torch and AutoAWQ is no longer maintained.
+needs another torch and AutoAWQ is no longer maintained. So is ModelOpt's, since that library needs
+an older transformers.
 """
 
 import copy
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import tiny
 
 _AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # of eight, from a word's lowest nibble up
+_FP4_LEVELS = torch.tensor([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 
 
 def rewrite(model, folder, config, encode):
@@ -152,3 +154,53 @@ def compressed(model, folder, activations=None, **weights):
     compressor.compress_model(coded)
     compressor.update_config(tiny.save(coded, folder))
     return meant
+
+
+def modelopt(model, folder, algorithm="NVFP4", own_file=False):
+    """MIXED_PRECISION has fp8 in attention and NVFP4 in the MLPs, as NVIDIA's releases do."""
+    layers = {}
+
+    def encode(module, weight):
+        own = algorithm
+        if algorithm == "MIXED_PRECISION":
+            own = "W4A16_NVFP4" if ".mlp." in module else "FP8"
+        layers[module] = {"quant_algo": own}
+        tensors, meant = _nvfp4(weight) if "NVFP4" in own else _modelopt_fp8(weight, own)
+        unused = ["input_scale", "k_scale"] if module.endswith("k_proj") else ["input_scale"]
+        return tensors | {part: torch.tensor(0.5) for part in unused}, meant
+
+    meant = rewrite(model, folder, None, encode)
+    config = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "quantized_layers": layers}
+    if algorithm == "FP8_PB_WO":
+        config["group_size"] = 32
+    if own_file:
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": config}))
+    else:
+        set_quantization(folder, config | {"quant_method": "modelopt"})
+    return meant
+
+
+def _nvfp4(weight):
+    blocks = weight.unflatten(1, (-1, 16))
+    overall = weight.abs().max() / (6 * 448)
+    scales = (blocks.abs().amax(2) / 6 / overall).to(torch.float8_e4m3fn)
+    steps = (scales.float() * overall)[..., None]
+    codes = ((blocks / steps)[..., None] - _FP4_LEVELS).abs().argmin(-1)
+    pairs = codes.flatten(1).byte()
+    packed = pairs[:, 0::2] + 16 * pairs[:, 1::2]
+    tensors = {"weight": packed, "weight_scale": scales, "weight_scale_2": overall}
+    return tensors, (_FP4_LEVELS[codes] * steps).flatten(1)
+
+
+def _modelopt_fp8(weight, algorithm):
+    rows, columns = weight.shape
+    block, stored_shape = {
+        "FP8": ((rows, columns), ()),
+        "FP8_PER_CHANNEL_PER_TOKEN": ((1, columns), (rows,)),
+        "FP8_PB_WO": ((32, 32), (rows // 32, 1, columns // 32, 1)),
+    }[algorithm]
+    blocks = weight.unflatten(0, (-1, block[0])).unflatten(2, (-1, block[1]))
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes.view(rows, columns), "weight_scale": scales.view(stored_shape)}
+    return tensors, (codes.float() * scales).view(rows, columns)

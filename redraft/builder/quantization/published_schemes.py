@@ -125,8 +125,8 @@ class _SchemeChooser:
         )
         if self._widened_weights:
             reporter.say(
-                "The experts' 4-bit codes are stored in 8 bits, for this back end. No weight "
-                f"changes, and they take {human_size(self._widened_weights // 2)} more."
+                f"{self._widened_weights:,} 4-bit codes are stored in 8 bits, for this back end. "
+                f"No weight changes, and they take {human_size(self._widened_weights // 2)} more."
             )
         if self._unvisited:
             reason = "they are embeddings, a head or gates"
@@ -170,8 +170,10 @@ def _schemes_for_target(
 
     (matrix,) = schemes
     scheme = schemes[matrix]
-    if precision == "fp4":
-        raise _CannotKeepCodes("only experts have an fp4 form")
+    if precision == "fp4" and traits.compiles_plan:
+        raise _CannotKeepCodes("a plan has fp4 only for experts, unlike --backend torch")
+    if precision == "fp4" and precision not in traits.precisions:
+        return {matrix: replace(scheme, precision="int8")}  # which loses nothing
     if scheme.ordered and matrix in SUMMED and target.ranks > 1:
         raise _CannotKeepCodes("--tp-size would cut their groups, whose columns are reordered")
     if BITS[precision] == 8 and scheme.block and not traits.has_8_bit_block_scales:

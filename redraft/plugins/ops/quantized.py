@@ -2,8 +2,8 @@
 
 A weight is its level, a small signed number, times its scale. A code is a level as it is stored, in
 bytes. Integer codes are offset by half their range, and the first of a pair of 4-bit codes is in
-the low nibble. An fp8 code is the bits of an E4M3 number, and an fp4 code, which only experts have,
-is the bits of an E2M1 number.
+the low nibble. An fp8 code is the bits of an E4M3 number, and an fp4 code is the bits of an E2M1
+number.
 """
 
 import torch
