@@ -16,6 +16,7 @@ from redraft.checkpoints.config import ModelConfig
 from redraft.checkpoints.generation_config import eos_token_ids
 from redraft.checkpoints.hub import ADAPTER_CONFIG, Source, find, locate, refuse_adapter
 from redraft.checkpoints.lora import Lora, WeightUpdate
+from redraft.checkpoints.lora_experts import ExpertUpdate, expert_updates
 from redraft.checkpoints.quantized_config import read_modelopt_file
 from redraft.checkpoints.quantized_files import ACTIVATION_SCALES, QuantizedMatrix
 from redraft.checkpoints.stacked_experts import unstacked
@@ -83,11 +84,24 @@ class Checkpoint:
         self._lm_head_name = f"{names['head'][0]}.weight"
         self._is_stored_tied = self.config.decoder.tied_head
 
-        self._updates: dict[str, WeightUpdate] = lora.updates(self.plain_name) if lora else {}
-        if self._embedding_name in self._updates or self._lm_head_name in self._updates:
+        self._updates: dict[str, WeightUpdate | ExpertUpdate] = {}
+        if lora:
+            self._adapt(lora)
+
+    def _adapt(self, lora: Lora) -> None:
+        """Find what the adapter does to each tensor, and check that it suits the model."""
+        updates = lora.updates(self.plain_name)
+        if self._embedding_name in updates or self._lm_head_name in updates:
             self.config.decoder = replace(self.config.decoder, tied_head=False)
-        for name, update in self._updates.items():
+        for name, update in updates.items():
             update.check(self.shapes.get(name), transposed=self.is_transposed(name))
+        self._updates.update(updates)
+        interleaved = self.config.family.interleaved_experts
+        self._updates.update(
+            expert_updates(lora, self.plain_name, self.shapes, interleaved=interleaved)
+        )
+        if not self._updates:
+            raise lora.mismatch("changes nothing in the text model")
 
     def _find_modelopt_settings(self) -> None:
         quantization = self.config.quantization or read_modelopt_file(self.source.folder)

@@ -19,6 +19,12 @@ _TENSOR_NAME = re.compile(
     r"base_model\.model\.(?P<module>.+?)\.(?P<part>lora_[AB]\.weight|lora_embedding_[AB]"
     r"|lora_B\.bias|lora_magnitude_vector(\.weight)?|(base_layer\.)?(weight|bias))"
 )
+STACKS = ("gate_up_proj", "down_proj")  # of a layer's experts, in transformers' order
+STACKED_TENSOR = re.compile(
+    r"base_model\.model\.(?P<module>.+\.experts)(\.base_layer)*\.lora_[AB]\.weight"
+)
+# The endings of the target_parameters that are implemented: the stacks, and a router's matrix.
+_PARAMETERS = (*STACKS, "gate.weight", "router.weight")
 # The roles of a tensor that replaces the model's: a saved module's, or a wrapped layer's.
 _REPLACING_ROLES = ("whole", "base_layer")
 
@@ -30,7 +36,15 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     # PEFT's other ways to start an adapter also change the base model's weights.
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
 }
-_READ_KEYS = {*_SCALE_KEYS, *_ALLOWED_VALUES, "use_dora", "base_model_name_or_path", "revision"}
+_READ_KEYS = {
+    *_SCALE_KEYS,
+    *_ALLOWED_VALUES,
+    "use_dora",
+    "target_parameters",
+    "base_model_name_or_path",
+    "revision",
+    "peft_version",
+}
 # The tensors show what these did, or they matter only in training.
 _IGNORED_KEYS = {
     "target_modules",
@@ -45,7 +59,6 @@ _IGNORED_KEYS = {
     "lora_dropout",
     "inference_mode",
     "auto_mapping",
-    "peft_version",
     "megatron_core",
     "qalora_group_size",
     "eva_config",
@@ -69,6 +82,10 @@ class Lora:
         for key, value in self._config.items():
             if value and key not in _READ_KEYS and key not in _IGNORED_KEYS:
                 raise self._unsupported(key)
+        self._parameters = self._config.get("target_parameters") or []
+        is_list = isinstance(self._parameters, list)
+        if not is_list or not all(str(name).endswith(_PARAMETERS) for name in self._parameters):
+            raise self._unsupported("target_parameters")
 
     @property
     def base(self) -> tuple[str, str | None]:
@@ -86,6 +103,15 @@ class Lora:
     @property
     def is_dora(self) -> bool:
         return bool(self._config.get("use_dora"))
+
+    @property
+    def peft_version(self) -> tuple[int, ...]:
+        """The major and minor release that saved it. Those before 0.18 do not say, and give ()."""
+        numbers = re.findall("[0-9]{1,9}", str(self._config.get("peft_version")))
+        return tuple(map(int, numbers[:2]))
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self._parameters)
 
     @cached_property
     def files(self) -> TensorFiles:
@@ -106,9 +132,12 @@ class Lora:
         """Group the adapter's tensors by the model's tensor that they change.
 
         `plain_name` gives the name by which the checkpoint knows a tensor, or None to leave it out.
+        The tensors for stacks of experts are left to `lora_experts`.
         """
         updates: dict[str, WeightUpdate] = {}
         for name in self.files.stored:
+            if STACKED_TENSOR.fullmatch(name):
+                continue
             match = _TENSOR_NAME.fullmatch(name)
             if match is None:
                 raise self.mismatch(f"holds {name}, which is no part of a plain LoRA")
@@ -121,12 +150,12 @@ class Lora:
             role = "whole" if part == kind else part.removesuffix(f".{kind}")
             update = updates.setdefault(target, WeightUpdate(self, module))
             update.tensor_names[role] = name
-        if not updates:
-            raise self.mismatch("changes nothing in the text model")
         return updates
 
     def scale(self, module: str, rank: int) -> float:
         """Return the factor on B @ A in `module`, whose tensors have this `rank`."""
+        if self.targets_parameter(f"{module}.weight"):  # the patterns then see that name
+            module += ".weight"
         try:
             stated_rank = self._setting(module, key="r", pattern_key="rank_pattern")
             alpha = self._setting(module, key="lora_alpha", pattern_key="alpha_pattern")

@@ -36,11 +36,12 @@ _BYTE_PRECISIONS = {
     "torch.float8_e4m3fn": "fp8",
 }
 # The endings of the tensors that quantize activations and the cache. redraft does not use them.
-ACTIVATION_SCALES = tuple(
-    f".{name}_{part}"
-    for name in ("input", "output", "activation", "q", "k", "v", "kv")
-    for part in ("scale", "zero_point")
-) + (".k_bias", ".v_bias")
+_ACTIVATIONS = ("input", "output", "activation", "q", "k", "v", "kv")
+ACTIVATION_SCALES = (
+    *(f".{name}_{part}" for name in _ACTIVATIONS for part in ("scale", "zero_point")),
+    ".k_bias",
+    ".v_bias",
+)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # which nibble of a word holds each of its eight outputs
 _MXFP4_BLOCK = 32  # weights, in 16 bytes
 _MXFP4_EXPONENT_BIAS = 127

@@ -10,7 +10,7 @@ from torch import Tensor
 from redraft.checkpoints.tensor_files import StoredTensor
 
 _STACKED = re.compile(
-    r"(?P<experts>.*\.experts)\.(?P<matrix>gate_up|down)_proj"
+    r"(?P<experts>.*\.experts)\.(?P<stack>gate_up_proj|down_proj)"
     r"(?P<suffix>|_bias|_blocks|_scales|_scale_inv)"
 )
 
@@ -32,6 +32,15 @@ def unstacked(stored: dict[str, StoredTensor], *, interleaved: bool) -> dict[str
     return tensors
 
 
+def rows_by_projection(stack: str, rows: int, *, interleaved: bool) -> dict[str, slice]:
+    """Return the part of an expert's `rows` in this stack that each of its projections has."""
+    if stack == "down_proj":
+        return {"down_proj": slice(None)}
+    if interleaved:
+        return {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
+    return {"gate_proj": slice(rows // 2), "up_proj": slice(rows // 2, None)}
+
+
 def _has_expert_axis(tensor: StoredTensor, suffix: str) -> bool:
     # The matrices themselves have no suffix. A bias or a scale may have only one axis of its own.
     return len(tensor.shape) >= (2 if suffix else 3)
@@ -43,22 +52,15 @@ def _split(
     """Return an entry for each projection of each expert."""
     suffix = name["suffix"]
     kind = "bias" if suffix == "_bias" else f"weight{suffix}"
-    if name["matrix"] == "down":
-        rows_by_projection = {"down": slice(None)}
-    elif interleaved:
-        rows_by_projection = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
-    else:
-        half = stacked.shape[1] // 2
-        rows_by_projection = {"gate": slice(half), "up": slice(half, None)}
-
+    projections = rows_by_projection(name["stack"], stacked.shape[1], interleaved=interleaved)
     transposed = interleaved and not suffix
     shape_only = torch.empty(stacked.shape, device="meta")
     parts = {}
     for expert in range(stacked.shape[0]):
-        for projection, rows in rows_by_projection.items():
+        for projection, rows in projections.items():
             cut = partial(_cut, expert=expert, rows=rows, transposed=transposed)
             part = replace(stacked, shape=tuple(cut(shape_only).shape), cut=cut)
-            parts[f"{name['experts']}.{expert}.{projection}_proj.{kind}"] = part
+            parts[f"{name['experts']}.{expert}.{projection}.{kind}"] = part
     return parts
 
 

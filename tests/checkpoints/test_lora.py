@@ -25,7 +25,12 @@ MODELS = {
     "gemma2": lambda: families.random_model("gemma2", attn_logit_softcapping=None),
     "gpt2": lambda: families.random_model("gpt2"),
     "bloom": lambda: families.random_model("bloom"),
+    "mixtral": lambda: families.random_model("mixtral"),
+    "qwen3_moe": lambda: families.random_model("qwen3_moe"),  # its gate_up_proj is square
+    "gpt_oss": lambda: families.random_model("gpt_oss"),
 }
+USUAL = {"target_modules": [f"{part}_proj" for part in ("q", "k", "v", "o", "gate", "up", "down")]}
+GATE_UP = {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj"]}
 CASES = {
     "rslora": ("llama", ALL | {"use_rslora": True}),
     "dora": ("llama", ALL | {"use_dora": True}),
@@ -42,6 +47,13 @@ CASES = {
     "scaled embeddings": ("gemma2", TABLES),
     "transposed": ("gpt2", ALL | {"use_dora": True, "fan_in_fan_out": True}),
     "interleaved": ("bloom", ALL),
+    "the usual targets, with experts": ("qwen3_moe", USUAL),
+    "experts and routers": ("mixtral", ALL | {"alpha_pattern": {r"gate\.weight": 20}}),
+    "one stack": ("qwen3_moe", GATE_UP | {"use_rslora": True}),
+    "interleaved stacks": (
+        "gpt_oss",
+        {"target_modules": [], "target_parameters": ["down_proj", "1.mlp.experts.gate_up_proj"]},
+    ),
 }
 
 
@@ -120,6 +132,8 @@ def test_an_adapter_with_only_a_template_keeps_the_models_tokenizer(adapter):
         ({"init_lora_weights": "pissa"}, "init_lora_weights to 'pissa'"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
+        ({"target_parameters": ["experts.down_proj_bias"]}, "target_parameters"),
+        ({"target_parameters": "down_proj"}, "target_parameters"),
         ({"a_later_invention": 1}, "a_later_invention"),
         ({"use_dora": True}, "no such tensor for lora_magnitude_vector"),
         ({"r": 8}, "has rank 4 .* says 8"),
@@ -149,6 +163,43 @@ def test_tensors_that_do_not_fit_are_named(checkpoint, adapter):
             open_model(str(checkpoint), lora=str(adapter))
     with pytest.raises(RedraftError, match="is an adapter already"):
         open_model(str(adapter), lora=str(adapter))
+
+
+def merged_experts(adapter):
+    return dict(open_model(str(adapter)).adapted_weights())
+
+
+@pytest.mark.parametrize(("settings", "version"), [(USUAL, "0.22.0"), (GATE_UP, "0.18.1")])
+def test_stacks_as_earlier_releases_of_peft_laid_them_out(settings, version, tmp_path):
+    """Their B @ A is the transpose. The shapes show that, or for a square stack the version."""
+    checkpoint = tiny.save(MODELS["qwen3_moe"](), tmp_path / "model", tokenizer=False)
+    save_adapter(checkpoint, adapter := tmp_path / "adapter", **settings)
+    expected = merged_experts(adapter)
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    for a_name in [name for name in tensors if "experts" in name and "lora_A" in name]:
+        b_name = a_name.replace("lora_A", "lora_B")
+        a = tensors[a_name].unflatten(0, (6, -1))  # [experts, rank, in]
+        b = tensors[b_name].unflatten(1, (-1, 6))  # [out, rank, experts]
+        tensors[a_name] = b.permute(2, 1, 0).flatten(0, 1).contiguous()
+        tensors[b_name] = a.permute(2, 1, 0).flatten(1).contiguous()
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    edit(adapter, peft_version=version)
+    torch.testing.assert_close(merged_experts(adapter), expected)
+
+
+def test_stacks_that_do_not_fit_are_named(checkpoint, tmp_path):
+    mixtral = tiny.save(MODELS["mixtral"](), tmp_path / "model", tokenizer=False)
+    save_adapter(mixtral, adapter := tmp_path / "adapter", **GATE_UP)
+    narrower = families.random_model("mixtral", intermediate_size=32)
+    for base, message in (
+        (checkpoint, "experts, which the model lacks"),
+        (tiny.save(narrower, tmp_path / "other", tokenizer=False), "shapes that do not suit"),
+    ):
+        with pytest.raises(RedraftError, match=message):
+            open_model(str(base), lora=str(adapter))
+    edit(adapter, target_parameters=["gate_up_proj", "down_proj"])
+    with pytest.raises(RedraftError, match="target_parameters about .*base_layer.lora_A"):
+        open_model(str(adapter))
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

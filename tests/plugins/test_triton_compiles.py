@@ -12,7 +12,7 @@ ONE_CASE_OF_EACH_KERNEL = [
     "join: sinks",
     "product: int4 by 32, 64 rows of bf16",
     "sum",
-    "experts: bf16, 4 pairs",
+    "experts: bf16 by 4096, 4 pairs",
     "draw",
     "noise",
 ]

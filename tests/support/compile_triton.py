@@ -135,7 +135,7 @@ def _expert_cases():
             constants["scales"] = None
         if not has_bias:
             constants["bias"] = None
-        name = f"experts: {precision or 'bf16'}, {pairs} pairs"
+        name = f"experts: {precision or 'bf16'} by {block}, {pairs} pairs"
         yield name, Case(multiply_a_tile, types, constants)
 
 
