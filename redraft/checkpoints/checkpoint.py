@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from redraft.checkpoints.bitsandbytes import BitsandbytesBase, refuse_bitsandbytes_base
 from redraft.checkpoints.config import ModelConfig
 from redraft.checkpoints.generation_config import eos_token_ids
 from redraft.checkpoints.hub import ADAPTER_CONFIG, Source, find, locate, refuse_adapter
@@ -59,6 +60,8 @@ def open_model(name: str, revision: str | None = None, lora: str | None = None) 
     base_name, base_revision = adapter.base
     try:
         return Checkpoint(locate(base_name, base_revision), adapter)
+    except BitsandbytesBase:  # which gives its own remedy
+        raise
     except (CheckpointError, OptionError) as cause:
         raise CheckpointError(
             f"{name} is an adapter of {base_name}. {cause} To use another copy of that model, name "
@@ -77,6 +80,8 @@ class Checkpoint:
         self.source = source
         self.lora = lora
         self._raw_config = read_config(source)
+        if lora:
+            refuse_bitsandbytes_base(source, self._raw_config, lora.source)
         self.config = ModelConfig(self._raw_config, str(source.folder / "config.json"))
         self._find_modelopt_settings()
         names = self.config.family.names

@@ -64,7 +64,7 @@ def read_quantization(raw: dict[str, Any]) -> Quantization | None:
     """Return how the checkpoint with this config.json is quantized, or None if it is not."""
     if raw.get("quantization"):  # MLX's key
         raise Unsupported("quantization", raw["quantization"], _ORIGINAL)
-    settings = _find_settings(raw)
+    settings = find_settings(raw)
     if settings is None:
         return None
     return _read_settings(settings)
@@ -109,7 +109,7 @@ def _method(settings: dict[str, Any]) -> str:
     return method
 
 
-def _find_settings(raw: dict[str, Any]) -> Any:
+def find_settings(raw: dict[str, Any]) -> Any:
     """Return the quantization_config, which a multimodal model may keep in its text_config."""
     sections = [raw]
     if isinstance(raw.get("text_config"), dict):

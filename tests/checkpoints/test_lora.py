@@ -1,6 +1,9 @@
 """LoRA adapters that PEFT itself wrote, against PEFT's own output."""
 
+import contextlib
 import json
+import shlex
+import shutil
 
 import pytest
 import torch
@@ -146,6 +149,25 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(adapter, tmp_path, ch
     edit(adapter, **changes)
     with pytest.raises(RedraftError, match=message):
         engines.build(adapter, tmp_path / "engine", "torch")
+
+
+def test_a_bitsandbytes_base_gets_the_command_for_the_plain_one(checkpoint, adapter, tmp_path):
+    def printed_command(name, **fields):
+        (base := tmp_path / name).mkdir()
+        fields["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+        (base / "config.json").write_text(json.dumps(fields))
+        edit(adapter, base_model_name_or_path=str(base))
+        refusal = redraft_command("build", adapter, "--out", tmp_path / "e", "--backend", "torch")
+        assert refusal.status == 2 and "bitsandbytes" in refusal.err
+        return shlex.split(refusal.err.splitlines()[-1])
+
+    assert printed_command("unknown")[2] == "MODEL"
+    assert printed_command("saved", _name_or_path="org/Model-8B-bnb-4bit")[2] == "org/Model-8B"
+    shutil.copytree(checkpoint, tmp_path / "a model")
+    _, *words = printed_command("a model-unsloth-bnb-4bit")
+    with contextlib.chdir(tmp_path):
+        built = redraft_command(*words, "--backend", "torch", "--drafter", "none")
+    assert built.status == 0 and "with the LoRA" in " ".join(built.err.split())
 
 
 def test_tensors_that_do_not_fit_are_named(checkpoint, adapter):
