@@ -33,9 +33,27 @@ IDS = "eagle_aux_hidden_state_layer_ids"
 SLIDES = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 FIRST_SLIDES = partial(DFlash, windows=(6, None))
 FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+LEFT_OVER = {
+    "model_type": "qwen2",
+    "decoder_sparse_step": 1,
+    "truncated_vocab_size": tiny.VOCAB_SIZE,
+    "num_experts_per_tok": 8,
+    "query_pre_attn_scalar": 256,
+    "image_token_id": 7,
+    "layer_types": ["linear_attention", "full_attention"] * (LAYERS // 2),
+}
 CASES = {
     "authors": (AUTHORS, Head(prefix="midlayer", file="pytorch_model.bin", tensors=ALL[1:])),
     "SpecForge": (SPECFORGE | {"rope_theta": 50}, Head(prefix="midlayer", theta=50)),
+    "keys left over from the model": (SPECFORGE | LEFT_OVER, Head(prefix="midlayer")),
+    "traits left over from the model": (
+        SPECFORGE | {"model_type": "qwen3", "attention_bias": True},
+        Head(prefix="midlayer"),
+    ),
+    "Qwen3's layer under Llama's name": (
+        SPECFORGE | {"model_type": "qwen3"},
+        Head(traits={"qwen3"}),
+    ),
     "NVIDIA": (nvidia(**{IDS: [0, 3, 7]}), Head(taps=(1, 4, 8))),
     "NVIDIA, as listed": (nvidia(**{IDS: [0, 3, 8]}), Head(taps=(0, 3, 8))),
     "speculators": (
@@ -125,6 +143,8 @@ REFUSED = [
     (AUTHORS | {IDS: [1, 2, 9]}, r"taps \[1, 2, 9\], but .* has taps 0 to 8"),
     (dflash(target_layer_ids=[1, 8]), r"taps \[2, 9\]"),
     (AUTHORS | {"norm_twice": True}, "sets norm_twice"),
+    (SPECFORGE | {"partial_rotary_factor": 0.5}, "sets partial_rotary_factor"),
+    (AUTHORS | {"architectures": ["Eagle3Other"], "model_type": "deepseek_v3"}, "bad model_type"),
     (dflash(shift_label=True), "sets dflash_config.shift_label"),
     (speculators_dflash(hc_mult=4), "sets transformer_layer_config.hc_mult"),
     (nvidia(use_aux_hidden_state=False), "use_aux_hidden_state to False"),

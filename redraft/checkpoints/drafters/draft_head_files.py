@@ -66,8 +66,10 @@ class StoredDraftHead:
         if raw.get("speculators_model_type") == "eagle3":
             self._keys.setdefault("norm_before_residual", True)  # as vLLM reads these files
         self._layers_config = self._parse_layers()
-        self.warnings = self._layers_config.warnings
         self._check_fits()
+        if self.kind == "eagle3":
+            self._drop_traits_without_tensors()
+        self.warnings = self._layers_config.warnings
         # The sets of taps that the config may mean, with the documented one first.
         self.readings = self._possible_taps()
         # The fields that only this kind's config has.
@@ -142,6 +144,17 @@ class StoredDraftHead:
                 "head's original weights."
             )
         return ModelConfig(fields, self._origin)
+
+    def _drop_traits_without_tensors(self) -> None:
+        """A config may keep these from its model, though its trainer built Llama's plain layer."""
+        for key, value, ending in (
+            ("model_type", "qwen3", "q_norm.weight"),
+            ("attention_bias", True, "q_proj.bias"),
+        ):
+            is_claimed = self._keys.get(key) == value
+            if is_claimed and not any(name.endswith(ending) for name in self._files.stored):
+                del self._keys[key]
+                self._layers_config = self._parse_layers()
 
     def _check_fits(self) -> None:
         """Require that the config agrees with the model, and with itself."""

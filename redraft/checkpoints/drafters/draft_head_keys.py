@@ -2,13 +2,14 @@
 
 import reprlib
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Annotated, Any
 
-from transformers import GenerationConfig, PretrainedConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, PretrainedConfig
 
 from redraft.checks import Flag, Rule, integers, lists, numbers, one_of, validate
 from redraft.errors import CheckpointError, OptionError
-from redraft.models.families import FAMILIES
+from redraft.models.families import FAMILIES, MULTIMODAL
 
 Json = Mapping[str, Any]
 
@@ -110,6 +111,14 @@ _HARMLESS_KEYS = {
     "use_bfloat16",
     "torchscript",
 }
+# Keys that models' configs have, or that vLLM adds, beyond the fields of transformers' classes.
+_LEFTOVER_KEYS = {
+    "truncated_vocab_size",
+    "full_attention_interval",
+    "mamba_ssm_dtype",
+    "mtp_num_hidden_layers",
+    "mtp_use_dedicated_embeddings",
+}
 
 
 def head_kind(raw: Json) -> str | None:
@@ -166,6 +175,8 @@ def checked_keys(raw: Json, kind: str, origin: str) -> dict[str, Any]:
     """
     harmless = {*_HARMLESS_KEYS, *PretrainedConfig().to_dict(), *GenerationConfig().to_dict()}
     rules = _RULES[kind]
+    if kind == "eagle3" and not raw.get("transformer_layer_config"):
+        raw = _without_leftovers(raw, known={*rules, *harmless, *_FIXED_VALUES, *_SECTIONS[kind]})
     keys = {}
     for section, entries in _sections(raw, kind, origin).items():
         for key, value in entries.items():
@@ -183,6 +194,34 @@ def checked_keys(raw: Json, kind: str, origin: str) -> dict[str, Any]:
                     f"{origin} sets {name} to {reprlib.repr(value)}, which redraft does not "
                     "implement. Use another head, or remove the key if it changes nothing."
                 )
+    return keys
+
+
+def _without_leftovers(raw: Json, known: set[str]) -> Json:
+    """Drop the keys that an EAGLE-3 config has kept from its model's, which it began as.
+
+    The code of EAGLE and of SpecForge builds Llama's layer whatever these say.
+    """
+    leftovers = raw.keys() - known
+    if leftovers:  # only then are all the families' configs imported
+        leftovers &= _LEFTOVER_KEYS | _keys_of_models()
+    # "qwen3" may also mean that the head has Qwen3's layer, which its tensors will show.
+    is_llama = "llamaforcausallm" in str(raw.get("architectures")).lower()
+    if is_llama and raw.get("model_type") != "qwen3":
+        leftovers.add("model_type")
+    layer_types = raw.get("layer_types")
+    if isinstance(layer_types, list) and len(layer_types) != raw.get("num_hidden_layers"):
+        leftovers.add("layer_types")
+    return {key: value for key, value in raw.items() if key not in leftovers}
+
+
+def _keys_of_models() -> set[str]:
+    """Return every key that transformers knows for a model that redraft builds."""
+    keys: set[str] = set()
+    for model_type in (*FAMILIES, *MULTIMODAL):
+        if model_type in CONFIG_MAPPING:
+            config_class: Any = CONFIG_MAPPING[model_type]
+            keys.update(config_class.attribute_map, (field.name for field in fields(config_class)))
     return keys
 
 
@@ -207,5 +246,5 @@ def _check_value(rule: Any, value: object, name: str, origin: str) -> Any:
 
 def _type_names(raw: Json) -> str:
     """Return one lower-case string, to search, of all that the config calls its architecture."""
-    fields = ("architectures", "speculators_model_type", "model_type")
-    return str([raw.get(field) for field in fields]).lower()
+    keys = ("architectures", "speculators_model_type", "model_type")
+    return str([raw.get(key) for key in keys]).lower()
