@@ -43,6 +43,8 @@ def _plain_name(base: Source, config: dict[str, Any]) -> str | None:
         plain_name = _ENDING.sub("", name)
         if plain_name == base.name:
             continue
-        if _HUB_NAME.fullmatch(plain_name) or os.path.isfile(f"{plain_name}/config.json"):
+        # Unlike Path's method, this takes any text for a path.
+        is_folder = os.path.isfile(f"{plain_name}/config.json")  # noqa: PTH113
+        if is_folder or _HUB_NAME.fullmatch(plain_name):
             return plain_name
     return None

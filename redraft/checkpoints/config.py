@@ -129,8 +129,8 @@ class ModelConfig:
         required = (*_SIZES, "intermediate_size", "model_type")
         fields = {key: getattr(parsed.text_config, key, None) for key in required}
         fields.update(text_config)
-        if "tie_word_embeddings" in raw:
-            fields["tie_word_embeddings"] = raw["tie_word_embeddings"]
+        if "tie_word_embeddings" in raw or not hasattr(parsed.text_config, "tie_word_embeddings"):
+            fields["tie_word_embeddings"] = parsed.tie_word_embeddings
         fields["architectures"] = None
         return fields
 

@@ -21,7 +21,7 @@ PHI3 = {"hidden_size": 384, "num_key_value_heads": 4, "vocab_size": 32064, "slid
 
 # Width, heads, key-value heads and head size of GPT-2, OPT 1.3B, Bloom 560M, Gemma 2 2B, Gemma 3
 # 1B, Granite 3.3 8B, Granite 4.0 350M, OLMo 2 1B, SmolLM3 3B, Ministral 8B, Ministral 3 14B,
-# Mixtral 8x7B, Qwen3 30B, gpt-oss 20B, Qwen3.5 9B and Qwen3.5 35B.
+# Mixtral 8x7B, Qwen3 30B, gpt-oss 20B, Qwen3.5 9B, Qwen3.5 35B and Qwen3-Next 80B.
 REAL_SIZES = {
     "gpt2": (768, 12, 12, 64),
     "opt": (2048, 32, 32, 64),
@@ -39,6 +39,7 @@ REAL_SIZES = {
     "gpt_oss": (2880, 64, 8, 64),
     "qwen3_5_text": (4096, 16, 4, 256),
     "qwen3_5_moe_text": (2048, 16, 2, 256),
+    "qwen3_next": (2048, 16, 2, 256),
 }
 _RECURRENT = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _RECURRENT |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -48,6 +49,7 @@ REAL_PARTS = {
     "gpt_oss": {"num_local_experts": 32, "num_experts_per_tok": 4},
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": _RECURRENT | {"num_experts": 256, "num_experts_per_tok": 8},
+    "qwen3_next": _RECURRENT | {"num_experts": 512, "num_experts_per_tok": 10},
 }
 
 
@@ -105,7 +107,7 @@ def test_phi3_in_fp16_drafting_for_itself_with_a_paged_cache(tmp_path):
 def test_each_other_family_at_its_real_width(tmp_path, family):
     _, decomposed = compile_model(real_width_model(family), tmp_path, dtype="bf16")
     # bf16 has no kernel for a head size of 256.
-    assert decomposed == family.startswith(("gemma", "qwen3_5"))
+    assert decomposed == family.startswith(("gemma", "qwen3_5", "qwen3_next"))
 
 
 def test_gemma_3_in_fp32_with_a_redrafter(tmp_path):

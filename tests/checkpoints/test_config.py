@@ -30,7 +30,7 @@ FOREIGN = {name: "gelu" if "activation" in name else 3 for name in config._FOREI
         *(
             (family, FOREIGN, [*FOREIGN])
             for family in config.FAMILIES
-            if family not in families.CHANGES
+            if family not in (*families.CHANGES, "qwen3_vl_text")  # which has no class of its own
         ),
     ],
     ids=lambda value: str(value)[:40],

@@ -64,6 +64,11 @@ CASES = {
         "fp8 - -",
     ),
     "fine-grained fp8": ("llama", published.fine_grained_fp8, "fp8 - -"),
+    "fp8 of Qwen3-Next": (
+        "qwen3_next",
+        partial(published.modelopt, algorithm="FP8_PER_CHANNEL_PER_TOKEN"),
+        "fp8 - fp8",
+    ),
     "fp8 experts": ("mixtral", published.fine_grained_fp8, "fp8 - fp8"),
     "mxfp4": ("gpt_oss", published.mxfp4, "fp4 int8 fp4"),
     "nvfp4": ("llama", partial(published.modelopt, own_file=True), "fp4 int8 -"),
@@ -99,6 +104,8 @@ def model_of(family):
     """With every expert active, no rounding can change which are chosen."""
     if family == "llama":
         return tiny.random_model()
+    if family == "qwen3_next":
+        return families.random_model(family, num_experts=3, num_experts_per_tok=3)
     return families.random_model(family, num_local_experts=3, num_experts_per_tok=3)
 
 
@@ -118,7 +125,7 @@ def logits_of(folder, backend="torch"):
 def test_the_engine_holds_the_model_that_the_files_mean(case, backend, tmp_path, said):
     family, write, kept = CASES[case]
     meant, kept = write(model_of(family), tmp_path / "model"), kept.split()[BACKENDS.index(backend)]
-    has_fp8 = backend == engines.DOUBLE and family == "llama" and kept == "fp8"
+    has_fp8 = backend == engines.DOUBLE and family != "mixtral" and kept == "fp8"
     options = {"gpu": (8, 9)} if has_fp8 else {}
     folder = engines.build(tmp_path / "model", tmp_path / "e", backend, max_seq_len=256, **options)
     assert ("+".join(sorted(from_json(Manifest.read(folder).step).precisions)) or "-") == kept

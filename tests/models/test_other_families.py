@@ -147,6 +147,25 @@ def test_the_text_model_is_taken_out_of_a_multimodal_checkpoint(outer, inner, tm
     assert redraft_command("verify", tmp_path / "int8", "--layers").status == 0
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_text_model_of_qwen3_vl(tied, tmp_path):
+    text_model = tiny.random_model("qwen3", head_dim=16)
+    rope = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    text = tiny.SHAPE | {"head_dim": 16, "rope_theta": 500.0, "rope_scaling": rope}
+    del text["tie_word_embeddings"]  # which the published configs have at the top
+    vision = {"depth": 1, "hidden_size": 24, "intermediate_size": 24, "num_heads": 2}
+    vision |= {"out_hidden_size": tiny.HIDDEN, "deepstack_visual_indexes": [0]}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_vl", text_config=text, vision_config=vision, tie_word_embeddings=tied
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.model.language_model.load_state_dict(text_model.model.state_dict())
+    checkpoint = tiny.save(model, tmp_path / "model")
+    assert_same_model(checkpoint, model, tmp_path)
+    assert len(open_model(str(checkpoint)).config.warnings) == 1  # that images are left out
+    assert redraft_command("verify", tmp_path / "engine", "--layers").status == 0
+
+
 @pytest.mark.parametrize(
     "family", ["gpt2", "bloom", "gemma2", "gpt_oss", slow("opt"), slow("mixtral")]
 )

@@ -162,7 +162,7 @@ REFUSED = [
     (dflash() | {"markov_rank": 256}, "for DSpark"),
     (speculators_dflash() | {"speculators_model_type": "dspark"}, "for DSpark"),
     (dflash() | {"architectures": ["DFlash2DraftModel"]}, "for DFlash2"),
-    ({"model_type": "qwen3_next", "mtp_num_hidden_layers": 1}, "for MTP"),
+    ({"model_type": "deepseek_v3", "num_nextn_predict_layers": 1}, "for MTP"),
     ({"medusa_num_heads": 5}, "for Medusa"),
     (PLAIN | {"bias": False}, "for EAGLE-1 or EAGLE-2"),
     ({"speculators_model_type": "eagle"}, "for EAGLE-1 or EAGLE-2"),

@@ -35,6 +35,12 @@ _HYBRID = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 0]},
 }
+_NEXT = {
+    "shared_expert_intermediate_size": 64,
+    "mlp_only_layers": [0],
+    "norm_topk_prob": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+}
 CHANGES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": True},
     "opt": {"ffn_dim": 96, "tie_word_embeddings": True},
@@ -62,12 +68,13 @@ CHANGES = {
     "gpt_oss": {"num_local_experts": 6, "head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.5},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_next": _HYBRID | _EXPERTS | _NEXT,
     "granitemoehybrid": _GRANITE | _DENSE_GRANITE_4,
 }
 
 
 def _offsets_norms(family):
-    return family.startswith(("gemma", "qwen3_5"))
+    return family.startswith(("gemma", "qwen3_5", "qwen3_next"))
 
 
 def config_of(family, **changes):

@@ -25,7 +25,7 @@ def rewrite(model, folder, config, encode):
     path = tiny.save(model, folder) / "model.safetensors"
     plain, stored = load_file(path), {}
     for name, weight in list(plain.items()):
-        if name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight")):
+        if name.endswith(("_proj.weight", "_qkvz.weight", "w1.weight", "w2.weight", "w3.weight")):
             tensors, plain[name] = encode(module := name.removesuffix(".weight"), weight)
             stored |= {f"{module}.{part}": x.contiguous() for part, x in tensors.items()}
         else:

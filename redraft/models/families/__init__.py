@@ -20,6 +20,8 @@ from redraft.models.families import (
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
+    qwen3_vl,
     smollm3,
 )
 
@@ -44,7 +46,9 @@ FAMILIES = {
     "qwen3_5_moe_text": qwen3_5_moe.FAMILY,
     "qwen3_5_text": qwen3_5.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
+    "qwen3_next": qwen3_next.FAMILY,
+    "qwen3_vl_text": qwen3_vl.FAMILY,
     "smollm3": smollm3.FAMILY,
 }
 # Checkpoints that also read images. Their `text_config` is of one of the families.
-MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl")

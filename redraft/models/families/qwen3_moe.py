@@ -11,8 +11,13 @@ from redraft.models.family import Family, positive
 
 def _decoder(c: Any) -> DecoderConfig:
     llama.require_one_window(c)
-    dense, every = qwen3.FAMILY.decoder(c), positive(c, "decoder_sparse_step")
-    sparse = with_experts(c, dense, c.moe_intermediate_size, normalised=c.norm_topk_prob)
+    return with_sparse_layers(c, qwen3.FAMILY.decoder(c))
+
+
+def with_sparse_layers(c: Any, dense: DecoderConfig, **traits: Any) -> DecoderConfig:
+    """Put experts in the place of the MLP, in the layers where the config has them."""
+    every = positive(c, "decoder_sparse_step")
+    sparse = with_experts(c, dense, c.moe_intermediate_size, normalised=c.norm_topk_prob, **traits)
     layers = (
         (dense if index in c.mlp_only_layers or (index + 1) % every else sparse).layers[index]
         for index in range(c.num_hidden_layers)
