@@ -16,7 +16,7 @@ from redraft.runtime.core import EngineCore
 from redraft.runtime.outputs.results import Scores
 from redraft.tools.driving import score
 from redraft.tools.prompts import load_cases
-from redraft.tools.reference import TransformersReference, find_checkpoint
+from redraft.tools.reference import find_checkpoint, reference_for_checks
 from redraft.tools.verify import rounding_limit
 
 
@@ -40,8 +40,8 @@ def compare_layers(
         checkpoint = find_checkpoint(manifest, model)
         with reporter.task("Running the engine"):
             engine_scores = [score(core, case.tokens) for case in cases]
+    reference = reference_for_checks(checkpoint, manifest, reporter)
     with reporter.task("Running transformers"):
-        reference = TransformersReference(checkpoint, manifest, torch.float32, torch.device("cpu"))
         if manifest.recipe.quantize:
             reference.round_weights()
         reference_scores = [

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from transformers.utils import logging as transformers_logging
 
 from redraft.checkpoints.checkpoint import Checkpoint, open_model
 from redraft.checkpoints.hub import ADAPTER_CONFIG, find
+from redraft.checkpoints.quantized_files import QuantizedMatrix
 from redraft.errors import CheckpointError
 from redraft.format.manifest import Manifest
 from redraft.jsonfile import clean_view
@@ -29,10 +31,13 @@ from redraft.models.experts import MATRICES
 from redraft.models.quantization import HEAD_FORM, QuantizedLinear
 from redraft.models.spec import QuantScheme, from_json
 from redraft.plugins.ops.quantized import dequantize, quantize
+from redraft.progress import Reporter
 from redraft.quiet import quiet_libraries
 from redraft.runtime.outputs.results import Scores
 from redraft.step.config import StepConfig
 from redraft.step.step import Step
+from redraft.tools import library_readers
+from redraft.tools.library_readers import ADAPTER, CODES, PEFT, Dequantizer, LibraryReaders
 
 # transformers stacks all of a layer's experts in two tensors. These are its names for ours.
 _EXPERT_STACKS = dict(zip(MATRICES, ("gate_up_proj", "down_proj"), strict=True))
@@ -79,20 +84,36 @@ class TransformersReference:
     """A checkpoint loaded by transformers, and set up to compute what the engine should."""
 
     def __init__(
-        self, checkpoint: Checkpoint, manifest: Manifest, dtype: torch.dtype, device: torch.device
+        self,
+        checkpoint: Checkpoint,
+        manifest: Manifest,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        use_libraries: bool = False,
     ) -> None:
+        """With `use_libraries`, an adapter or quantized weights are read by their own library."""
         self._manifest = manifest
         self._device = device
         self._config = checkpoint.config
+        readers = LibraryReaders(enabled=use_libraries)
+        load = partial(_load_model, checkpoint, dtype, manifest.max_seq_len, readers)
+        merged = None
         try:
-            self.model: Any = _load_model(checkpoint, dtype, manifest.max_seq_len).to(device)
+            if checkpoint.lora:
+                merged = readers.attempt(
+                    ADAPTER, PEFT, lambda: library_readers.merged_by_peft(load(), checkpoint)
+                )
+            self.model: Any = (load() if merged is None else merged).to(device)
         except Exception as cause:  # It raises many kinds, and none is the engine's fault.
             raise CheckpointError(
                 f"transformers cannot load {checkpoint.source.name} to compare with: {cause} "
                 "Check that there is memory for it."
             ) from cause
-        for name, weight in checkpoint.adapted_weights():
-            self._replace_weight(name, weight.to(device, dtype))
+        if merged is None:
+            for name, weight in checkpoint.adapted_weights():
+                self._replace_weight(name, weight.to(device, dtype))
+        self.notes = list(readers.notes.values())  # for the user, on who read the checkpoint
         # The checkpoint's generation config may ask for sampling or penalties.
         self.model.generation_config = GenerationConfig(
             eos_token_id=manifest.end_tokens or None, pad_token_id=0
@@ -220,7 +241,22 @@ class TransformersReference:
         return self.model.get_submodule(name)
 
 
-def _load_model(checkpoint: Checkpoint, dtype: torch.dtype, max_seq_len: int) -> Any:
+def reference_for_checks(
+    checkpoint: Checkpoint, manifest: Manifest, reporter: Reporter
+) -> TransformersReference:
+    """Load the reference in fp32, with as little of redraft's reading as can be, and say so."""
+    with reporter.task("Loading the checkpoint in transformers"):
+        reference = TransformersReference(
+            checkpoint, manifest, torch.float32, torch.device("cpu"), use_libraries=True
+        )
+    for note in reference.notes:
+        reporter.say(note)
+    return reference
+
+
+def _load_model(
+    checkpoint: Checkpoint, dtype: torch.dtype, max_seq_len: int, readers: LibraryReaders
+) -> Any:
     """Load the checkpoint with transformers, quietly, and without running any code from it."""
     # transformers' default attention leaves a soft cap out.
     is_capped = any(attention.soft_cap for attention in checkpoint.config.decoder.attentions)
@@ -229,11 +265,24 @@ def _load_model(checkpoint: Checkpoint, dtype: torch.dtype, max_seq_len: int) ->
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         rope = getattr(config.get_text_config(), "rope_parameters", None)
         _fix_longrope(rope or {}, max_seq_len)
-        if checkpoint.config.quantization:
-            return _load_dequantized(checkpoint, config, options)
         is_multimodal = checkpoint.config.is_multimodal
         loader = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-        return loader.from_pretrained(folder, config=config, trust_remote_code=False, **options)
+        if checkpoint.config.quantization is None:
+            return loader.from_pretrained(folder, config=config, trust_remote_code=False, **options)
+
+        method = checkpoint.config.quantization.method
+
+        def by_library() -> Any:
+            if method in library_readers.TRANSFORMERS_SETTINGS:
+                expand = library_readers.expanded_by_transformers
+                return expand(loader, folder, method, config, options)
+            dequantize = library_readers.dequantizer(checkpoint, method)
+            return _load_dequantized(checkpoint, config, options, dequantize)
+
+        model = readers.attempt(CODES, library_readers.LIBRARIES.get(method), by_library)
+        if model is None:
+            model = _load_dequantized(checkpoint, config, options, _by_redraft)
+        return model
 
 
 @contextmanager
@@ -247,12 +296,18 @@ def _no_progress_bars() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
-def _load_dequantized(checkpoint: Checkpoint, config: Any, options: dict[str, Any]) -> Any:
-    """Load a quantized checkpoint as floats. transformers needs other libraries for its codes."""
+def _by_redraft(checkpoint: Checkpoint, matrix: QuantizedMatrix) -> Tensor:
+    return matrix.codes().expanded()
+
+
+def _load_dequantized(
+    checkpoint: Checkpoint, config: Any, options: dict[str, Any], dequantize: Dequantizer
+) -> Any:
+    """Load a quantized checkpoint as floats, which `dequantize` makes of each matrix."""
     for section in (config, config.get_text_config()):
         for key in ("quantization_config", "compression_config"):
             vars(section).pop(key, None)
-    weights = _unquantized_weights(checkpoint) | _dequantized_weights(checkpoint)
+    weights = _unquantized_weights(checkpoint) | _dequantized_weights(checkpoint, dequantize)
     model_classes: Any = MODEL_FOR_CAUSAL_LM_MAPPING
     if checkpoint.config.is_multimodal:
         model_classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -269,13 +324,13 @@ def _unquantized_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {key: checkpoint.files.read_whole(path, key) for path, key in locations}
 
 
-def _dequantized_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _dequantized_weights(checkpoint: Checkpoint, dequantize: Dequantizer) -> dict[str, Tensor]:
     """The quantized matrices as floats, named and laid out as transformers has them."""
     weights = {}
     expert_matrices: dict[str, list[Tensor]] = defaultdict(list)
     for name, matrix in checkpoint.quantized.items():
         stored = checkpoint.files.stored[next(iter(matrix.names.values()))]
-        weight = matrix.codes().expanded()
+        weight = dequantize(checkpoint, matrix)
         if stored.cut:  # It is one expert's slice of a stack.
             expert_matrices[stored.key.removesuffix("_blocks")].append(weight)
         else:

@@ -19,7 +19,7 @@ from redraft.runtime.worker.sampling.noise import gumbel_noise
 from redraft.tools.acceptance import Acceptance, measure_acceptance
 from redraft.tools.driving import complete, score
 from redraft.tools.prompts import load_cases
-from redraft.tools.reference import TransformersReference, find_checkpoint
+from redraft.tools.reference import TransformersReference, find_checkpoint, reference_for_checks
 
 _TEMPERATURE = 0.8
 # The gap that rounding can close, as a share of the largest logit: four units in the last place,
@@ -105,8 +105,8 @@ def verify_engine(
                 advance(1)
             acceptance = measure_acceptance(core, [case.tokens for case in cases], params)
 
+    reference = reference_for_checks(checkpoint, manifest, reporter)
     with reporter.task("Running transformers"):
-        reference = TransformersReference(checkpoint, manifest, torch.float32, torch.device("cpu"))
         reference_logits = [reference.logits(run.prompt, run.greedy) for run in runs]
         kl_divergence, top1_agreement = _divergence_and_agreement(
             expected=torch.cat(reference_logits), actual=torch.cat([run.logits for run in runs])

@@ -13,7 +13,10 @@ from safetensors.torch import load_file, save_file
 import redraft
 from redraft import RedraftError
 from redraft.checkpoints.checkpoint import open_model
+from redraft.checkpoints.lora import Lora
 from redraft.format.manifest import Manifest
+from redraft.progress import Reporter
+from redraft.tools.reference import find_checkpoint, reference_for_checks
 from tests.support import engines, families, reference, tiny
 from tests.support.cli import redraft_command
 
@@ -98,6 +101,20 @@ def test_the_engine_gives_pefts_logits(case, tmp_path):
     assert (expected - reference.raw_logits(model, TEXT)).abs().max() > 0.05
     folder = engines.build(checkpoint, tmp_path / "engine", "torch", lora=tmp_path / "adapter")
     torch.testing.assert_close(logits_of(folder), expected, atol=1e-4, rtol=0)
+    manifest = Manifest.read(folder)
+    checked = reference_for_checks(find_checkpoint(manifest, None), manifest, Reporter(quiet=True))
+    assert checked.notes == ["PEFT read the adapter for the reference."]
+    found = reference.raw_logits(checked.model, TEXT)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_verify_finds_a_wrong_merge_only_with_peft(adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(Lora, "scale", lambda *_, **__: 3.0)
+    folder = engines.build(adapter, tmp_path / "engine", "torch")
+    assert redraft_command("verify", folder, "--layers").status == 1
+    monkeypatch.setattr("redraft.tools.library_readers.installed", lambda _: False)
+    ran = redraft_command("verify", folder, "--layers")
+    assert ran.status == 0 and "pip install peft" in " ".join(ran.err.split())
 
 
 def test_an_adapter_finds_its_base_and_verify_finds_both(checkpoint, tmp_path):
@@ -240,4 +257,5 @@ def test_verify_takes_an_adapter_of_single_experts(family, tmp_path):
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 2, "lora_alpha": 1}
     (adapter / "adapter_config.json").write_text(json.dumps(config))
     folder = engines.build(checkpoint, tmp_path / "e", "torch", lora=adapter, max_seq_len=256)
-    assert redraft_command("verify", folder, "--layers").status == 0
+    ran = redraft_command("verify", folder, "--layers")
+    assert ran.status == 0 and "PEFT cannot read the adapter" in " ".join(ran.err.split())

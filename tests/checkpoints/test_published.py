@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from redraft import RedraftError, SamplingParams
 from redraft.checkpoints.checkpoint import open_model
+from redraft.checkpoints.quantized_files import QuantizedMatrix
 from redraft.format.manifest import Manifest
 from redraft.models.spec import from_json
 from redraft.progress import Reporter
@@ -139,6 +141,31 @@ def test_the_engine_holds_the_model_that_the_files_mean(case, backend, tmp_path,
     if backend == "torch":
         ran = redraft_command("verify", folder, "--layers")
         assert ran.status == 0, ran
+        assert not any("cannot read" in line for line in said), said
+
+
+@pytest.mark.parametrize("case", ["w4a16 with zeros", "fp8 experts", "mxfp4", "ModelOpt, mixed"])
+def test_verify_finds_a_wrong_reading_with_the_formats_own_library(case, tmp_path, monkeypatch):
+    if case.startswith("ModelOpt"):
+        pytest.importorskip("modelopt")
+
+    def misread(matrix, codes=QuantizedMatrix.codes):
+        return replace(codes(matrix), scales=codes(matrix).scales * 1.125)
+
+    family, write, _ = CASES[case]
+    write(model_of(family), tmp_path / "model")
+    monkeypatch.setattr(QuantizedMatrix, "codes", misread)
+    folder = engines.build(tmp_path / "model", tmp_path / "e", "torch", max_seq_len=256)
+    assert redraft_command("verify", folder, "--layers").status == 1
+    monkeypatch.setattr("redraft.tools.library_readers.installed", lambda _: False)
+    assert redraft_command("verify", folder, "--layers").status == 0
+
+
+def test_verify_does_not_let_a_library_round_to_its_scales_dtype(tmp_path, said):
+    published.compressed(tiny.random_model().bfloat16(), tmp_path / "model", **GROUPS)
+    folder = engines.build(tmp_path / "model", tmp_path / "e", "torch", max_seq_len=256)
+    assert redraft_command("verify", folder, "--layers").status == 0
+    assert "compressed-tensors read the quantized weights for the reference." in said
 
 
 def test_its_text_is_the_same_with_a_tree(model, drafter, tmp_path):
