@@ -124,6 +124,13 @@ def test_gpt_oss_with_its_published_fp4_experts(tmp_path):
     assert from_json(manifest.step).precisions == {"fp4"}
 
 
+def test_nvfp4_experts(tmp_path):
+    model = families.random_model("mixtral", head_dim=64, num_hidden_layers=1)
+    published.modelopt(model, tmp_path / "model")
+    manifest, _ = compile_checkpoint(tmp_path / "model", tmp_path / "engine", dtype="bf16")
+    assert from_json(manifest.step).precisions == {"fp4"}
+
+
 def test_recurrent_layers_published_experts_and_an_int8_cache(tmp_path):
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     model = families.random_model("qwen3_5_moe_text", head_dim=64, **layers)
