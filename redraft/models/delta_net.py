@@ -88,9 +88,6 @@ class DeltaNet(nn.Module):
         mask = packing.to_grid(context.attention.mask)[:, 0]  # [B, N, N], ancestors and itself
         normed = self.norm(x)
         batch, nodes = mask.shape[:2]
-        # A request with no tokens has copies of another's. Each counts as a root.
-        sizes = packing.sizes.clamp(min=1)[:, None, None]
-        mask = mask & (torch.arange(nodes, device=x.device) < sizes)
         depths = count(mask) - 1
         memory, last_inputs = state.parts(cache)
 
@@ -140,7 +137,8 @@ class DeltaNet(nn.Module):
         # The depths that each node's kernel covers, [B, N, kernel]. Above the root they are < 0.
         covered = depths[:, :, None] + torch.arange(-lags, 1, device=device)
         is_covered = mask[:, :, None] & (depths[:, None, None] == covered[..., None])
-        ancestor = (is_covered.long() * torch.arange(mask.shape[1], device=device)).sum(-1)
+        # One node has each depth, but in a row that only pads the batch all have the same one.
+        ancestor = (is_covered.long() * torch.arange(mask.shape[1], device=device)).amax(-1)
         index = torch.where(covered < 0, covered, ancestor) + lags
         gathered = take(torch.cat([last_inputs, inputs], dim=1), index.flatten(1))
         weights = self.convolution[:, 0].float().transpose(0, 1)
