@@ -35,6 +35,12 @@ _HYBRID = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [1, 1, 0]},
 }
+_NEXT = {
+    "shared_expert_intermediate_size": 64,
+    "mlp_only_layers": [0],
+    "norm_topk_prob": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+}
 _GEMMA_4 = {
     "head_dim": 16,
     "global_head_dim": 32,
@@ -83,6 +89,7 @@ CHANGES = {
     "gpt_oss": {"num_local_experts": 6, "head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.5},
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 64},
+    "qwen3_next": _HYBRID | _EXPERTS | _NEXT,
     "granitemoehybrid": _GRANITE | _DENSE_GRANITE_4,
     "gemma4_text": _GEMMA_4 | _GEMMA_4_PARTS,
     "gemma4_unified_text": _GEMMA_4 | _ONE_WINDOW | {"attention_bias": True},
@@ -90,7 +97,7 @@ CHANGES = {
 
 
 def _offsets_norms(family):
-    return family.startswith(("gemma2", "gemma3", "qwen3_5"))
+    return family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen3_next"))
 
 
 def config_of(family, **changes):
