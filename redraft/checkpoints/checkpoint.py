@@ -12,10 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from redraft.checkpoints.bitsandbytes import BitsandbytesBase, refuse_bitsandbytes_base
 from redraft.checkpoints.config import ModelConfig
 from redraft.checkpoints.generation_config import eos_token_ids
 from redraft.checkpoints.hub import ADAPTER_CONFIG, Source, find, locate, refuse_adapter
+from redraft.checkpoints.layer_tables import with_a_table_for_each_layer
 from redraft.checkpoints.lora import Lora, WeightUpdate
+from redraft.checkpoints.lora_experts import ExpertUpdate, expert_updates
+from redraft.checkpoints.quantized_config import read_modelopt_file
 from redraft.checkpoints.quantized_files import ACTIVATION_SCALES, QuantizedMatrix
 from redraft.checkpoints.stacked_experts import unstacked
 from redraft.checkpoints.tensor_files import TensorFiles
@@ -57,6 +61,8 @@ def open_model(name: str, revision: str | None = None, lora: str | None = None) 
     base_name, base_revision = adapter.base
     try:
         return Checkpoint(locate(base_name, base_revision), adapter)
+    except BitsandbytesBase:  # which gives its own remedy
+        raise
     except (CheckpointError, OptionError) as cause:
         raise CheckpointError(
             f"{name} is an adapter of {base_name}. {cause} To use another copy of that model, name "
@@ -75,17 +81,43 @@ class Checkpoint:
         self.source = source
         self.lora = lora
         self._raw_config = read_config(source)
+        if lora:
+            refuse_bitsandbytes_base(source, self._raw_config, lora.source)
         self.config = ModelConfig(self._raw_config, str(source.folder / "config.json"))
+        self._find_modelopt_settings()
         names = self.config.family.names
         self._embedding_name = f"{names['embedding'][0]}.weight"
         self._lm_head_name = f"{names['head'][0]}.weight"
         self._is_stored_tied = self.config.decoder.tied_head
 
-        self._updates: dict[str, WeightUpdate] = lora.updates(self.plain_name) if lora else {}
-        if self._embedding_name in self._updates or self._lm_head_name in self._updates:
+        self._updates: dict[str, WeightUpdate | ExpertUpdate] = {}
+        if lora:
+            self._adapt(lora)
+
+    def _adapt(self, lora: Lora) -> None:
+        """Find what the adapter does to each tensor, and check that it suits the model."""
+        updates = lora.updates(self.plain_name)
+        if self._embedding_name in updates or self._lm_head_name in updates:
             self.config.decoder = replace(self.config.decoder, tied_head=False)
-        for name, update in self._updates.items():
+        for name, update in updates.items():
             update.check(self.shapes.get(name), transposed=self.is_transposed(name))
+        self._updates.update(updates)
+        interleaved = self.config.family.interleaved_experts
+        self._updates.update(
+            expert_updates(lora, self.plain_name, self.shapes, interleaved=interleaved)
+        )
+        if not self._updates:
+            raise lora.mismatch("changes nothing in the text model")
+
+    def _find_modelopt_settings(self) -> None:
+        quantization = self.config.quantization or read_modelopt_file(self.source.folder)
+        is_modelopt = quantization is not None and quantization.method == "modelopt"
+        if is_modelopt and self.config.family.interleaved_experts:
+            raise CheckpointError(
+                f"{self.source.name} is from ModelOpt, which stores this family's experts in a "
+                "layout that redraft does not read. Build from the original weights."
+            )
+        self.config.quantization = quantization
 
     def load_tokenizer(self) -> Tokenizer | None:
         adapter = self.lora.source.folder if self.lora else None
@@ -130,6 +162,9 @@ class Checkpoint:
     def _unchecked_files(self) -> TensorFiles:
         files = TensorFiles(self.source, self.plain_name)
         files.stored = unstacked(files.stored, interleaved=self.config.family.interleaved_experts)
+        if self.config.decoder.layer_embeddings:
+            layers = len(self.config.decoder.layers)
+            files.stored = with_a_table_for_each_layer(files.stored, layers)
         return files
 
     def _expected_floats(self) -> dict[str, tuple[int, ...]]:
@@ -181,7 +216,10 @@ class Checkpoint:
         name = ".".join(self.config.family.aliases.get(part, part) for part in name.split("."))
         # A checkpoint that was saved without its LM head lacks the first part of each name.
         root = self._embedding_name.partition(".")[0]
-        return name if name.startswith((f"{root}.", "lm_head.")) else f"{root}.{name}"
+        if not name.startswith((f"{root}.", "lm_head.")):
+            name = f"{root}.{name}"
+        leaves_out = self.config.family.leaves_out
+        return None if leaves_out and leaves_out(name, self.config.decoder) else name
 
     def is_transposed(self, name: str) -> bool:
         """Whether this tensor, if it is a matrix, is stored as [in, out], as in GPT-2's layers."""
@@ -199,6 +237,8 @@ class Checkpoint:
         digest = hashlib.sha256(self.lora.fingerprint if self.lora else b"")
         for name, parts in self.layout.items():
             if name.startswith("layers.") and not name.startswith(sampled_layers):
+                continue
+            if name.startswith("layer_embeddings.tables."):  # these are read only all at once
                 continue
             for part in islice(parts, _FINGERPRINT_PARTS):
                 weight = self.read(part)

@@ -21,7 +21,8 @@ PHI3 = {"hidden_size": 384, "num_key_value_heads": 4, "vocab_size": 32064, "slid
 
 # Width, heads, key-value heads and head size of GPT-2, OPT 1.3B, Bloom 560M, Gemma 2 2B, Gemma 3
 # 1B, Granite 3.3 8B, Granite 4.0 350M, OLMo 2 1B, SmolLM3 3B, Ministral 8B, Ministral 3 14B,
-# Mixtral 8x7B, Qwen3 30B, gpt-oss 20B, Qwen3.5 9B and Qwen3.5 35B.
+# Mixtral 8x7B, Qwen3 30B, gpt-oss 20B, Qwen3.5 9B, Qwen3.5 35B, Qwen3-Next 80B, Gemma 4 26B
+# and Gemma 4 12B.
 REAL_SIZES = {
     "gpt2": (768, 12, 12, 64),
     "opt": (2048, 32, 32, 64),
@@ -39,6 +40,9 @@ REAL_SIZES = {
     "gpt_oss": (2880, 64, 8, 64),
     "qwen3_5_text": (4096, 16, 4, 256),
     "qwen3_5_moe_text": (2048, 16, 2, 256),
+    "qwen3_next": (2048, 16, 2, 256),
+    "gemma4_text": (2816, 16, 8, 256),
+    "gemma4_unified_text": (3840, 16, 8, 256),
 }
 _RECURRENT = {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
 _RECURRENT |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -48,6 +52,17 @@ REAL_PARTS = {
     "gpt_oss": {"num_local_experts": 32, "num_experts_per_tok": 4},
     "qwen3_5_text": _RECURRENT,
     "qwen3_5_moe_text": _RECURRENT | {"num_experts": 256, "num_experts_per_tok": 8},
+    "qwen3_next": _RECURRENT | {"num_experts": 512, "num_experts_per_tok": 10},
+    "gemma4_text": {
+        **{"global_head_dim": 512, "num_global_key_value_heads": 2},
+        **{"num_experts": 128, "top_k_experts": 8, "hidden_size_per_layer_input": 256},
+        # Two layers share the first one's cache.
+        "layer_types": [
+            f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+        ],
+        "num_kv_shared_layers": 3,
+    },
+    "gemma4_unified_text": {"global_head_dim": 512},
 }
 
 
@@ -108,7 +123,7 @@ def test_phi3_in_fp16_drafting_for_itself_with_a_paged_cache(tmp_path):
 def test_each_other_family_at_its_real_width(tmp_path, family):
     _, decomposed = compile_model(real_width_model(family), tmp_path, dtype="bf16")
     # bf16 has no kernel for a head size of 256.
-    assert decomposed == family.startswith(("gemma", "qwen3_5"))
+    assert decomposed == family.startswith(("gemma", "qwen3_5", "qwen3_next"))
 
 
 def test_gemma_3_in_fp32_with_a_redrafter(tmp_path):
@@ -122,6 +137,13 @@ def test_gpt_oss_with_its_published_fp4_experts(tmp_path):
     published.mxfp4(real_width_model("gpt_oss"), tmp_path / "model")
     manifest, decomposed = compile_checkpoint(tmp_path / "model", tmp_path / "engine", dtype="bf16")
     assert decomposed  # since no kernel has sinks
+    assert from_json(manifest.step).precisions == {"fp4"}
+
+
+def test_nvfp4_experts(tmp_path):
+    model = families.random_model("mixtral", head_dim=64, num_hidden_layers=1)
+    published.modelopt(model, tmp_path / "model")
+    manifest, _ = compile_checkpoint(tmp_path / "model", tmp_path / "engine", dtype="bf16")
     assert from_json(manifest.step).precisions == {"fp4"}
 
 

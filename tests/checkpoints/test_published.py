@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from redraft import RedraftError, SamplingParams
+from redraft.checkpoints.checkpoint import open_model
+from redraft.checkpoints.quantized_files import QuantizedMatrix
 from redraft.format.manifest import Manifest
 from redraft.models.spec import from_json
 from redraft.progress import Reporter
@@ -63,8 +66,30 @@ CASES = {
         "fp8 - -",
     ),
     "fine-grained fp8": ("llama", published.fine_grained_fp8, "fp8 - -"),
+    "fp8 of Qwen3-Next": (
+        "qwen3_next",
+        partial(published.modelopt, algorithm="FP8_PER_CHANNEL_PER_TOKEN"),
+        "fp8 - fp8",
+    ),
     "fp8 experts": ("mixtral", published.fine_grained_fp8, "fp8 - fp8"),
     "mxfp4": ("gpt_oss", published.mxfp4, "fp4 int8 fp4"),
+    "nvfp4": ("llama", partial(published.modelopt, own_file=True), "fp4 int8 -"),
+    "nvfp4 experts": ("mixtral", published.modelopt, "fp4 int8 fp4"),
+    "ModelOpt, mixed": (
+        "llama",
+        partial(published.modelopt, algorithm="MIXED_PRECISION"),
+        "fp4+fp8 int8 fp8",
+    ),
+    "ModelOpt's fp8 by rows": (
+        "llama",
+        partial(published.modelopt, algorithm="FP8_PER_CHANNEL_PER_TOKEN"),
+        "fp8 - fp8",
+    ),
+    "ModelOpt's fp8 in blocks": (
+        "llama",
+        partial(published.modelopt, algorithm="FP8_PB_WO"),
+        "fp8 - -",
+    ),
 }
 BACKENDS = ["torch", "onnxruntime", engines.DOUBLE]
 TRACED = ("gptq, reordered, with zeros", "mxfp4")  # they stand for the rest in `make test`
@@ -81,6 +106,8 @@ def model_of(family):
     """With every expert active, no rounding can change which are chosen."""
     if family == "llama":
         return tiny.random_model()
+    if family == "qwen3_next":
+        return families.random_model(family, num_experts=3, num_experts_per_tok=3)
     return families.random_model(family, num_local_experts=3, num_experts_per_tok=3)
 
 
@@ -100,7 +127,7 @@ def logits_of(folder, backend="torch"):
 def test_the_engine_holds_the_model_that_the_files_mean(case, backend, tmp_path, said):
     family, write, kept = CASES[case]
     meant, kept = write(model_of(family), tmp_path / "model"), kept.split()[BACKENDS.index(backend)]
-    has_fp8 = backend == engines.DOUBLE and case == "fp8, static"
+    has_fp8 = backend == engines.DOUBLE and family != "mixtral" and kept == "fp8"
     options = {"gpu": (8, 9)} if has_fp8 else {}
     folder = engines.build(tmp_path / "model", tmp_path / "e", backend, max_seq_len=256, **options)
     assert ("+".join(sorted(from_json(Manifest.read(folder).step).precisions)) or "-") == kept
@@ -114,6 +141,31 @@ def test_the_engine_holds_the_model_that_the_files_mean(case, backend, tmp_path,
     if backend == "torch":
         ran = redraft_command("verify", folder, "--layers")
         assert ran.status == 0, ran
+        assert not any("cannot read" in line for line in said), said
+
+
+@pytest.mark.parametrize("case", ["w4a16 with zeros", "fp8 experts", "mxfp4", "ModelOpt, mixed"])
+def test_verify_finds_a_wrong_reading_with_the_formats_own_library(case, tmp_path, monkeypatch):
+    if case.startswith("ModelOpt"):
+        pytest.importorskip("modelopt")
+
+    def misread(matrix, codes=QuantizedMatrix.codes):
+        return replace(codes(matrix), scales=codes(matrix).scales * 1.125)
+
+    family, write, _ = CASES[case]
+    write(model_of(family), tmp_path / "model")
+    monkeypatch.setattr(QuantizedMatrix, "codes", misread)
+    folder = engines.build(tmp_path / "model", tmp_path / "e", "torch", max_seq_len=256)
+    assert redraft_command("verify", folder, "--layers").status == 1
+    monkeypatch.setattr("redraft.tools.library_readers.installed", lambda _: False)
+    assert redraft_command("verify", folder, "--layers").status == 0
+
+
+def test_verify_does_not_let_a_library_round_to_its_scales_dtype(tmp_path, said):
+    published.compressed(tiny.random_model().bfloat16(), tmp_path / "model", **GROUPS)
+    folder = engines.build(tmp_path / "model", tmp_path / "e", "torch", max_seq_len=256)
+    assert redraft_command("verify", folder, "--layers").status == 0
+    assert "compressed-tensors read the quantized weights for the reference." in said
 
 
 def test_its_text_is_the_same_with_a_tree(model, drafter, tmp_path):
@@ -169,6 +221,13 @@ def test_nothing_is_rounded_again_in_silence(model, bits, options, message, tmp_
         ({"quant_method": "awq"}, "qweight of shape .* does not suit"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
         ({"quant_method": "compressed-tensors", "format": "int-quantized"}, "config_groups"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo to 'NVFP4_AWQ'"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size to 32"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}},
+            "quant_algo to 'MXFP8'",
+        ),
+        ({"quant_method": "modelopt_fp4", "quant_algo": 4}, "Check its groups"),
         (None, "lacks the tensor"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -195,6 +254,18 @@ def test_a_damaged_matrix_is_named(model, part, change, cause, tmp_path):
     save_file(stored | ({name: change(tensor)} if change else {}), path)
     with pytest.raises(RedraftError, match=cause):
         engines.build(tmp_path / "model", tmp_path / "e", "torch")
+
+
+def test_what_is_refused_in_modelopts_own_file_is_named_with_it(tmp_path):
+    folder = tiny.save(model_of("gpt_oss"), tmp_path, tokenizer=False)
+    for algorithm, cause in (
+        ("W4A8_AWQ", "hf_quant_config.json sets .* to 'W4A8_AWQ'"),
+        ("NVFP4", "this family's experts in a layout"),
+    ):
+        content = {"quantization": {"quant_algo": algorithm}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(content))
+        with pytest.raises(RedraftError, match=cause):
+            open_model(str(folder))
 
 
 def test_a_multimodal_fine_tune_has_its_settings_and_names_found(tmp_path):

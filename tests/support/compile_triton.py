@@ -61,7 +61,7 @@ def _compile(case, capability):
 
 
 def _attention_cases():
-    """Llama 3.1 8B's heads, and then gpt-oss's and Gemma 2's."""
+    """Llama 3.1 8B's heads, and then gpt-oss's, Gemma 2's and Gemma 4's."""
     from redraft.plugins.triton.attention import attend_to_a_split, join_splits, tiles
 
     types = dict.fromkeys(("query", "cache", "sinks", "attended"), "*bf16")
@@ -69,6 +69,7 @@ def _attention_cases():
     types |= dict.fromkeys(("lengths", "slots", "starts", "sizes", "requests", "offsets"), "*i64")
     types |= {"mask": "*u8", "scale": "fp32"}
     forms = [("linear", 128), ("paged", 128), ("int8", 128), ("paged", 64), ("capped", 256)]
+    forms += [("linear", 512), ("paged", 512), ("int8", 512)]
     for rows, (kind, head_size) in product((4, 128), forms):
         constants = {
             "KV_HEADS": 8,
@@ -88,6 +89,8 @@ def _attention_cases():
 
     constants = {"HEADS": 32, "HEAD_SIZE": 128, "SPLIT_TILE": 32, "HEAD_TILE": 128}
     yield "join: sinks", Case(join_splits, types, constants | {"SINKS": True})
+    wide = constants | {"HEAD_SIZE": 512, "HEAD_TILE": 512, "SINKS": False, "sinks": None}
+    yield "join: heads of 512", Case(join_splits, types, wide)
     yield "join: no sinks", Case(join_splits, types, constants | {"SINKS": False, "sinks": None})
 
 
@@ -98,6 +101,7 @@ def _product_cases(capability):
     inputs = 4096
     outputs = 6144
     forms = [("int8", inputs), ("fp8", inputs), ("int4", 32), ("int4", 64), ("int4", 128)]
+    forms.append(("fp4", 16))  # NVFP4
     shapes = [(1, "bf16"), (32, "fp16"), (64, "bf16"), (512, "bf16"), (64, "fp32")]
     for (precision, block), (rows, dtype) in product(forms, shapes):
         tiling = tiles(rows, inputs, precision, element_size=4 if dtype == "fp32" else 2)
@@ -114,16 +118,17 @@ def _product_cases(capability):
 
 
 def _expert_cases():
-    """The first matrices of gpt-oss-20b, Qwen3-30B-A3B in int4, and Mixtral."""
+    """The first matrices of gpt-oss-20b, Qwen3-30B-A3B in int4 and NVFP4, and Mixtral."""
     from redraft.plugins.triton.experts import multiply_a_tile, tiles
 
     models = [
         ("fp4", 32, 2880, 5760, 32),
         ("int4", 128, 2048, 1536, 128),
+        ("fp4", 128, 2048, 1536, 16),
         ("", 8, 4096, 28672, 4096),
     ]
     for (precision, experts, inputs, outputs, block), pairs in product(models, (4, 4096)):
-        has_bias = precision == "fp4"
+        has_bias = experts == 32  # gpt-oss
         types = dict.fromkeys(("x", "scales", "bias", "product"), "*bf16")
         types |= {"codes": "*u8" if precision else "*bf16", "order": "*i64", "ends": "*i32"}
         constants = {"EXPERTS": experts, "INPUTS": inputs, "OUTPUTS": outputs, "BLOCK": block}
@@ -133,7 +138,7 @@ def _expert_cases():
             constants["scales"] = None
         if not has_bias:
             constants["bias"] = None
-        name = f"experts: {precision or 'bf16'}, {pairs} pairs"
+        name = f"experts: {precision or 'bf16'} by {block}, {pairs} pairs"
         yield name, Case(multiply_a_tile, types, constants)
 
 

@@ -47,11 +47,42 @@ def cached_attention(
         return attended, updated_cache
 
     _store(new, cache, context)
+    return _attend_eagerly(query, cache, context, soft_cap, sinks), cache
+
+
+def shared_attention(
+    query: Tensor, cache: Tensor, context: AttentionContext, soft_cap: float | None = None
+) -> Tensor:
+    """The second half of `cached_attention`, for a cache that another layer has just updated."""
+    if not exporting():
+        return _attend_eagerly(query, cache, context, soft_cap, sinks=None)
+    op_type = "redraft::SharedAttention"
+    inputs = [query, cache, context.lengths, context.mask]
+    if context.slots is not None:
+        op_type = "redraft::SharedPagedAttention"
+        inputs.append(context.slots)
+    return torch.onnx.ops.symbolic(
+        op_type,
+        [*inputs, *context.packing],
+        _onnx_attributes(query, kv_heads=cache.shape[1] // 2, soft_cap=soft_cap),
+        dtype=query.dtype,
+        shape=query.shape,
+        version=1,
+    )
+
+
+def _attend_eagerly(
+    query: Tensor,
+    cache: Tensor,
+    context: AttentionContext,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     if uses_triton(query, context):
         from redraft.plugins.triton import attention as triton_attention
 
-        return triton_attention.attend_to_cache(query, cache, context, soft_cap, sinks), cache
-    return attend_to_cache(query, cache, context, soft_cap, sinks), cache
+        return triton_attention.attend_to_cache(query, cache, context, soft_cap, sinks)
+    return attend_to_cache(query, cache, context, soft_cap, sinks)
 
 
 def uses_triton(query: Tensor, context: AttentionContext) -> bool:
@@ -87,19 +118,21 @@ def read_context(
     cache: Tensor, rows: Tensor, positions: Tensor, context: AttentionContext
 ) -> Tensor:
     """Copy what a cache holds at the S `positions` of R batch `rows`: [R, heads, S, head size]."""
-    _, heads, capacity, head_size = cache.shape
     if context.slots is None:
-        slots = positions[None]
-        cache_rows = rows
-    else:
-        slots = context.slots.index_select(0, rows)
-        cache_rows = torch.zeros_like(rows)  # a paged cache has only one row
+        return read_slots(cache, rows, positions[None])
+    only_row = torch.zeros_like(rows)  # of a paged cache
+    return read_slots(cache, only_row, context.slots.index_select(0, rows))
+
+
+def read_slots(cache: Tensor, cache_rows: Tensor, slots: Tensor) -> Tensor:
+    """Copy the `slots` [R or 1, S] of `cache_rows` [R], giving [R, heads, S, head size]."""
+    _, heads, capacity, head_size = cache.shape
     if exporting():
         return torch.onnx.ops.symbolic(
             "redraft::ReadContext",
             (cache, cache_rows, slots),
             dtype=cache.dtype,
-            shape=(cache_rows.shape[0], heads, positions.shape[0], head_size),
+            shape=(cache_rows.shape[0], heads, slots.shape[1], head_size),
             version=1,
         )
     flat_heads = cache_rows[:, None] * heads + torch.arange(heads, device=cache.device)

@@ -12,7 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from redraft.plugins.context import AttentionContext
-from redraft.plugins.ops.attention import attend_on_grid, cached_attention, uses_triton
+from redraft.plugins.ops.attention import (
+    attend_on_grid,
+    cached_attention,
+    shared_attention,
+    uses_triton,
+)
 
 SCALES = 4  # for each head
 # The exponent e stands for the scale 2^(e / 8 - 4), from 2^-20 to nearly 2^12. The Triton kernel
@@ -46,26 +51,65 @@ def int8_attention(
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Return the attended values, shaped as `query`, and the encoded form of `new`."""
-    assert context.slots is not None
     codes = encode(new)
     if uses_triton(query, context):  # the kernel decodes the pool as it reads it
         attended, _ = cached_attention(query, codes, pool, context, soft_cap, sinks)
         return attended, codes
+    return _attend_to_decoded(query, codes, pool, context, soft_cap, sinks), codes
 
+
+def shared_int8_attention(
+    query: Tensor, codes: Tensor, pool: Tensor, context: AttentionContext, soft_cap: float | None
+) -> Tensor:
+    """Attend to another layer's pool, and to the `codes` that `int8_attention` gave that layer."""
+    if uses_triton(query, context):  # that layer has left them at the pool's start
+        return shared_attention(query, pool, context, soft_cap)
+    return _attend_to_decoded(query, codes, pool, context, soft_cap, sinks=None)
+
+
+def read_int8_slots(
+    pool: Tensor, codes: Tensor, slots: Tensor, is_new: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Decode the `slots` [R, S] of a pool, giving [R, heads, S, head size].
+
+    Where `is_new`, a slot stands for one of the call's tokens, and is read from their `codes`.
+    """
+    _, heads, _, stored_size = pool.shape
+    new = F.embedding(torch.where(is_new, slots, 0), codes.flatten(1))
+    new = new.view(*slots.shape, heads, stored_size).transpose(1, 2)
+    cached = _gather(pool, slots)
+    return decode(torch.where(is_new[:, None, :, None], new.float(), cached.float()), dtype)
+
+
+def _gather(pool: Tensor, slots: Tensor) -> Tensor:
+    """What every head has stored at `slots` [R, S]: [R, heads, S, head size + SCALES]."""
     _, heads, capacity, stored_size = pool.shape
-    slots = context.slots[:, None]
     head_starts = torch.arange(heads, device=pool.device)[:, None] * capacity
-    live = decode(F.embedding(slots + head_starts, pool.reshape(-1, stored_size)), new.dtype)
+    return F.embedding(slots[:, None] + head_starts, pool.reshape(-1, stored_size))
+
+
+def _attend_to_decoded(
+    query: Tensor,
+    codes: Tensor,
+    pool: Tensor,
+    context: AttentionContext,
+    soft_cap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Attend to a decoded copy of each request's live context."""
+    assert context.slots is not None
+    heads = pool.shape[1]
+    live = decode(_gather(pool, context.slots), query.dtype)
 
     # A node sees the others as they will be stored, or the text would depend on the tree.
     packing = context.packing
-    stored = packing.to_grid(decode(codes, new.dtype))
+    stored = packing.to_grid(decode(codes, query.dtype))
     offsets = (packing.grid - packing.starts[:, None]).clamp(min=0)
     positions = (context.lengths[:, None] + offsets)[:, None, :, None].expand(stored.shape)
     live = live.scatter(2, positions, stored)
 
     keys, values = live.split([heads // 2, heads // 2], dim=1)
-    return attend_on_grid(query, keys, values, context, soft_cap, sinks), codes
+    return attend_on_grid(query, keys, values, context, soft_cap, sinks)
 
 
 def _split_into_quarters(x: Tensor) -> Tensor:
