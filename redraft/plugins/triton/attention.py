@@ -92,10 +92,11 @@ def attend_to_a_split(
     is_real_row = row < nodes * GROUP
     is_real_lane = lane < HEAD_SIZE
     is_real = is_real_row[:, None] & is_real_lane[None, :]
-    token = tl.load(starts + request) + tl.minimum(row // GROUP, nodes - 1)
-    token_head = (token * KV_HEADS + head) * GROUP + row % GROUP
+    # These stay in registers through the loop, so they have 32 bits.
+    token = tl.load(starts + request).to(tl.int32) + tl.minimum(row // GROUP, nodes - 1)
+    token_head = (token * KV_HEADS + head.to(tl.int32)) * GROUP + row % GROUP
     q = tl.load(query + token_head[:, None] * HEAD_SIZE + lane[None, :], mask=is_real, other=0.0)
-    mask_rows = mask + token * width
+    mask_rows = mask + token.to(tl.int64) * width
 
     # The positions from the oldest in the window to the last node are shared among the splits.
     length = tl.load(lengths + request).to(tl.int32)
@@ -137,7 +138,7 @@ def attend_to_a_split(
         weighted_sum += tl.dot(weights.to(v.dtype), v, input_precision="ieee")
 
     total_weight = tl.where(total_weight == 0, 1.0, total_weight)
-    out_row = token_head * splits + split
+    out_row = token_head.to(tl.int64) * splits + split
     average = (weighted_sum / total_weight[:, None]).to(partial.dtype.element_ty)
     tl.store(partial + out_row[:, None] * HEAD_SIZE + lane[None, :], average, mask=is_real)
     tl.store(log_weights + out_row, max_score + tl.log2(total_weight), mask=is_real_row)
