@@ -76,14 +76,15 @@ def test_every_control_is_a_flag(folder, monkeypatch):
         stop=["x,y", "z"], stop_token_ids=[3, 4, 5], ignore_eos=True, repetition_penalty=1.1,
         frequency_penalty=0.2, presence_penalty=-0.3, logit_bias={6: -1.5, 7: 2}, logprobs=2,
         banned_token_ids=[8], force_eos=True, tree_size=3, prompt_logprobs=1,
-        skip_special_tokens=False, include_stop_str_in_output=True, thinking_token_budget=5,
+        skip_special_tokens=False, include_stop_str_in_output=True,
     )  # fmt: skip
     unset = {
         name for name, value in vars(SamplingParams()).items() if getattr(wanted, name) == value
     }
-    assert unset == {*CONSTRAINTS, "logits_processors"}  # a constraint excludes some of the others
+    # A constraint or a thinking budget excludes some of the others.
+    assert unset == {*CONSTRAINTS, "thinking_token_budget", "logits_processors"}
     flags = (
-        "--no-skip-special-tokens --include-stop-str-in-output --thinking-token-budget 5 "
+        "--no-skip-special-tokens --include-stop-str-in-output "
         "--max-tokens 9 --min-tokens 2 --temperature 0.5 --top-k 7 --top-p 0.8 --min-p 0.1 "
         "--seed 0 --stop x,y --stop z --stop-token-ids 3,4 --stop-token-ids 5 --ignore-eos "
         "--repetition-penalty 1.1 --frequency-penalty 0.2 --presence-penalty -0.3 --logprobs 2 "

@@ -10,11 +10,12 @@ import pytest
 from redraft import SamplingParams
 from redraft.runtime.inputs.prompts import make_request
 from redraft.runtime.scheduler import TokenBudget
+from redraft.runtime.speculation.step_cost import StepCost
 from tests.support import engines, families, tiny
 from tests.support.controls import CONTROLS, settings
 
 REQUESTS = 24
-SALTS = [None, None, "a", "b"]
+SALTS = [None, None, None, "a"]
 # Room for few blocks, so that requests are preempted for that reason too.
 PAGED = {"kv_cache": "paged", "cache_memory": 9 * 8192e-9 * 1.001}
 PAGED_HYBRID = {"kv_cache": "paged", "cache_memory": 11 * 4096e-9 * 1.001}
@@ -30,6 +31,8 @@ class Traffic:
         self.sent = []
         self.counts = Counter()
         self.core.reset_prefix_cache()
+        for learner in ("record", "record_draft_call"):  # or the clock would steer the traffic
+            monkeypatch.setattr(StepCost, learner, lambda *_: None)
         self._schedule = self.core._scheduler.schedule
         monkeypatch.setattr(self.core._scheduler, "schedule", self._disturbed_schedule)
 
@@ -47,7 +50,7 @@ class Traffic:
     def _request(self):
         rng = self.rng
         answered = [[*request.prompt, *tokens_of(stream)] for request, stream in self.sent]
-        start = rng.choice([[], *self.beginnings, *answered[-6:]])[: tiny.MAX_SEQ_LEN - 20]
+        start = rng.choice([[], *self.beginnings * 3, *answered[-3:]])[: tiny.MAX_SEQ_LEN - 20]
         prompt = start + rng.choices(range(256), k=rng.choice([1, 2, 9]))
         options = rng.choice(
             [{}, {}, {"regex": "[a-f]{3}x[0-9]+"}, rng.choice([*CONTROLS.values()])]

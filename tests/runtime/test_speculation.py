@@ -56,7 +56,7 @@ def test_it_backs_off_from_a_confident_wrong_drafter_and_comes_back(manifest):
     assert simulation.speedup(1.0) > 1.5
 
 
-def run_a_batch(manifest, per_node, honesty):
+def run_a_batch(manifest, per_node, honesty, per_draft=0.1):
     """Return each step's batch, and the speed-up over plain decoding."""
     rng = random.Random(0)
     speculator, requests = started(manifest, len(honesty))
@@ -69,7 +69,7 @@ def run_a_batch(manifest, per_node, honesty):
             sum(rng.random() < own * math.exp(s) for s in PROMISE[1:size])
             for own, size in zip(honesty, batch.sizes, strict=True)
         ]
-        cost = 1 + per_node * sum(batch.sizes) + 0.1 * len(batch.draft_rows)
+        cost = 1 + per_node * sum(batch.sizes) + per_draft * len(batch.draft_rows)
         learn(speculator, batch, accepted, cost)
         batches.append(batch)
         tokens += len(requests) + sum(accepted)
@@ -77,12 +77,14 @@ def run_a_batch(manifest, per_node, honesty):
     return batches, tokens / seconds * (1 / len(requests) + per_node)
 
 
-@pytest.mark.parametrize(("per_node", "drafts"), [(0.005, True), (0.8, False)])
-def test_the_rows_of_a_batch_draft_together_or_not_at_all(manifest, per_node, drafts):
-    batches, _ = run_a_batch(manifest, per_node, honesty=(1, 1, 0))
+@pytest.mark.parametrize(
+    ("per_node", "per_draft", "drafts"), [(0.005, 0.1, True), (0.6, 0.2, False)]
+)
+def test_the_rows_of_a_batch_draft_together_or_not_at_all(manifest, per_node, per_draft, drafts):
+    batches, _ = run_a_batch(manifest, per_node, (1, 1, 0), per_draft)
     drafted = [len(batch.draft_rows) for batch in batches]
     assert set(drafted) <= {0, 3}
-    assert drafted.count(3 if drafts else 0) > 350
+    assert drafted[100:].count(3 if drafts else 0) > 270  # once it has learnt the costs
 
 
 def test_drafting_that_loses_a_little_is_found_out(manifest):

@@ -46,6 +46,18 @@ def test_the_thought_ends_at_every_offset_of_an_accepted_run(thinker, tree_size)
         assert (done.stats.accepted_tokens > budget // 2) == (tree_size > 1)
 
 
+@pytest.mark.parametrize("constraint", [{}, {"regex": "XY"}])
+def test_a_stop_token_may_be_the_closer(thinker, constraint):
+    closer = engines.core_of(thinker).tokenizer.encode(CLOSER)
+    done = answer(thinker, thinking_token_budget=2, stop_token_ids=closer[-1:], **constraint)
+    assert done.finish_reason == "stop" and done.token_ids[1:] == [*b"ab", *closer]
+
+
+def test_a_stop_token_ends_a_thought_that_has_a_budget(thinker):
+    done = answer(thinker, thinking_token_budget=5, stop_token_ids=[ord("c")])
+    assert (done.text, done.finish_reason) == ("<think>ab", "stop")
+
+
 def test_a_thought_after_a_raw_prompt_is_counted_whoever_opens_it(thinker):
     results = thinker.generate(["<think>", "?"], SamplingParams(thinking_token_budget=2))
     assert [done.text for done in results] == [f"ab{CLOSER}XYZ", f"<think>ab{CLOSER}XYZ"]

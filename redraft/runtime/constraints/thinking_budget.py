@@ -8,7 +8,7 @@ from redraft.checkpoints.tokenization.tokenizer import Tokenizer
 from redraft.format.manifest import Manifest
 from redraft.runtime.constraints.answer import AnswerState, set_bit
 from redraft.runtime.constraints.constraint import Constraint
-from redraft.runtime.params import SamplingParams, has_thinking_budget, stop_tokens
+from redraft.runtime.params import SamplingParams, has_thinking_budget
 from redraft.runtime.thinking import Phase, Thinking
 
 _ANY_TOKENS = "start: <[*]>*"  # in llguidance's Lark. A pattern would not match special tokens
@@ -79,17 +79,19 @@ def with_thinking_budget(
     assert budget is not None and tokenizer is not None
     if budget >= min(params.max_tokens or manifest.max_seq_len, manifest.max_seq_len):
         return constraint
+    closer_tokens = tuple(tokenizer.encode(thinking.closer, add_special_tokens=False))
+    inner = constraint or _free_answer(thinking, manifest, tokenizer)
+    # A thought bans the end tokens, but its closer must be allowed even if it stops the request.
+    inner = replace(inner, end_tokens=frozenset(inner.end_tokens).difference(closer_tokens))
     return BudgetedConstraint(
-        **vars(constraint or _free_answer(thinking, params, manifest, tokenizer)),
+        **vars(inner),
         tokens_left=budget,
-        closer_tokens=tuple(tokenizer.encode(thinking.closer, add_special_tokens=False)),
+        closer_tokens=closer_tokens,
         is_answer_free=constraint is None,
     )
 
 
-def _free_answer(
-    thinking: Thinking, params: SamplingParams, manifest: Manifest, tokenizer: Tokenizer
-) -> Constraint:
+def _free_answer(thinking: Thinking, manifest: Manifest, tokenizer: Tokenizer) -> Constraint:
     """A constraint that follows the thought, and allows any answer."""
     from redraft.runtime.constraints.grammars import compile_constraint  # which loads llguidance
 
@@ -99,6 +101,6 @@ def _free_answer(
         start=start,
         answer=start,
         vocab_size=manifest.vocab_size,
-        end_tokens=stop_tokens(tuple(manifest.end_tokens), params.stop_token_ids),
+        end_tokens=manifest.end_tokens,
         thinking=thinking,
     )
