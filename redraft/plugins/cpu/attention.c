@@ -11,7 +11,7 @@
 enum {
     RUN = 64,         // positions between two rescalings of the softmax
     AT_ONCE = 8,      // sums in registers. The head size is a multiple of this
-    SPLIT = 4 * RUN,  // positions for a task, when there are too few tasks without splitting
+    SPLIT = 4 * RUN,  // the most positions for a task, when there are too few without splitting
     ENOUGH_TASKS = 16,
 };
 
@@ -32,7 +32,7 @@ typedef struct {
     float *attended;
     Floats *partial;  // for each task: its largest scores, its total weights, and its weighted sums
     int64_t token_stride, head_stride;  // of the queries and the results
-    int64_t batch, heads, group, size, capacity, width, splits;
+    int64_t batch, heads, group, size, capacity, width, splits, split_size;
 } Job;
 
 // LANES rows of one request that share a key-value head.
@@ -109,7 +109,7 @@ static void attend_to_split(void *argument, size_t task) {
     const int64_t head = (job->slots ? 0 : 2 * job->heads * tile.index) + tile.head;
     const int64_t value_offset = job->heads * job->capacity * size;
     const int64_t last = tile.request->end;
-    const int64_t end = job->splits > 1 ? minimum((split + 1) * SPLIT, last) : last;
+    const int64_t end = minimum((split + 1) * job->split_size, last);
     const float scale = 1.44269504089f / sqrtf(size);  // the scores are in bits
 
     Floats query[size];
@@ -121,7 +121,7 @@ static void attend_to_split(void *argument, size_t task) {
     memset(weighted_sums, 0, size * sizeof *weighted_sums);
     // The largest starts finite, so that a lane which sees nothing here makes no NaN.
     Floats max_score = splat(-1e30f), total = splat(0), scores[RUN], bias[RUN];
-    for (int64_t start = split * SPLIT; start < end; start += RUN) {
+    for (int64_t start = split * job->split_size; start < end; start += RUN) {
         int count = minimum(RUN, end - start), is_biased;
         if (!read_mask(job, tile, start, count, bias, &is_biased)) continue;
         const float *keys[RUN + 2 * AT_ONCE];  // the last are only prefetched
@@ -169,6 +169,11 @@ static void join_splits(void *argument, size_t number) {
     }
 }
 
+static void attend_and_join(void *job, size_t tile) {
+    attend_to_split(job, tile);
+    join_splits(job, tile);
+}
+
 // Runs a job whose requests have their tokens, their first queries and their ends.
 static Status attend(Call call, Job job) {
     int64_t tiles = 0;
@@ -179,12 +184,18 @@ static Status attend(Call call, Job job) {
         tiles += job.heads * request->tiles;
     }
     if (!tiles) return NULL;
-    job.splits = tiles < ENOUGH_TASKS ? ceil_div(job.width, SPLIT) : 1;
+    job.split_size = job.width;
+    if (tiles < ENOUGH_TASKS)
+        job.split_size = minimum(RUN * ceil_div(job.width * tiles, RUN * ENOUGH_TASKS), SPLIT);
+    job.splits = ceil_div(job.width, job.split_size);
     job.partial =
         aligned_alloc(sizeof(Floats), tiles * job.splits * (job.size + 2) * sizeof(Floats));
     if (!job.partial) return out_of_memory();
-    Status failure = in_parallel(call, attend_to_split, tiles * job.splits, &job);
-    if (!failure) failure = in_parallel(call, join_splits, tiles, &job);
+    const Work work = job.splits > 1 ? attend_to_split : attend_and_join;
+    const Status failure = in_parallel(call, work, tiles * job.splits, &job);
+    // So few tiles are joined sooner than the threads are started again.
+    for (int64_t tile = 0; job.splits > 1 && !failure && tile < tiles; tile++)
+        join_splits(&job, tile);
     free(job.partial);
     return failure;
 }

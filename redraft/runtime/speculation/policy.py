@@ -38,6 +38,7 @@ _FIRST_EXPLORATIONS = (2, 6, 14)
 # Only a step without drafting shows what drafting costs. So as often, one goes without, unless the
 # gain is over this many tokens for each row.
 _SURE_GAIN = 0.5
+_SURE_GAIN_UPDATE_EVERY = 8  # steps, since working a gain out takes the host's time
 
 # The host's drafter is not run for a row whose best n-gram scores this. Not tuned: it is the score
 # of a match of nine tokens, and a draft model seldom does better.
@@ -61,8 +62,9 @@ class _Lineup:
         self.with_ngrams = [row for row in self.speculating if requests[row].uses_ngrams]
         self.fixed = [row for row in self.speculating if requests[row].tree_size]
         self.fixed_sizes = np.array([requests[row].tree_size for row in self.fixed])
+        self.adaptive = [row for row in self.speculating if not requests[row].tree_size]
         self.is_adaptive = np.zeros(len(requests), bool)
-        self.is_adaptive[[row for row in self.speculating if row not in self.fixed]] = True
+        self.is_adaptive[self.adaptive] = True
 
 
 @dataclass
@@ -70,7 +72,7 @@ class _DraftingPayoff:
     """What drafting has lately gained, at one batch size."""
 
     gain: float = 0.0  # in tokens for each row and step, net of the time that drafting takes
-    steps_since_draft: int = 0
+    steps_since_draft: int = 0  # that `gain` has been updated from
     drafts_in_a_row: int = 0  # by the graph's drafter
 
     @property
@@ -115,7 +117,7 @@ class Speculator:
         self._node_scores = np.zeros((requests, manifest.max_nodes), np.float32)
         self._node_paths: dict[int, Sequence[TokenPath]] = {}
         # By seq_slot: decaying sums of the draft tokens that were accepted, and that were expected.
-        self._past = np.zeros((2, requests))
+        self._past = [(0.0, 0.0)] * requests
         self._calibration = np.ones(requests)  # their ratio, which corrects the scores
 
         self._cost = StepCost(manifest, padding)
@@ -170,7 +172,7 @@ class Speculator:
         for row in batch.trees:
             self._node_paths[batch.seq_slots[row]] = result.outputs[row].node_paths
         for row in batch.feeds:  # a request starts with no evidence
-            self._past[:, batch.seq_slots[row]] = 0
+            self._past[batch.seq_slots[row]] = (0.0, 0.0)
             self._calibration[batch.seq_slots[row]] = 1
         self._finished = (self._planned, result)
 
@@ -194,14 +196,16 @@ class Speculator:
         if step.probabilities is None:
             return
 
-        is_judged = lineup.is_adaptive & [output.finite for output in result.outputs]
-        self._calibrate(step, result, is_judged)
+        judged = [row for row in lineup.adaptive if result.outputs[row].finite]
+        self._calibrate(step, result, judged)
         payoff = self._payoffs[lineup.load.rows]
         payoff.steps_since_draft += 1
         is_adaptive_draft = len(step.batch.draft_rows) > len(lineup.fixed)
         payoff.drafts_in_a_row = payoff.drafts_in_a_row + 1 if is_adaptive_draft else 0
-        drafted = step.drafting if self._has_graph_drafter else step.proposal.chains
-        drafted_rows = [row for row in drafted if is_judged[row]]
+        if payoff.gain > _SURE_GAIN and payoff.steps_since_draft < _SURE_GAIN_UPDATE_EVERY:
+            return
+        drafted = set(step.drafting if self._has_graph_drafter else step.proposal.chains)
+        drafted_rows = [row for row in judged if row in drafted]
         if drafted_rows:
             # After a long pause this draft is the only recent evidence, so it counts for more.
             weight = 1 - math.exp(-payoff.steps_since_draft / MEMORY)
@@ -296,7 +300,7 @@ class Speculator:
         if lineup.fixed:
             available = 1 + np.count_nonzero(probabilities[lineup.fixed], axis=1)
             sizes[lineup.fixed] = np.minimum(lineup.fixed_sizes, available)
-        if len(lineup.fixed) == len(lineup.speculating):
+        if not lineup.adaptive:
             return sizes
 
         weights = self._calibration[lineup.seq_slots] * lineup.is_adaptive
@@ -309,17 +313,18 @@ class Speculator:
                 best = int(allocations.tokens.searchsorted(allocations.tokens[best] // 2))
         return sizes + allocations.counts(best)
 
-    def _calibrate(self, step: _PlannedStep, result: StepResult, is_judged: np.ndarray) -> None:
-        """Compare what each adaptive row accepted with what its scores led it to expect."""
+    def _calibrate(self, step: _PlannedStep, result: StepResult, rows: list[int]) -> None:
+        """Compare what each of `rows` accepted with what its scores led it to expect."""
         assert step.probabilities is not None
-        was_verified = np.arange(1, self._max_nodes) < np.array(step.batch.sizes)[:, None]
-        expected = (step.probabilities * was_verified).sum(1)
-        accepted = [len(output.tokens) - 1 for output in result.outputs]
-        seq_slots = step.lineup.seq_slots[is_judged]
-        evidence = np.array([accepted, expected])[:, is_judged]
-        past = math.exp(-1 / MEMORY) * self._past[:, seq_slots] + evidence
-        self._past[:, seq_slots] = past
-        self._calibration[seq_slots] = (past[0] + 1) / (past[1] + 1)
+        decay = math.exp(-1 / MEMORY)
+        probabilities = step.probabilities.tolist()
+        for row in rows:
+            seq_slot = step.batch.seq_slots[row]
+            accepted, expected = self._past[seq_slot]
+            accepted = decay * accepted + len(result.outputs[row].tokens) - 1
+            expected = decay * expected + sum(probabilities[row][: step.batch.sizes[row] - 1])
+            self._past[seq_slot] = (accepted, expected)
+            self._calibration[seq_slot] = (accepted + 1) / (expected + 1)
 
     def _drafting_gain(self, step: _PlannedStep, result: StepResult, rows: list[int]) -> float:
         """The tokens that each of `rows` can expect from the step's drafts, at their best sizes,
