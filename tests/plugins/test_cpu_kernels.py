@@ -14,9 +14,10 @@ from redraft.format.manifest import Manifest
 from redraft.format.sizes import memory_needed
 from redraft.plugins import KERNEL_DOMAIN
 from redraft.plugins.cpu import library
-from redraft.plugins.lowering import cpu_matmul
+from redraft.plugins.lowering import cpu_matmul, cpu_matmul_int4
 from redraft.plugins.lowering.emitter import Emitter
 from redraft.plugins.ops.attention import attend_to_cache
+from redraft.plugins.ops.quantized import dequantize
 from redraft.runtime.worker.executors import onnxruntime as executor
 from tests.plugins.test_triton_attention import CASES, problem
 from tests.support import engines, families, reference, tiny
@@ -59,12 +60,18 @@ def session(kernels, write, **inputs):
     return lambda **given: torch.tensor(run(None, {k: x.numpy() for k, x in given.items()})[0])
 
 
-def in_int16(x):
-    """Rounded as the int8 kernel rounds it, in blocks of 128."""
-    blocks = [(block, block.abs().amax(1, keepdim=True)) for block in x.double().split(128, 1)]
-    factors = [((32767 / most).float(), (most / 32767).float()) for _, most in blocks]
+def rounded(x, size, level):
+    """As a kernel rounds it: in blocks of `size`, whose largest value becomes `level`."""
+    blocks = [(block, block.abs().amax(1, keepdim=True)) for block in x.double().split(size, 1)]
+    factors = [((level / most).float(), (most / level).float()) for _, most in blocks]
     pairs = zip(blocks, factors, strict=True)
     return torch.cat([(block * up).round() * down for (block, _), (up, down) in pairs], 1)
+
+
+def check_that_an_overflow_stays_in_its_row(run, x):
+    x[0, 0], x[1, -1], x[2] = torch.nan, torch.inf, 0
+    found = run(x=x)
+    assert not found[:2].isfinite().any() and found[3:].isfinite().all() and not found[2].any()
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
@@ -79,12 +86,55 @@ def test_the_product_at_every_number_of_rows(kernels, dtype, outputs, inputs):
     run = session(kernels, cpu_matmul.packed_product, x=ir.DataType.FLOAT, w=panels, s=scales)
     for rows in (*range(15), 25, 130):
         x = torch.randn(rows, inputs, generator=rng)
-        seen = in_int16(x) if dtype == torch.int8 else x
+        seen = rounded(x, 128, 32767) if dtype == torch.int8 else x
         expected = seen.double() @ weight.double().T * scales
         torch.testing.assert_close(run(x=x), expected.float(), atol=2e-5, rtol=1e-6)
-    x[0, 0], x[1, -1], x[2] = torch.nan, torch.inf, 0
-    found = run(x=x)
-    assert not found[:2].isfinite().any() and found[3:].isfinite().all() and not found[2].any()
+    check_that_an_overflow_stays_in_its_row(run, x)
+
+
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_a_prompt_that_is_too_large_for_the_cache_is_multiplied_in_slabs(kernels, dtype):
+    """The values are small integers, so that no sum is rounded."""
+    rng = torch.Generator().manual_seed(0)
+    weight = torch.randint(-9, 10, (170, 2100), generator=rng).float()
+    x = torch.randint(-1, 2, (130, 2100), generator=rng).float()
+    weights = {"w": cpu_matmul.packed(weight.to(dtype), TYPES[dtype]), "s": torch.full([170], 2.0)}
+    run = session(kernels, cpu_matmul.packed_product, x=ir.DataType.FLOAT, **weights)
+    assert run(x=x).round().equal(2 * x @ weight.T)
+
+
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "block"), [(64, 96, 32), (77, 256, 128), (3, 32, 32)]
+)
+def test_the_int4_product_at_every_number_of_rows(kernels, scale_type, outputs, inputs, block):
+    rng = torch.Generator().manual_seed(0)
+    codes = torch.randint(256, (outputs, inputs // 2), generator=rng, dtype=torch.uint8)
+    codes[0] = 255  # which with equal inputs gives the largest sums
+    scales = (torch.randn(outputs, inputs // block, generator=rng) / 8).to(scale_type)
+    weights = {
+        "codes": cpu_matmul_int4.packed_codes(codes),
+        "ones": torch.ones(outputs),
+        "scales": cpu_matmul_int4.packed_scales(scales),
+    }
+    run = session(kernels, cpu_matmul_int4.int4_product, x=ir.DataType.FLOAT, **weights)
+    for rows in (*range(10), 130):
+        x = torch.randn(rows, inputs, generator=rng)
+        x[:1] = -1
+        expected = rounded(x, 32, 127) @ dequantize(codes, scales.double(), "int4").T
+        torch.testing.assert_close(run(x=x), expected.float(), atol=2e-5, rtol=1e-6)
+    check_that_an_overflow_stays_in_its_row(run, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_tied_table_is_looked_up_in_the_packed_head(kernels, dtype):
+    table = torch.randn(77, 20, generator=torch.Generator().manual_seed(0)).to(dtype)
+    weights = {"w": cpu_matmul.packed(table, TYPES[dtype]), "s": torch.ones(77)}
+    run = session(kernels, cpu_matmul.packed_lookup, **weights, tokens=ir.DataType.INT64)
+    for tokens in (torch.arange(-1, 77).view(2, 3, -1), torch.zeros(0, 4, dtype=torch.long)):
+        assert run(tokens=tokens).equal(table[tokens].float())
+    with pytest.raises(Exception, match="outside the vocabulary"):
+        run(tokens=torch.tensor([77]))
 
 
 def attend_with(kernels, name, query, cache, mask, *indices):
@@ -135,6 +185,11 @@ def test_16_bit_weights_stay_so_and_run_with_or_without_a_compiler(dtype, tmp_pa
     assert Manifest.read(folder).narrowed_bytes == 2 * narrow
     stored = (folder / "model.onnx.data").stat().st_size
     assert memory_needed(Manifest.read(folder))["weights"] == stored
+    weights = onnx.load(folder / "model.onnx").graph.initializer
+    assert [weight.name for weight in weights if "embedding" in weight.name] == [
+        "decoder.embedding.weight.packed",
+        "decoder.embedding.weight.scales",
+    ]
     check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch)
 
 

@@ -9,8 +9,14 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from redraft.plugins.lowering import cpu_expert_product, cpu_experts
-from redraft.plugins.lowering.cpu_matmul import INPUT_MULTIPLE, packed, packed_product, packed_shape
+from redraft.plugins.lowering import cpu_expert_product, cpu_experts, cpu_matmul_int4
+from redraft.plugins.lowering.cpu_matmul import (
+    INPUT_MULTIPLE,
+    packed,
+    packed_lookup,
+    packed_product,
+    packed_shape,
+)
 from redraft.plugins.lowering.emitter import Emitter, attributes_of, put_in_place
 
 _16_BIT_TYPES = {torch.bfloat16: ir.DataType.BFLOAT16, torch.float16: ir.DataType.FLOAT16}
@@ -38,6 +44,8 @@ class WeightPacker:
             return self._pack_experts([use.node for use in uses], value, weight)
         if len(uses) == 1 and cpu_expert_product.reads_fp32(uses[0].node):
             return [self._narrow_expert_stack(uses[0].node, value, weight)]
+        if uses and all(_reads_int4_scales(node, index) for node, index in uses):
+            return [self._narrow_int4_scales([use.node for use in uses], value, weight)]
 
         unchanged = [Initializer(value, weight)]
         products = [node for node, index in uses if index == 1 and _is_linear(node)]
@@ -49,19 +57,19 @@ class WeightPacker:
         if narrow is weight:
             return unchanged
 
-        initializers = []
-        if products:
-            initializers += self._pack_products(products, str(value.name), narrow)
-        if lookups:
-            initializers.append(self._pack_table(lookups, value, narrow))
-        else:
-            del self._model.graph.initializers[str(value.name)]
+        if not products:
+            return [self._pack_table(lookups, value, narrow)]
+        initializers = self._pack_products(products, lookups, str(value.name), narrow)
+        del self._model.graph.initializers[str(value.name)]
         return initializers
 
     def _pack_products(
-        self, products: list[ir.Node], name: str, weight: Tensor
+        self, products: list[ir.Node], lookups: list[ir.Node], name: str, weight: Tensor
     ) -> list[Initializer]:
-        """Replace each Gemm in `products` with the CPU kernel, which reads a packed copy."""
+        """Replace each Gemm in `products` with the CPU kernel, which reads a packed weight.
+
+        The `lookups` of a tied embedding table read their rows from it too.
+        """
         dtype = _16_BIT_TYPES[weight.dtype]
         rows, columns = weight.shape
         panels = ir.val(f"{name}.packed", dtype, packed_shape(rows, columns, dtype))
@@ -77,6 +85,11 @@ class WeightPacker:
             if bias:
                 product = op("Add", product, *bias)
             put_in_place(self._model, node, op, [product])
+        for node in lookups:
+            _, tokens = node.inputs
+            assert tokens is not None
+            op = Emitter()
+            put_in_place(self._model, node, op, [packed_lookup(op, panels, scales, tokens)])
         self.saved_bytes += weight.nbytes
         return [Initializer(panels, packed(weight, dtype)), Initializer(scales, torch.ones(rows))]
 
@@ -88,6 +101,23 @@ class WeightPacker:
             rows = op("Gather", *node.inputs, axis=node.attributes.get_int("axis", 0))
             put_in_place(self._model, node, op, [op("Cast", rows, to=ir.DataType.FLOAT)])
         return Initializer(value, table)
+
+    def _narrow_int4_scales(
+        self, nodes: list[ir.Node], value: ir.Value, scales: Tensor
+    ) -> Initializer:
+        """Store them in fp16 if that loses nothing. In fp32 they are a fifth of what is read."""
+        narrow = scales.half()
+        if not narrow.float().equal(scales):
+            return Initializer(value, scales)
+        value.type = ir.TensorType(ir.DataType.FLOAT16)
+        for node in nodes:
+            x, codes, ones, _ = node.inputs
+            assert x is not None and codes is not None and ones is not None
+            op = Emitter()
+            product = cpu_matmul_int4.int4_product(op, x, codes, ones, value)
+            put_in_place(self._model, node, op, [product])
+        self.saved_bytes += narrow.nbytes
+        return Initializer(value, narrow)
 
     def _narrow_expert_stack(self, node: ir.Node, value: ir.Value, weight: Tensor) -> Initializer:
         """Store the matrices of one expert product in 16 bits. Their layout stays as it is."""
@@ -146,6 +176,10 @@ def _in_16_bits(weight: Tensor) -> Tensor:
         if narrow.float().equal(weight):
             return narrow
     return weight
+
+
+def _reads_int4_scales(node: ir.Node, index: int) -> bool:
+    return node.op_type.startswith(cpu_matmul_int4.KERNEL) and index == cpu_matmul_int4.BLOCK_SCALES
 
 
 def _is_linear(node: ir.Node) -> bool:

@@ -110,7 +110,7 @@ static void attend_to_split(void *argument, size_t task) {
     const int64_t value_offset = job->heads * job->capacity * size;
     const int64_t last = tile.request->end;
     const int64_t end = minimum((split + 1) * job->split_size, last);
-    const float scale = 1.44269504089f / sqrtf(size);  // the scores are in bits
+    const float scale = LOG2_E / sqrtf(size);  // the scores are in bits
 
     Floats query[size];
     Floats *partial = job->partial + task * (size + 2), *weighted_sums = partial + 2;

@@ -76,8 +76,7 @@ INLINE void multiply_rows(const float *x, const float **rows, int64_t columns, f
         UNROLL for (int r = 0; r < AT_ONCE; r++) sums[r] += inputs * *(const Floats *)(rows[r] + i);
     }
     for (int r = 0; r < AT_ONCE; r++) {
-        float sum = 0;
-        for (int lane = 0; lane < LANES; lane++) sum += sums[r][lane];
+        float sum = sum_of(sums[r]);
         for (int64_t i = whole; i < columns; i++) sum += x[i] * rows[r][i];
         products[r] = sum;
     }

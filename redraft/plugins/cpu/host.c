@@ -11,6 +11,7 @@ enum {
     TENSOR_DATA = 51,
     DIMENSIONS = 62,
     TYPE_AND_SHAPE = 65,
+    INPUT_COUNT = 88,
     CALL_INPUT = 90,
     CALL_OUTPUT = 91,
     RELEASE_TYPE_AND_SHAPE = 99,
@@ -26,8 +27,11 @@ static void *const *table;
 // Reading a tensor that the graph has typed cannot fail, so those statuses are passed over.
 Tensor input_of(Call call, size_t index) {
     Tensor tensor = {0};
-    void *value, *shape;
-    HOST(CALL_INPUT, Call, size_t, void **)(call, index, &value);
+    void *value = NULL, *shape;
+    size_t count;
+    HOST(INPUT_COUNT, Call, size_t *)(call, &count);
+    if (index < count) HOST(CALL_INPUT, Call, size_t, void **)(call, index, &value);
+    if (!value) return tensor;
     HOST(TENSOR_DATA, void *, void **)(value, &tensor.data);
     HOST(TYPE_AND_SHAPE, void *, void **)(value, &shape);
     HOST(DIMENSIONS, void *, int64_t *, size_t)(shape, tensor.size, 4);
@@ -35,18 +39,27 @@ Tensor input_of(Call call, size_t index) {
     return tensor;
 }
 
-Status output_of(Call call, const int64_t *shape, size_t rank, float **data) {
+static Status make_output(Call call, size_t index, const int64_t *shape, size_t rank, float **data) {
     void *value;
     Status failure = HOST(CALL_OUTPUT, Call, size_t, const int64_t *, size_t, void **)(
-        call, 0, shape, rank, &value);
+        call, index, shape, rank, &value);
     return failure ? failure : HOST(TENSOR_DATA, void *, float **)(value, data);
+}
+
+Status output_of(Call call, const int64_t *shape, size_t rank, float **data) {
+    return make_output(call, 0, shape, rank, data);
+}
+
+Status second_output_of(Call call, const int64_t *shape, size_t rank, float **data) {
+    return make_output(call, 1, shape, rank, data);
 }
 
 Status in_parallel(Call call, Work work, size_t tasks, void *job) {
     return HOST(PARALLEL_FOR, Call, Work, size_t, size_t, void *)(call, work, tasks, 0, job);
 }
 
-Status out_of_memory(void) { return HOST(CREATE_STATUS, int, const char *)(1, "Out of memory"); }
+Status failure_of(const char *message) { return HOST(CREATE_STATUS, int, const char *)(1, message); }
+Status out_of_memory(void) { return failure_of("Out of memory"); }
 
 typedef struct Op Op;
 struct Op {
@@ -70,17 +83,22 @@ struct Op {
 
     // What only we read.
     const char *name;
-    size_t inputs;
-    int types[10];
+    size_t outputs, required_inputs;
+    int types[12];  // of the inputs, and then zeros
 };
 
 static const char *name_of(const Op *op) { return op->name; }
 static const char *provider_of(const Op *op) { return "CPUExecutionProvider"; }
 static int input_type(const Op *op, size_t index) { return op->types[index]; }
-static size_t input_count(const Op *op) { return op->inputs; }
+static size_t input_count(const Op *op) {
+    size_t count = 0;
+    while (op->types[count]) count++;
+    return count;
+}
+static int is_optional(const Op *op, size_t index) { return index >= op->required_inputs; }
 static int output_type(const Op *op, size_t index) { return FLOAT; }
-static size_t output_count(const Op *op) { return 1; }
-// 0 means that an input or an output is required, and that it lies in the default memory.
+static size_t output_count(const Op *op) { return op->outputs; }
+// 0 means that an output is required, and that an input lies in the default memory.
 static int by_default(const Op *op, size_t index) { return 0; }
 static void destroy(void *kernel) {}
 static Status create(const Op *op, const void *api, const void *info, void **kernel) {
@@ -88,17 +106,25 @@ static Status create(const Op *op, const void *api, const void *info, void **ker
     return NULL;
 }
 
-#define OP(op_name, function, count, ...)                                                        \
+#define OP_WITH_OUTPUTS(op_name, function, outputs, required_inputs, ...)                        \
     {INTERFACE_VERSION, NULL, name_of, provider_of, input_type, input_count, output_type,        \
-     output_count, NULL, destroy, by_default, by_default, by_default, {0}, create, function,     \
-     {0}, op_name, count, {__VA_ARGS__}}
+     output_count, NULL, destroy, is_optional, by_default, by_default, {0}, create, function,    \
+     {0}, op_name, outputs, required_inputs, {__VA_ARGS__}}
+#define OP(op_name, function, ...) OP_WITH_OUTPUTS(op_name, function, 1, __VA_ARGS__)
 
 #define PACKING INT64, INT64, INT64, INT64, INT64
+#define FUSED FLOAT, FLOAT, FLOAT  // a norm's weight and its epsilon, and an addend
 
 static const Op ops[] = {
-    OP("MatMulBf16", matmul_bf16, 3, FLOAT, BF16, FLOAT),
-    OP("MatMulFp16", matmul_fp16, 3, FLOAT, FP16, FLOAT),
-    OP("MatMulInt8", matmul_int8, 3, FLOAT, INT8, FLOAT),
+    OP("MatMulBf16", matmul_bf16, 3, FLOAT, BF16, FLOAT, FUSED),
+    OP("MatMulFp16", matmul_fp16, 3, FLOAT, FP16, FLOAT, FUSED),
+    OP("MatMulInt8", matmul_int8, 3, FLOAT, INT8, FLOAT, FUSED),
+    OP("MatMulInt4", matmul_int4, 4, FLOAT, UINT8, FLOAT, FLOAT, FUSED),
+    OP("MatMulInt4Fp16", matmul_int4_fp16, 4, FLOAT, UINT8, FLOAT, FP16, FUSED),
+    OP("LookUpBf16", look_up_bf16, 3, BF16, FLOAT, INT64),
+    OP("LookUpFp16", look_up_fp16, 3, FP16, FLOAT, INT64),
+    OP_WITH_OUTPUTS("RotateAndStore", rotate_and_store, 2, 4, FLOAT, FLOAT, FLOAT, FLOAT, INT64,
+                    FLOAT, FLOAT, FLOAT),
     OP("ExpertsBf16", experts_bf16, 5, FLOAT, FLOAT, BF16, BF16, INT64),
     OP("ExpertsFp16", experts_fp16, 5, FLOAT, FLOAT, FP16, FP16, INT64),
     OP("ExpertProductFp32", expert_product_fp32, 3, FLOAT, INT64, FLOAT),

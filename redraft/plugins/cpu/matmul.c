@@ -1,47 +1,51 @@
 // x [rows, inputs] times weights of 16 or 8 bits, which are widened in registers.
 //
-// The weights are panels of 32 outputs, each read from end to end, a line of 64 bytes at a time.
 // A 16-bit line is one input's, and is multiplied in fp32. In bf16, outputs j and 16 + j share a
 // word, so that a shift and a mask widen them. An int8 line has two inputs' weights side by side,
 // and is multiplied with x in int16, of which one instruction takes twice as many as of floats.
-#include <math.h>
 #include <stdlib.h>
 
 #include "matmul.h"
-#include "vectors.h"
 
 enum {
-    PANEL = 32,
-    HALF = PANEL / 2,
     BLOCK = 128,  // inputs that share a scale in int16. Over 512 their sum could overflow
+    // A prompt's x is too large for the second-level cache. So it is cut into slabs of this many
+    // lines, and a task takes each slab through several panels before it goes on to the next.
+    SLAB = 512,
+    PANELS_OF_A_SLAB = 4,
+    MOST_CACHED_BYTES = 1 << 19,
 };
 
 typedef struct {
-    const float *x, *scales;  // a scale for each output
-    float *y;
-    const char *weights;
+    Product product;
+    Product later;    // for every slab but the first, whose results are added to y
     void *tiled;      // x in tiles of rows, each [lines, its rows], as floats or as pairs of int16
     float *x_scales;  // [rows, blocks]: the scale of each block of x in int16
-    int64_t rows, inputs, outputs, tiles, lines, blocks;
+    int64_t tiles, lines, blocks, panels, slab, task_panels;
 } Job;
 
-// What one sweep over a panel computes: some rows, for the outputs from `lane` and 16 + `lane` on.
+// What one sweep computes: some rows and lines, for the outputs from `lane` and 16 + `lane` on.
 typedef struct {
-    int64_t row, panel, lane, stride;
+    int64_t row, panel, lane, first_line, lines, stride;
     const char *ahead;  // to prefetch, `stride` further with each line
 } Pass;
 
 // The rows are shared evenly among the tiles.
-INLINE int64_t first_row(const Job *job, int64_t tile) { return tile * job->rows / job->tiles; }
+INLINE int64_t first_row(const Job *job, int64_t tile) {
+    return tile * job->product.rows / job->tiles;
+}
 
-// Scales a vector of sums and writes it to y, leaving out the last panel's padding.
-INLINE void store(const Job *job, Pass pass, int row, int half, Floats sums) {
-    const int64_t output = pass.panel * PANEL + half * HALF + pass.lane;
-    float *y = job->y + (pass.row + row) * job->outputs + output;
-    if (output + LANES <= job->outputs)
-        *(Floats *)y = sums * *(const Floats *)(job->scales + output);
-    else
-        for (int i = 0; output + i < job->outputs; i++) y[i] = sums[i] * job->scales[output + i];
+INLINE const char *weights_at(const Job *job, int64_t panel, int64_t line) {
+    return job->product.weights + (panel * job->lines + line) * LINE;
+}
+
+static void store_pass(const Job *job, Pass pass, int rows, Floats sums[][2]) {
+    const Product *product = pass.first_line ? &job->later : &job->product;
+    const int64_t output = pass.panel * PANEL + pass.lane;
+    for (int i = 0; i < rows; i++) {
+        store(product, pass.row + i, output, sums[i][0]);
+        store(product, pass.row + i, output + HALF, sums[i][1]);
+    }
 }
 
 // Reads one vector from each half of a 16-bit line.
@@ -60,11 +64,11 @@ INLINE void widen(WeightType type, const char *line, int lane, Floats pair[2]) {
 INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass) {
     // With few rows each sum would wait for its last addition, so there are several of each.
     const int ways = rows == 1 ? 4 : rows <= 3 ? 2 : 1;
-    const float *x = (const float *)job->tiled + pass.row * job->lines;
-    const char *line = job->weights + pass.panel * job->lines * LINE;
-    Floats sums[TILE_ROWS][2], pair[2];
+    const float *x = (const float *)job->tiled + pass.row * job->lines + pass.first_line * rows;
+    const char *line = weights_at(job, pass.panel, pass.first_line);
+    Floats sums[TILE_ROWS][2], totals[TILE_ROWS][2], pair[2];
     UNROLL for (int i = 0; i < rows * ways; i++) sums[i][0] = sums[i][1] = splat(0);
-    for (int64_t left = job->lines; left; left -= ways) {
+    for (int64_t left = pass.lines; left; left -= ways) {
         UNROLL for (int way = 0; way < ways; way++) {
             __builtin_prefetch(pass.ahead, 0, 2);
             widen(type, line, pass.lane, pair);
@@ -79,17 +83,19 @@ INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass)
     }
     UNROLL for (int i = 0; i < rows; i++) UNROLL for (int half = 0; half < 2; half++) {
         UNROLL for (int way = 1; way < ways; way++) sums[i][half] += sums[way * rows + i][half];
-        store(job, pass, i, half, sums[i][half]);
+        totals[i][half] = sums[i][half];
     }
+    store_pass(job, pass, rows, totals);
 }
 
 // Sums each block in int32, and adds the blocks up in fp32 with their scales.
 INLINE void pass_in_integers(const Job *job, int rows, Pass pass) {
-    const int32_t *x = (const int32_t *)job->tiled + pass.row * job->lines;
-    const char *line = job->weights + pass.panel * job->lines * LINE + 2 * pass.lane;
+    const int32_t *x = (const int32_t *)job->tiled + pass.row * job->lines + pass.first_line * rows;
+    const char *line = weights_at(job, pass.panel, pass.first_line) + 2 * pass.lane;
+    const int64_t end_block = ceil_div(pass.first_line + pass.lines, BLOCK / 2);
     Floats totals[TILE_ROWS][2];
     memset(totals, 0, rows * sizeof *totals);
-    for (int64_t block = 0; block < job->blocks; block++) {
+    for (int64_t block = pass.first_line / (BLOCK / 2); block < end_block; block++) {
         Ints sums[TILE_ROWS][2];
         UNROLL for (int i = 0; i < rows; i++) sums[i][0] = sums[i][1] = (Ints){0};
         int64_t left = minimum(BLOCK / 2, job->lines - block * (BLOCK / 2));
@@ -109,14 +115,14 @@ INLINE void pass_in_integers(const Job *job, int rows, Pass pass) {
             totals[i][half] +=
                 __builtin_convertvector(sums[i][half], Floats) * x_scales[i * job->blocks];
     }
-    for (int i = 0; i < 2 * rows; i++) store(job, pass, i / 2, i % 2, totals[i / 2][i % 2]);
+    store_pass(job, pass, rows, totals);
 }
 
-INLINE void multiply_panel(const Job *job, WeightType type, int64_t panel) {
-    // Each pass over the panel fetches its share of the next, so memory is busy throughout.
-    const int64_t passes = job->tiles * (HALF / LANES), bytes = job->lines * LINE;
-    Pass pass = {.panel = panel, .stride = ceil_div(LINE, passes),
-                 .ahead = job->weights + panel * bytes + (passes > 1 ? bytes : 4096)};
+// One slab of one panel. Each pass fetches its share of `next`, so memory is busy throughout.
+INLINE void multiply_slab(const Job *job, WeightType type, Pass pass, const char *next) {
+    const int64_t passes = job->tiles * (HALF / LANES), bytes = pass.lines * LINE;
+    pass.stride = ceil_div(LINE, passes);
+    pass.ahead = passes > 1 ? next : weights_at(job, pass.panel, pass.first_line) + PREFETCHED;
     for (int64_t index = 0; index < passes; index++, pass.ahead += bytes / passes) {
         const int64_t tile = index / (HALF / LANES);
         pass.row = first_row(job, tile);
@@ -133,82 +139,79 @@ INLINE void multiply_panel(const Job *job, WeightType type, int64_t panel) {
     }
 }
 
-static void bf16_panel(void *job, size_t panel) { multiply_panel(job, BF16, panel); }
-static void fp16_panel(void *job, size_t panel) { multiply_panel(job, FP16, panel); }
-static void int8_panel(void *job, size_t panel) { multiply_panel(job, INT8, panel); }
+INLINE void multiply_panels(const Job *job, WeightType type, int64_t task) {
+    const int64_t first = task * job->task_panels;
+    const int64_t end = minimum(first + job->task_panels, job->panels);
+    for (int64_t line = 0; line < job->lines; line += job->slab) {
+        const int64_t lines = minimum(job->slab, job->lines - line);
+        const char *after_slab = line + lines < job->lines ? weights_at(job, first, line + lines)
+                                                           : weights_at(job, end, 0);
+        for (int64_t panel = first; panel < end; panel++)
+            multiply_slab(job, type, (Pass){.panel = panel, .first_line = line, .lines = lines},
+                          panel + 1 < end ? weights_at(job, panel + 1, line) : after_slab);
+    }
+}
+
+static void bf16_panels(void *job, size_t task) { multiply_panels(job, BF16, task); }
+static void fp16_panels(void *job, size_t task) { multiply_panels(job, FP16, task); }
+static void int8_panels(void *job, size_t task) { multiply_panels(job, INT8, task); }
 
 // Copies a tile of x, transposed, so that a pass reads it from end to end.
 static void tile_as_floats(void *argument, size_t tile) {
     const Job *job = argument;
-    const int64_t row = first_row(job, tile), rows = first_row(job, tile + 1) - row;
-    const int64_t inputs = job->inputs;
-    const float *from = job->x + row * inputs;
-    float *to = (float *)job->tiled + row * inputs;
-    for (int64_t i = 0; i < rows; i++)
-        for (int64_t input = 0; input < inputs; input++)
-            to[input * rows + i] = from[i * inputs + input];
-}
-
-// Rounds a block of x to int16. Returns its scale, which is not finite if any of the block is not.
-INLINE float round_block(const float block[BLOCK], int16_t rounded[BLOCK]) {
-    int32_t bits[BLOCK], largest_bits = 0;
-    memcpy(bits, block, sizeof bits);
-    // Without their signs, floats are ordered as their bits are, and a NaN comes last.
-    for (int i = 0; i < BLOCK; i++)
-        largest_bits = (bits[i] & INT32_MAX) > largest_bits ? bits[i] & INT32_MAX : largest_bits;
-    float largest;
-    memcpy(&largest, &largest_bits, sizeof largest);
-    const float factor = largest > 1e-30f ? INT16_MAX / largest : 0;
-    for (int i = 0; i < BLOCK; i += LANES) {
-        const Ints nearest = (Ints)(*(const Floats *)(block + i) * factor + ROUNDER);
-        *(Shorts *)(rounded + i) = __builtin_convertvector(nearest, Shorts);
+    const int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
+    const int64_t inputs = job->product.inputs;
+    float *to = (float *)job->tiled + first * inputs, scratch[inputs];
+    for (int64_t i = 0; i < rows; i++) {
+        const float *from = input_row(&job->product, first + i, scratch);
+        for (int64_t input = 0; input < inputs; input++) to[input * rows + i] = from[input];
     }
-    return largest / INT16_MAX;
 }
 
 // The same in int16, with each two inputs of a row side by side.
 static void tile_as_integers(void *argument, size_t tile) {
     const Job *job = argument;
     const int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
+    const int64_t inputs = job->product.inputs;
+    float scratch[inputs];
     for (int64_t row = first; row < first + rows; row++) {
+        const float *x = input_row(&job->product, row, scratch);
         int32_t *to = (int32_t *)job->tiled + first * job->lines + row - first;
         for (int64_t block = 0; block < job->blocks; block++) {
-            const int64_t count = minimum(BLOCK, job->inputs - block * BLOCK);
-            const float *from = job->x + row * job->inputs + block * BLOCK;
+            const int64_t count = minimum(BLOCK, inputs - block * BLOCK);
+            const float *from = x + block * BLOCK;
             float padded[BLOCK];
-            int16_t rounded[BLOCK];
+            int16_t levels[BLOCK];
             if (count < BLOCK) from = memcpy(memset(padded, 0, sizeof padded), from, 4 * count);
-            job->x_scales[row * job->blocks + block] = round_block(from, rounded);
-            for (int64_t i = 0; i < count; i += 2, to += rows) memcpy(to, rounded + i, sizeof *to);
+            const float peak = peak_of(from, BLOCK);
+            job->x_scales[row * job->blocks + block] = peak / INT16_MAX;
+            for (int i = 0; i < BLOCK; i += LANES)
+                *(Shorts *)(levels + i) =
+                    __builtin_convertvector(rounded(from + i, peak, INT16_MAX), Shorts);
+            for (int64_t i = 0; i < count; i += 2, to += rows) memcpy(to, levels + i, sizeof *to);
         }
     }
 }
 
-Status multiply(Call call, WeightType type, const float *x, const char *weights,
-                const float *scales, float *y, int64_t rows, int64_t inputs, int64_t outputs) {
-    static const Work panels[] = {[BF16] = bf16_panel, [FP16] = fp16_panel, [INT8] = int8_panel};
-    Job job = {.x = x, .scales = scales, .y = y, .weights = weights, .rows = rows, .inputs = inputs,
-               .outputs = outputs, .lines = type == INT8 ? inputs / 2 : inputs,
-               .tiles = ceil_div(rows, TILE_ROWS), .blocks = ceil_div(inputs, BLOCK)};
+Status multiply(Call call, Product product) {
+    static const Work work[] = {[BF16] = bf16_panels, [FP16] = fp16_panels, [INT8] = int8_panels};
+    const int64_t rows = product.rows;
+    const int is_int8 = product.type == INT8;
     if (!rows) return NULL;
+    Job job = {.product = product, .later = product, .tiles = ceil_div(rows, TILE_ROWS),
+               .lines = is_int8 ? product.inputs / 2 : product.inputs,
+               .blocks = ceil_div(product.inputs, BLOCK), .panels = ceil_div(product.outputs, PANEL)};
+    job.later.addend = product.y;
+    job.later.addend_stride = product.outputs;
+    const int is_large = 4 * rows * job.lines > MOST_CACHED_BYTES;
+    job.slab = is_large ? SLAB : job.lines;
+    job.task_panels = is_large ? PANELS_OF_A_SLAB : 1;
+
     if (!(job.tiled = malloc(4 * rows * (job.lines + job.blocks)))) return out_of_memory();
     job.x_scales = (float *)job.tiled + rows * job.lines;
-    Status failure =
-        in_parallel(call, type == INT8 ? tile_as_integers : tile_as_floats, job.tiles, &job);
-    if (!failure) failure = in_parallel(call, panels[type], ceil_div(outputs, PANEL), &job);
+    Status failure = in_parallel(call, is_int8 ? tile_as_integers : tile_as_floats, job.tiles, &job);
+    if (!failure)
+        failure = in_parallel(call, work[product.type], ceil_div(job.panels, job.task_panels), &job);
     free(job.tiled);
     return failure;
 }
-
-static Status matmul(Call call, WeightType type) {
-    const Tensor x = input_of(call, 0), weights = input_of(call, 1), scales = input_of(call, 2);
-    const int64_t rows = x.size[0], outputs = scales.size[0];
-    float *y;
-    Status failure = output_of(call, (int64_t[]){rows, outputs}, 2, &y);
-    if (failure) return failure;
-    return multiply(call, type, x.data, weights.data, scales.data, y, rows, x.size[1], outputs);
-}
-
-Status matmul_bf16(void *kernel, Call call) { return matmul(call, BF16); }
-Status matmul_fp16(void *kernel, Call call) { return matmul(call, FP16); }
-Status matmul_int8(void *kernel, Call call) { return matmul(call, INT8); }

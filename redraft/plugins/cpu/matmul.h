@@ -1,12 +1,67 @@
-// The product in matmul.c, for the kernels that are built on it.
+// A product with packed weights, and what is fused before and after it.
+//
+// The weights are panels of 32 outputs, each read from end to end, a line of 64 bytes at a time.
 #pragma once
 
 #include "host.h"
+#include "rows.h"
 
-enum { LINE = 64 };  // the bytes of weights that are read at a time
-typedef enum { BF16, FP16, INT8 } WeightType;
+enum { PANEL = 32, HALF = PANEL / 2, LINE = 64 };
+enum { PREFETCHED = 4096 };  // the bytes by which prefetching runs ahead
+typedef enum { BF16, FP16, INT8, INT4 } WeightType;
 
-// y [rows, outputs] is x [rows, inputs] times the weights, with a scale for each output.
-// The number of inputs is a multiple of 4.
-Status multiply(Call call, WeightType type, const float *x, const char *weights,
-                const float *scales, float *y, int64_t rows, int64_t inputs, int64_t outputs);
+// y [rows, outputs] is x [rows, inputs] times the weights. `inputs` is a multiple of 4.
+typedef struct {
+    WeightType type;
+    const float *x;
+    const char *weights;
+    const float *scales;  // for each output
+    float *y;
+    int64_t rows, inputs, outputs;
+
+    // The rest may be left zero.
+    const float *norm;  // the weight of an RMS norm that x goes through first
+    float epsilon;
+    int is_gated;         // x is [rows, 2 * inputs], gates and then values, and goes through SwiGLU
+    const float *addend;  // a residual, or a bias if its stride is 0
+    int64_t addend_stride;
+} Product;
+
+// The scales of int4 weights, [panels, blocks, 32]: one for each output and each block of inputs.
+typedef struct {
+    const char *data;
+    int64_t blocks;
+    int is_fp16;
+} BlockScales;
+
+Status multiply(Call call, Product product);
+Status multiply_int4(Call call, Product product, BlockScales scales);
+
+// Returns what a row multiplies the weights by, which it may write to `scratch`.
+INLINE const float *input_row(const Product *product, int64_t row, float *scratch) {
+    const int64_t inputs = product->inputs;
+    const float *x = product->x + row * inputs * (product->is_gated ? 2 : 1);
+    if (product->is_gated)
+        swiglu(x, x + inputs, inputs, scratch);
+    else if (product->norm)
+        normalize(x, product->norm, product->epsilon, inputs, scratch);
+    else
+        return x;
+    return scratch;
+}
+
+// Scales a vector of sums, adds `addend`'s row, and writes it to y without the last panel's padding.
+INLINE void store(const Product *product, int64_t row, int64_t output, Floats sums) {
+    float *y = product->y + row * product->outputs;
+    const float *addend = product->addend ? product->addend + row * product->addend_stride : NULL;
+    if (output + LANES <= product->outputs) {
+        sums *= *(const Floats *)(product->scales + output);
+        if (addend) sums += *(const Floats *)(addend + output);
+        *(Floats *)(y + output) = sums;
+        return;
+    }
+    float lanes[LANES];
+    memcpy(lanes, &sums, sizeof lanes);
+    for (int64_t i = output; i < product->outputs; i++)
+        y[i] = lanes[i - output] * product->scales[i] + (addend ? addend[i] : 0);
+}

@@ -26,6 +26,8 @@
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef int8_t Chars __attribute__((vector_size(LANES), aligned(1), may_alias));
+typedef uint8_t Bytes __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
 // `Pairs` has two int16 for each lane. `add_products` multiplies them by the two int16 in `x`, and
 // adds both products to the lane's sum.
@@ -68,6 +70,47 @@ INLINE Ints add_products(Ints sums, Pairs pairs, int32_t x) {
 }
 #endif
 
+// Adds 32 products to each lane's sum: those of its four bytes in each of `codes`, which are below
+// 16, with the four int8 in each of `quads`. Any 16 such products fit in an int16.
+INLINE Ints add_nibble_products(Ints sums, const Bytes codes[8], const int32_t quads[8]) {
+#if defined(__AVX512VNNI__)
+    UNROLL for (int i = 0; i < 8; i++)
+        __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes[i]), "v"(_mm512_set1_epi32(quads[i])));
+    return sums;
+#elif LANES == 16
+    __m512i pairs = {0};
+    UNROLL for (int i = 0; i < 8; i++)
+        pairs = _mm512_add_epi16(
+            pairs, _mm512_maddubs_epi16((__m512i)codes[i], _mm512_set1_epi32(quads[i])));
+    return sums + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#elif LANES == 8
+    __m256i pairs = {0};
+    UNROLL for (int i = 0; i < 8; i++)
+        pairs = _mm256_add_epi16(
+            pairs, _mm256_maddubs_epi16((__m256i)codes[i], _mm256_set1_epi32(quads[i])));
+    return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#elif defined(__ARM_FEATURE_DOTPROD)
+    int32x4_t wide = (int32x4_t)sums;
+    UNROLL for (int i = 0; i < 8; i++)
+        wide = vdotq_s32(wide, (int8x16_t)codes[i], (int8x16_t)vdupq_n_s32(quads[i]));
+    return (Ints)wide;
+#else
+    int16x8_t low = {0}, high = {0};
+    UNROLL for (int i = 0; i < 8; i++) {
+        const int8x16_t x = (int8x16_t)vdupq_n_s32(quads[i]);
+        low = vmlal_s8(low, vget_low_s8((int8x16_t)codes[i]), vget_low_s8(x));
+        high = vmlal_high_s8(high, (int8x16_t)codes[i], x);
+    }
+    return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, high));
+#endif
+}
+
+// The lowest byte of each lane.
+INLINE Chars narrowed(Ints x) {
+    return __builtin_convertvector(__builtin_convertvector(x, Shorts), Chars);
+}
+
+#define LOG2_E 1.44269504089f
 #define ROUNDER 0x1.8p23f  // adding it leaves the nearest integer in the lowest bits
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
@@ -75,6 +118,11 @@ INLINE Floats where(Ints mask, Floats a, Floats b) {
     return (Floats)((mask & (Ints)a) | (~mask & (Ints)b));
 }
 INLINE Floats maximum(Floats a, Floats b) { return where(a > b, a, b); }
+INLINE float sum_of(Floats x) {
+    float sum = 0;
+    UNROLL for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    return sum;
+}
 INLINE int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
 
@@ -87,5 +135,5 @@ INLINE Floats power_of_two(Floats x) {
     static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
     UNROLL for (int i = 0; i < 7; i++) series = series * y + terms[i];
     return where(x < -100.0f, splat(0),
-                 series * (Floats)((((Ints)shifted & 0xFF) + 127 & 0xFF) << 23));
+                 series * (Floats)(((((Ints)shifted & 0xFF) + 127) & 0xFF) << 23));
 }

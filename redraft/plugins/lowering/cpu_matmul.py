@@ -23,6 +23,7 @@ _KERNELS = {
     ir.DataType.FLOAT16: "MatMulFp16",
     ir.DataType.INT8: "MatMulInt8",
 }
+_LOOKUPS = {ir.DataType.BFLOAT16: "LookUpBf16", ir.DataType.FLOAT16: "LookUpFp16"}
 
 
 def packed_shape(rows: int, columns: int, dtype: ir.DataType) -> list[int]:
@@ -49,10 +50,11 @@ def packed_product(op: Emitter, x: ir.Value, weight: ir.Value, scales: ir.Value)
 
 
 def _in_standard_ops(op: Emitter, x: ir.Value, weight: ir.Value, scales: ir.Value) -> ir.Value:
-    """The same product without the kernel: unpack the weight to fp32 [in, out], and multiply.
+    return op("MatMul", x, _unpacked(op, weight, scales))
 
-    ONNX Runtime unpacks it only once, as it loads the graph.
-    """
+
+def _unpacked(op: Emitter, weight: ir.Value, scales: ir.Value) -> ir.Value:
+    """The weight in fp32, [in, out]. ONNX Runtime works it out once, as it loads the graph."""
     wide = op("Cast", weight, to=ir.DataType.FLOAT)
     wide = op("Transpose", wide, perm=[1, 0, 2])  # [lines, panels, values in a line]
     if weight.dtype == ir.DataType.BFLOAT16:
@@ -62,4 +64,18 @@ def _in_standard_ops(op: Emitter, x: ir.Value, weight: ir.Value, scales: ir.Valu
         wide = op("Flatten", wide, axis=2)
     padded = op("Reshape", wide, [0, -1])
     unscaled = op("Slice", padded, [0], op("Shape", scales), [1])
-    return op("MatMul", x, op("Mul", unscaled, scales))
+    return op("Mul", unscaled, scales)
+
+
+def packed_lookup(op: Emitter, weight: ir.Value, scales: ir.Value, tokens: ir.Value) -> ir.Value:
+    """Emit the rows of a packed 16-bit weight that Gather would give for `tokens`, in fp32."""
+    assert weight.dtype is not None and weight.shape is not None
+
+    def fallback(op: Emitter, weight: ir.Value, scales: ir.Value, tokens: ir.Value) -> ir.Value:
+        return op("Gather", op("Transpose", _unpacked(op, weight, scales)), tokens)
+
+    flat_tokens = op("Reshape", tokens, [-1])
+    flat_tokens.dtype = ir.DataType.INT64
+    rows = op.cpu_kernel(_LOOKUPS[weight.dtype], [weight, scales, flat_tokens], fallback)
+    shape = op("Concat", op("Shape", tokens), [weight.shape.numpy()[1]], axis=0)
+    return op("Reshape", rows, shape, allowzero=1)

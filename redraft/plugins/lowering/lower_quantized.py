@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
+from redraft.plugins.lowering import cpu_matmul_int4
 from redraft.plugins.lowering.cpu_matmul import packed, packed_product, packed_shape
 from redraft.plugins.lowering.emitter import ONNXRUNTIME_DOMAIN, Emitter
-from redraft.plugins.ops.quantized import BITS, pack_nibbles, unpack
+from redraft.plugins.ops.quantized import BITS, BLOCK, pack_nibbles, unpack
 
 # The int4 blocks that TensorRT supports, from "Quantization Schemes" in its documentation.
 TENSORRT_BLOCKS = (128, 64)
@@ -94,8 +95,17 @@ def for_onnxruntime(
     columns: int,
     block: int,
 ) -> tuple[ir.Value, ...]:
-    """Emit our C kernel for int8 with an fp32 scale for each row, and otherwise MatMulNBits."""
+    """In fp32, emit our C kernels for int4 and for int8 with one scale for each row. Otherwise
+    emit MatMulNBits."""
     assert scales.dtype is not None and precision != "fp8"
+    if precision == "int4" and block % BLOCK == 0 and scales.dtype == ir.DataType.FLOAT:
+        codes_shape, scales_shape = cpu_matmul_int4.packed_shapes(rows, columns, block)
+        op.relayout(codes, ir.DataType.UINT8, codes_shape, cpu_matmul_int4.packed_codes)
+        op.relayout(scales, scales.dtype, scales_shape, cpu_matmul_int4.packed_scales)
+        ones = op("Expand", 1.0, [rows])
+        ones.dtype = ir.DataType.FLOAT
+        return (cpu_matmul_int4.int4_product(op, x, codes, ones, scales),)
+
     if precision == "int8" and block == columns and scales.dtype == ir.DataType.FLOAT:
 
         def convert_codes(stored: Tensor) -> Tensor:

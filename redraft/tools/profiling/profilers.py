@@ -13,6 +13,7 @@ from torch.profiler import profile
 
 from redraft.errors import EngineError
 from redraft.format.manifest import Manifest
+from redraft.plugins.cpu.empty_stages import SWITCH_PREFIX
 from redraft.plugins.stages import STAGES
 from redraft.runtime.worker.executors import Executor
 from redraft.tools.profiling.samples import SampleStep
@@ -53,6 +54,7 @@ def _profile_onnxruntime(
             ) from cause
     run_starts = [event["ts"] for event in events if event["name"] == "model_run"]
     nodes = [event for event in events if event["cat"] == "Node" and event["ts"] >= run_starts[1]]
+    nodes = [node for node in nodes if not node["name"].startswith(SWITCH_PREFIX)]
     # The profiler adds as much to each node as most of them take. A Reshape does no work, and so
     # shows how much that is.
     reshapes = [node for node in nodes if node["args"]["op_name"] == "Reshape"]

@@ -11,6 +11,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from torch import Tensor
 
 from redraft.format.manifest import GRAPH, GRAPH_DATA, Manifest
+from redraft.plugins.cpu.empty_stages import skip_empty_stages
+from redraft.plugins.cpu.fusion import fuse
 from redraft.plugins.cpu.library import KernelsUnavailable, has_kernels, library, use_kernels
 from redraft.runtime.worker.cores import limit_this_thread, usable_cores
 from redraft.runtime.worker.device import Cpu, address
@@ -115,6 +117,8 @@ class OnnxRuntimeExecutor:
         if has_kernels(model) and _register_kernels(options):
             use_kernels(model)
             self.skips_padding = any(node.op_type.startswith("Attend") for node in model.graph.node)
+            fuse(model.graph)
+            skip_empty_stages(model.graph)
         else:
             # Without our kernels, constant folding widens 8- and 16-bit weights as they load. A
             # weight that is too large to be folded would be widened again at every step.
