@@ -246,6 +246,7 @@ def _main_step(
         draft_len=speculative.tree.draft_len,
         max_nodes=speculative.tree.max_nodes,
         chains=speculative.chains,
+        likely_tokens=speculative.likely_tokens,
         capacity=_CAPACITY_MULTIPLE,  # `_with_caches` replaces these two
         block_size=BLOCK_SIZE,
         dtype=DTYPES[str(recipe.dtype)],

@@ -158,6 +158,11 @@ class Manifest:
         return self.step["chains"]
 
     @property
+    def likely_tokens(self) -> int:
+        """How many of the likeliest tokens after each node are reported, for token recycling."""
+        return self.step.get("likely_tokens", 0)
+
+    @property
     def reads_next_token(self) -> bool:
         """Whether the drafter's cache, at each token, depends on the token after it too."""
         return any(spec.name == "next_tokens" for spec in self.signature.inputs)

@@ -33,6 +33,7 @@ class StepConfig(Spec, kind="step"):
     quantize_head: bool = True  # the LM head and the drafter are int8 if the layers are quantized
     int8_drafter: bool = False  # the drafter is int8 even if the layers are not quantized
     snapshots: int = 0  # of a hybrid's recurrent states, which the runtime keeps to reuse prefixes
+    likely_tokens: int = 0  # that the step reports after each node, for token recycling
 
     @property
     def layer_caches(self) -> dict[str, CacheSpec | StateSpec]:

@@ -106,6 +106,9 @@ class StepOutputs(NamedTuple):
     ]
     spec_decoding_mask: Annotated[Tensor, Declared("bool", "batch M M", "tree", "tree_mask")]
     next_node_scores: Annotated[Tensor, Declared("float32", "batch M", "readback")]
+    # Only for token recycling: the likeliest tokens after each of the K, by the raw logits.
+    likely_tokens: Annotated[Tensor | None, Declared("int64", "scored LIKELY", "readback")]
+    likely_logits: Annotated[Tensor | None, Declared("float32", "scored LIKELY", "readback")]
 
     logits: Annotated[Tensor, Declared("float32", "scored V", "result")]
     hidden_states: Annotated[Tensor, Declared("model", "scored H", "result")]

@@ -41,7 +41,8 @@ def declare(
     sizes = _fixed_sizes(config, max_batch_size, prompt_chunk, draft_len)
     declared_inputs = _tensor_specs(StepInputs, sizes, config.dtype)
     inputs = [spec for spec in declared_inputs if _has_input(config, spec)]
-    outputs = _tensor_specs(StepOutputs, sizes, config.dtype)
+    declared_outputs = _tensor_specs(StepOutputs, sizes, config.dtype)
+    outputs = [spec for spec in declared_outputs if _has_output(config, spec)]
     profiles = _profiles(config, max_batch_size, prompt_chunk, shared_chunk or prompt_chunk)
     most_tokens = max(profile["tokens"].max for profile in profiles.values())
     rows, slots = _cache_axes(config, most_tokens)
@@ -73,6 +74,7 @@ def _fixed_sizes(
         "D+1": config.draft_len + 1,
         "M": config.max_nodes,
         "TOP": min(MAX_LOGPROBS, decoder.vocab_size),
+        "LIKELY": config.likely_tokens,
     }
 
 
@@ -100,6 +102,10 @@ def _has_input(config: StepConfig, spec: TensorSpec) -> bool:
     if "unskipped" in spec.axes:
         return bool(config.decoder.skippable)
     return True
+
+
+def _has_output(config: StepConfig, spec: TensorSpec) -> bool:
+    return config.likely_tokens > 0 or not spec.name.startswith("likely_")
 
 
 def _cache_axes(config: StepConfig, most_tokens: int) -> tuple[int | str, int]:

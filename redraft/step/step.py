@@ -60,6 +60,7 @@ class Step(nn.Module):
         self.draft_len = config.draft_len
         self.max_nodes = config.max_nodes
         self.chains = config.chains
+        self.likely_tokens = config.likely_tokens
         self.block_size = config.block_size
         self.drafter_attends = config.drafter is not None and config.drafter.has_attention
         self.cache_reads = config.drafter.model_caches if config.drafter else ()
@@ -108,11 +109,13 @@ class Step(nn.Module):
             candidates, drafter_caches = self._draft(
                 observed, drafter_caches, model_caches, root, inputs
             )
+            likely = self._likely(logits)
         with stage("tree"):
             next_tree = self.next_tree(candidates)
         outputs = StepOutputs(
             **accepted,
             **next_tree,
+            **likely,
             logits_finite=finite,
             logits=logits,
             hidden_states=hidden,
@@ -258,6 +261,11 @@ class Step(nn.Module):
             lm_head=self.decoder.logits,
             model_caches=model_caches,
         )
+
+    def _likely(self, logits: Tensor) -> dict[str, Any]:
+        """The outputs that the host's token recycling learns from, by name."""
+        values, tokens = logits.topk(self.likely_tokens) if self.likely_tokens else (None, None)
+        return {"likely_tokens": tokens, "likely_logits": values}
 
     def next_tree(self, candidates: Candidates) -> dict[str, Tensor]:
         """The outputs that describe the tree of the M best candidates, by name."""

@@ -31,6 +31,7 @@ from redraft.plugins.ops.quantized import BLOCK
 _NGRAM_DRAFT_LEN = 10
 _STEPWISE_DRAFT_LEN = 8  # for `self` and a draft model, which take one call for each token
 _NGRAM_CHAINS = 2  # beside a drafter inside the graph
+_LIKELY_TOKENS = 8  # as in the paper on token recycling, arXiv 2408.08696
 # By the kind of draft head. EAGLE-3's authors use W = 10, D = 8 and M = 60. Each of its depths
 # reads the whole draft head, where DFlash's depths share one pass. Each of MTP's also reads the
 # model's whole LM head, which is an eighth of what Qwen3.5 9B reads in a step.
@@ -64,9 +65,10 @@ def _configure_none(build: BuildContext) -> SpeculativeConfig:
 
 
 def _configure_ngram(build: BuildContext) -> SpeculativeConfig:
-    """The runtime looks n-grams up beside every drafter, so this only makes room for them."""
+    """The host drafts alone: with n-grams, as beside every drafter, and with recycled tokens."""
     tree = build.tree(_NGRAM_DRAFT_LEN)
-    return SpeculativeConfig(tree, chains=tree.beams)
+    likely_tokens = min(_LIKELY_TOKENS, build.checkpoint.config.decoder.vocab_size)
+    return SpeculativeConfig(tree, chains=tree.beams, likely_tokens=likely_tokens)
 
 
 def _configure_self(build: BuildContext) -> SpeculativeConfig:

@@ -24,6 +24,7 @@ from redraft.runtime.speculation.chains import chains_of, path_scores, put_chain
 from redraft.runtime.speculation.host_drafter import Budget, HostDrafter, Proposal
 from redraft.runtime.speculation.host_tree import HostNode, host_tree, merge
 from redraft.runtime.speculation.ngrams import NgramDrafter
+from redraft.runtime.speculation.recycling import Recycler, Root
 from redraft.runtime.speculation.step_cost import Load, StepCost
 from redraft.runtime.worker.batch import Batch, Chains, Floats, Ints, StepResult, TokenPath
 from redraft.runtime.worker.shapes import Padding
@@ -89,6 +90,7 @@ class _PlannedStep(NamedTuple):
     drafting: list[int]  # the generating rows for which a drafter runs
     proposal: Proposal  # from the host's drafter
     probabilities: Floats | None  # [rows, M - 1], of the draft nodes, the best first
+    roots: dict[int, Root]  # of the rows whose trees come from recycled tokens
 
 
 class Speculator:
@@ -112,6 +114,9 @@ class Speculator:
         if manifest.chains:
             longest = manifest.max_seq_len + manifest.draft_len
             self._ngrams = NgramDrafter(requests, longest, manifest.chains, manifest.draft_len)
+        self._recycler = None
+        if manifest.likely_tokens:
+            self._recycler = Recycler(manifest)
 
         # By seq_slot: each request's next tree, whose paths are known if the host makes its trees.
         self._node_scores = np.zeros((requests, manifest.max_nodes), np.float32)
@@ -147,10 +152,15 @@ class Speculator:
         host_nodes = {row: [HostNode((), 0.0, requests[row].constraint)] for row in host_rows}
         proposal = _NO_PROPOSAL
         probabilities = None
+        roots = {}
         if lineup.speculating and self._max_nodes > 1:
             chains = self._ngram_chains(lineup)
             proposal = self._run_host_drafter(lineup, drafting, chains)
-            scores = self._draft_scores(lineup, chains, proposal, host_nodes)
+            if self._recycler is not None:
+                roots = self._recycler.roots({row: requests[row] for row in lineup.with_ngrams})
+            for row in {*lineup.with_host_tree, *roots}.intersection(lineup.speculating):
+                host_nodes[row] = self._merge_on_host(requests[row], chains, row, roots.get(row))
+            scores = self._draft_scores(chains, proposal, host_nodes)
             probabilities = self._best_probabilities(scores)
             sizes = self._sizes(lineup, batch, probabilities, len(draft_rows))
             has_chains = (chains.scores[:, 0, 0] > -np.inf) & (sizes > 1)
@@ -162,7 +172,7 @@ class Speculator:
             for row, nodes in host_nodes.items()
         }
         batch = batch._replace(draft_rows=draft_rows, trees=trees)
-        self._planned = _PlannedStep(lineup, batch, drafting, proposal, probabilities)
+        self._planned = _PlannedStep(lineup, batch, drafting, proposal, probabilities, roots)
         return batch
 
     def learn(self, result: StepResult) -> None:
@@ -187,6 +197,8 @@ class Speculator:
             return
         if self._ngrams is not None:
             self._ngrams.index_new_tokens()
+        if self._recycler is not None:
+            self._recycler.learn(step.roots, step.batch, result)
         if result.is_typical and not step.batch.feeds:
             self._cost.record(result.shape, result.seconds)
             if step.proposal.calls and step.proposal.is_typical:
@@ -257,36 +269,35 @@ class Speculator:
         return float(tokens_per_step * (self._cost.draft_call_share + next_nodes))
 
     def _draft_scores(
-        self,
-        lineup: _Lineup,
-        chains: Chains,
-        proposal: Proposal,
-        host_nodes: dict[int, list[HostNode]],
+        self, chains: Chains, proposal: Proposal, host_nodes: dict[int, list[HostNode]]
     ) -> Floats:
         """The scores of each row's draft nodes, in any order, and -inf.
 
-        The host merges the trees of the rows in `host_nodes`, and those rows give up their chains.
+        The rows in `host_nodes` give up their chains, which the host has merged already.
         """
-        rows = len(lineup.requests)
+        rows = len(chains.tokens)
         scores = np.concatenate(
             [chains.node_scores[:, 1:], chains.scores.reshape(rows, -1)], axis=1
         )
         for row in proposal.chains:  # whose chains share prefixes, as n-grams' do not
             chain_scores = path_scores(chains_of(chains, row)).values()
             _fill(scores[row, self._max_nodes - 1 :], chain_scores)
-        for row in lineup.with_host_tree:
-            if lineup.requests[row].tree_size != 1:
-                host_nodes[row] = self._merge_on_host(lineup.requests[row], chains, row)
-                _fill(scores[row], [node.score for node in host_nodes[row][1 : self._max_nodes]])
-                put_chains(chains, row, [])
+        for row, nodes in host_nodes.items():
+            _fill(scores[row], [node.score for node in nodes[1 : self._max_nodes]])
+            put_chains(chains, row, [])
         return scores
 
-    def _merge_on_host(self, request: RequestState, chains: Chains, row: int) -> list[HostNode]:
-        """One tree of the graph's draft and the chains, within the constraint, best nodes first."""
-        scores = path_scores(chains_of(chains, row))
-        paths = self._node_paths[request.seq_slot]
-        for path, score in zip(paths[1:], chains.node_scores[row, 1:].tolist(), strict=False):
-            scores[path] = max(score, scores.get(path, score))
+    def _merge_on_host(
+        self, request: RequestState, chains: Chains, row: int, root: Root | None
+    ) -> list[HostNode]:
+        """One tree of all the row's drafts, within the constraint, best nodes first."""
+        if self._recycler is not None and root is not None:
+            scores = self._recycler.grow(root, chains_of(chains, row))
+        else:
+            scores = path_scores(chains_of(chains, row))
+            paths = self._node_paths[request.seq_slot]
+            for path, score in zip(paths[1:], chains.node_scores[row, 1:].tolist(), strict=False):
+                scores[path] = max(score, scores.get(path, score))
         return merge(scores, request.constraint, self._draft_len)
 
     def _best_probabilities(self, scores: Floats) -> Floats:

@@ -100,8 +100,16 @@ class Output(NamedTuple):
     tokens: list[int]  # the accepted draft tokens, then the model's own
     drafted: int = 0  # how many draft tokens were verified
     logprobs: list[TokenLogprobs] | None = None
-    node_paths: Sequence[TokenPath] = ()  # of its next tree, if the call had a HostTree for it
+    node_paths: Sequence[TokenPath] = ()  # of the tree that the graph drafted after a HostTree
     error: Exception | None = None  # what a logits processor raised
+
+
+class Likely(NamedTuple):
+    """The likeliest tokens after each token that had logits, the best first."""
+
+    tokens: Ints  # [K, LIKELY]
+    logits: Floats
+    first_rows: Sequence[int]  # where among the K each of the batch's rows begins
 
 
 class StepResult(NamedTuple):
@@ -113,6 +121,7 @@ class StepResult(NamedTuple):
     seconds: float  # how long the device took
     scores: Scores | None = None  # only from a "score" call that has no targets
     is_typical: bool = True  # False if `seconds` includes compiling or capturing
+    likely: Likely | None = None  # from an engine that recycles tokens, if any tree was the host's
 
 
 class Admit(NamedTuple):

@@ -108,14 +108,20 @@ class StepBuffers:
             self.uploads.buffers | self.readback.buffers | self.results | ranges | self.tables
         )
 
-        # All three sets of trees are keyed by the names of the step's outputs.
+        # All four sets of trees are keyed by the names of the step's outputs.
         self._tree_bytes = device.zeros([tree_size], torch.uint8)
         self._next_tree_bytes = self.decisions[readback_size:]
         self._downloaded_tree_bytes = device.host_bytes(tree_size)
         self._tree = _pack(tree_specs, signature, self._tree_bytes)
         self._next_tree = _pack(tree_specs, signature, self._next_tree_bytes)
         self._downloaded_tree = _pack(tree_specs, signature, self._downloaded_tree_bytes)
-        for tree in (self._tree, self._next_tree):
+        self._host_tree = _pack(tree_specs, signature, device.host_bytes(tree_size))  # to upload
+        self._host_arrays = {
+            str(buffer.spec.feeds): buffer.view(self._largest).numpy()
+            for buffer in self._host_tree.values()
+        }
+        self._max_nodes = self._host_arrays["tree_mask"].shape[1]
+        for tree in (self._tree, self._next_tree, self._host_tree):
             # A row that only pads a call needs a valid tree too, in which each node sees itself.
             masks = tree["spec_decoding_mask"].view(self._largest)
             masks.diagonal(dim1=1, dim2=2).fill_(True)
@@ -139,20 +145,18 @@ class StepBuffers:
             trees = buffer.view(self._largest)
             swap(trees[first], trees[second])
 
-    def write_tree(self, row: int, tree: HostTree) -> None:
-        """Replace a row's tree. The step treats the nodes after the tree's last as padding."""
-        max_nodes = self._tree["spec_decoding_mask"].view(self._largest).shape[1]
-        mask = np.eye(max_nodes, dtype=bool)  # a node attends to itself and to its ancestors
-        for node, parent in enumerate(tree.parents[1:], start=1):
-            mask[node] |= mask[parent]
-        inputs = {
-            "flat_tokens": np.array(tree.tokens + [0] * (max_nodes - len(tree.tokens))),
-            "position_offsets": mask.sum(1) - 1,
-            "tree_mask": mask,
-        }
-        for buffer in self._tree.values():
-            values = torch.from_numpy(inputs[str(buffer.spec.feeds)])
-            buffer.view(self._largest)[row].copy_(values, non_blocking=True)
+    def write_trees(self, trees: Mapping[int, HostTree]) -> None:
+        """Replace these rows' trees. The step treats the nodes after a tree's last as padding."""
+        for row, tree in trees.items():
+            nodes = len(tree.tokens)
+            mask = _ancestor_mask(tree.parents, self._max_nodes)
+            self._host_arrays["flat_tokens"][row, :nodes] = tree.tokens
+            self._host_arrays["position_offsets"][row, :nodes] = mask.sum(1) - 1
+            self._host_arrays["tree_mask"][row, :nodes] = mask
+        for name, buffer in self._tree.items():
+            on_host = self._host_tree[name].view(self._largest)
+            for rows in _runs_of(sorted(trees)):
+                buffer.view(self._largest)[rows].copy_(on_host[rows], non_blocking=True)
 
     def download_trees(self) -> None:
         """Start to copy the newly drafted trees to the host, for `drafted_paths`."""
@@ -174,6 +178,25 @@ def swap(first: Tensor, second: Tensor) -> None:
     saved = first.clone()
     first.copy_(second)
     second.copy_(saved)
+
+
+def _ancestor_mask(parents: Sequence[int], width: int) -> npt.NDArray[np.uint8]:
+    """[nodes, width]: a node attends to itself and to its ancestors."""
+    bits = [1]
+    for node, parent in enumerate(parents[1:], start=1):
+        bits.append(bits[parent] | 1 << node)
+    size = math.ceil(width / 8)
+    packed = np.frombuffer(b"".join([row.to_bytes(size, "little") for row in bits]), np.uint8)
+    return np.unpackbits(packed.reshape(-1, size), axis=1, count=width, bitorder="little")
+
+
+def _runs_of(rows: Sequence[int]) -> list[slice]:
+    """Sorted rows as runs of consecutive ones, so that one copy serves each run."""
+    runs: list[slice] = []
+    for row in rows:
+        start = runs.pop().start if runs and runs[-1].stop == row else row
+        runs.append(slice(start, row + 1))
+    return runs
 
 
 def _specs_with_role(signature: Signature, role: Role) -> list[TensorSpec]:

@@ -12,7 +12,7 @@ from redraft.errors import EngineError
 from redraft.format.manifest import Manifest
 from redraft.runtime.outputs.results import Scores
 from redraft.runtime.worker import old_engines
-from redraft.runtime.worker.batch import Batch, Feed, Floats, Output, Place, StepResult
+from redraft.runtime.worker.batch import Batch, Feed, Floats, Likely, Output, Place, StepResult
 from redraft.runtime.worker.buffers import Arrays, StepBuffers
 from redraft.runtime.worker.device import Device
 from redraft.runtime.worker.executors import Executor
@@ -138,14 +138,14 @@ class Runner:
         if batch.targets:
             return StepResult([self._prompt_logprobs()], node_scores, shape, seconds)
         outputs = self._outputs(paths, lengths, finite)
-        for row in self._rows_with_extras():
+        for row in self._rows_with_extras().union(processed):
             if outputs[row].tokens:
                 outputs[row] = self._with_extras(row, outputs[row], processed.get(row), node_scores)
         if batch.kind == "step" and not batch.draft_model:
             for seq_slot, output in zip(batch.seq_slots, outputs, strict=True):
                 self.settings.append_tokens(seq_slot, output.tokens)
         scores = self._scores() if batch.kind == "score" else None
-        return StepResult(outputs, node_scores, shape, seconds, scores, is_typical)
+        return StepResult(outputs, node_scores, shape, seconds, scores, is_typical, self._likely())
 
     def run_idle(self, shape: Shape) -> None:
         """Run a call that is nearly all padding, so that its graph is captured.
@@ -174,12 +174,10 @@ class Runner:
 
     def _upload_host_trees(self, batch: Batch) -> None:
         """Upload the trees that the host made, and their masks."""
-        masks = {}
-        for row, tree in batch.trees.items():
-            if row not in batch.feeds:
-                self.buffers.write_tree(row, tree)
-            if tree.masks:
-                masks[row] = tree.masks
+        trees = {row: tree for row, tree in batch.trees.items() if row not in batch.feeds}
+        if trees:
+            self.buffers.write_trees(trees)
+        masks = {row: tree.masks for row, tree in batch.trees.items() if tree.masks}
         # A call with no masks must still replace the entries of one that had some.
         if self._masks is not None and (masks or self._masks.entries):
             self._masks.upload(masks)
@@ -214,7 +212,7 @@ class Runner:
             # Each rank has picked and drafted for itself, and may have rounded differently.
             self._group.broadcast(self.buffers.decisions)
         self.buffers.readback.download()
-        if batch.trees:
+        if batch.trees and batch.draft_rows:
             self.buffers.download_trees()
         self._stopwatch.stop()
 
@@ -254,7 +252,7 @@ class Runner:
         batch = self._call.batch
         if batch.kind == "draft":
             return set(batch.feeds)
-        rows = set(batch.trees)
+        rows = batch.trees.keys() & batch.draft_rows
         if self._call.shape.stages.logprob_rows:
             stage_rows = self.settings.request_stages(batch.seq_slots, self._call.pick_counts, ())
             rows.update(stage_rows.get("logprob_rows", ()))
@@ -285,7 +283,7 @@ class Runner:
             logprobs = logprobs_from_outputs(readback, row, tokens, top_logprobs)
 
         output = output._replace(tokens=tokens, logprobs=logprobs)
-        if row not in batch.trees:
+        if row not in batch.trees or row not in batch.draft_rows:
             return output
         nodes = np.count_nonzero(node_scores[row] > -np.inf)
         return output._replace(node_paths=self.buffers.drafted_paths(row, int(nodes)))
@@ -350,6 +348,15 @@ class Runner:
         logprobs = logprobs_from_logits(logits, batch.targets, top_logprobs)
         finite = bool(logits.isfinite().all())
         return Output(cached=len(logprobs), finite=finite, tokens=[], logprobs=logprobs)
+
+    def _likely(self) -> Likely | None:
+        """Copy what token recycling learns from, since the next call overwrites it."""
+        call = self._call
+        if not call.batch.trees or "likely_tokens" not in call.readback:
+            return None
+        tokens = call.readback["likely_tokens"].copy()
+        logits = call.readback["likely_logits"].copy()
+        return Likely(tokens, logits, call.layout.first_logits)
 
     def _scores(self) -> Scores:
         """Copy a "score" call's logits and layer states to the host."""

@@ -91,7 +91,8 @@ class TorchExecutor:
         for index, name in self._fresh_outputs.items():
             tensors[name].copy_(caches[index])
         for name, result in results._asdict().items():
-            tensors[name].copy_(result)
+            if result is not None:
+                tensors[name].copy_(result)
 
     def close(self) -> None:
         self.graphs = None
