@@ -1,9 +1,11 @@
 """The arguments and the engines that several benchmarks share."""
 
 import argparse
+import subprocess
 from pathlib import Path
 
 import redraft
+from benchmarks.llama_cpp_build import compiled_quantizer
 from redraft.runtime.core import EngineCore
 from redraft.tools.prompts import load_cases
 from redraft.tools.reference import find_checkpoint
@@ -35,12 +37,17 @@ def opened(arguments, name, **options):
 
 def gguf_file(arguments, core, precision):
     path = arguments.engines / Path(arguments.model).name / f"{precision}.gguf"
-    if not path.exists():
+    if path.exists():
+        return path
+    partial = path.with_suffix("")
+    if precision.startswith("Q4"):
+        command = [compiled_quantizer(), gguf_file(arguments, core, "BF16"), partial, precision]
+        subprocess.run(command, check=True, capture_output=True)
+    else:
         from benchmarks.gguf_writer import write_gguf
 
-        write_gguf(find_checkpoint(core.manifest, None), partial := path.with_suffix(""), precision)
-        partial.rename(path)
-    return path
+        write_gguf(find_checkpoint(core.manifest, None), partial, precision)
+    return partial.rename(path)
 
 
 def cases_for(arguments, core):

@@ -45,8 +45,15 @@ def compiled_server():
     if named := os.environ.get("LLAMA_SERVER"):
         return Path(named)
     if not (server := FOLDER / "out" / "bin" / "llama-server").exists():
-        _compile()
+        _compile(server.name)
     return server
+
+
+def compiled_quantizer():
+    """llama.cpp's own tool, which keeps some matrices wider as its published files do."""
+    if not (tool := FOLDER / "out" / "bin" / "llama-quantize").exists():
+        _compile(tool.name)
+    return tool
 
 
 def check_instruction_sets(log, processor=None):
@@ -65,7 +72,7 @@ def check_instruction_sets(log, processor=None):
     return used
 
 
-def _compile():
+def _compile(target):
     if shutil.which("cmake") is None:
         raise SystemExit("Compiling llama.cpp needs cmake and a C++ compiler. Install them.")
     print(f"Compiling llama.cpp for this {platform.machine()} processor: about 10 minutes.")
@@ -76,4 +83,4 @@ def _compile():
     options = [f"-D{name}={value}" for name, value in _OPTIONS.items()]
     out, jobs = FOLDER / "out", str(usable_cores())
     subprocess.run(["cmake", "-S", source / "vendor/llama.cpp", "-B", out, *options], check=True)
-    subprocess.run(["cmake", "--build", out, "--target", "llama-server", "-j", jobs], check=True)
+    subprocess.run(["cmake", "--build", out, "--target", target, "-j", jobs], check=True)

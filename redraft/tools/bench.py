@@ -1,10 +1,12 @@
 """`redraft bench`: an engine against plain decoding and its peers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 
@@ -69,12 +71,17 @@ def bench_engine(
 
 
 def timed(core: EngineCore, tree_size: int | None) -> Contender:
-    """A contender that runs `core`. With no `tree_size`, the engine chooses one at each step."""
+    """A contender that runs `core`. With no `tree_size`, the engine chooses one at each step.
+
+    It recycles only its own tokens, and none from its first call, which is the race's warm-up.
+    Otherwise it would recall each answer from another contender.
+    """
+    salts = own_salts()
 
     def run(prompt: list[int], params: SamplingParams) -> Timing:
         core.reset_prefix_cache()  # Otherwise only the first contender would prefill the prompt.
         engine_seconds_before = core.stats().decode_seconds
-        completion = complete(core, prompt, replace(params, tree_size=tree_size))
+        completion = complete(core, prompt, replace(params, tree_size=tree_size), next(salts))
         stats = completion.stats
         mean_context = len(prompt) + stats.completion_tokens // 2
         return Timing(
@@ -87,6 +94,11 @@ def timed(core: EngineCore, tree_size: int | None) -> Contender:
         )
 
     return run
+
+
+def own_salts() -> Iterator[bytes]:
+    """A cache salt for a contender's warm-up, and then another for all of its later calls."""
+    return chain([uuid4().bytes], repeat(uuid4().bytes))
 
 
 def _transformers_contenders(core: EngineCore, model: str | None) -> dict[str, Contender]:

@@ -1,5 +1,7 @@
 """Running one request to its end, for a tool that has a core to itself."""
 
+from dataclasses import replace
+
 import torch
 
 from redraft.runtime.core import EngineCore
@@ -10,9 +12,9 @@ from redraft.runtime.params import SamplingParams
 from redraft.runtime.request import Request
 
 
-def complete(core: EngineCore, prompt: list[int], params: SamplingParams) -> Completion:
+def complete(core: EngineCore, prompt: list[int], params: SamplingParams, salt: bytes = b"") -> Completion:
     request = make_request(prompt, params, core.manifest, core.tokenizer)
-    return _run(core, request).completion()
+    return _run(core, replace(request, salt=salt)).completion()
 
 
 def complete_unaided(core: EngineCore, prompt: list[int], params: SamplingParams) -> Completion:

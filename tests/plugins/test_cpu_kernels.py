@@ -16,6 +16,7 @@ from redraft.plugins import KERNEL_DOMAIN
 from redraft.plugins.cpu import library
 from redraft.plugins.lowering import cpu_matmul, cpu_matmul_int4
 from redraft.plugins.lowering.emitter import Emitter
+from redraft.plugins.ops import int8_cache
 from redraft.plugins.ops.attention import attend_to_cache
 from redraft.plugins.ops.quantized import dequantize
 from redraft.runtime.worker.executors import onnxruntime as executor
@@ -163,6 +164,8 @@ def test_attention_matches_the_reference(kernels, kind, attention):
     cases += [
         {"lengths": [700], "nodes": 2, "size": 72},
         {"lengths": [600], "nodes": 1, "window": 9},
+        {"lengths": [300, 5], "nodes": 1, "size": 80},
+        {"lengths": [333], "nodes": 9, "size": 64},
     ]
     for case in cases:
         query, cache, context = problem(paged=kind == "Paged", **case)
@@ -171,6 +174,20 @@ def test_attention_matches_the_reference(kernels, kind, attention):
         expected = attend_to_cache(query.double(), cache.double(), context).float().cpu()
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(found[:, 1:], expected[:, 1:], atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("lengths", "nodes"), [([300, 0, 62], 1), ([60, 129], 9)])
+def test_attention_reads_an_int8_cache_in_place(kernels, lengths, nodes):
+    query, cache, context = problem(paged=True, lengths=lengths, nodes=nodes, size=32)
+    pool = int8_cache.encode(cache * torch.logspace(-2, 0, 32, device=cache.device))
+    expected = attend_to_cache(query.double(), int8_cache.decode(pool, torch.double), context)
+    rows = context.packing.rows
+    new_slots = context.slots[rows, context.lengths[rows] + context.packing.offsets]
+    codes = pool[0, :, new_slots].transpose(0, 1)
+    pool[0, :, new_slots] = 0  # the call's own tokens are not stored until they are accepted
+    others = (context.mask, context.lengths, *context.packing, context.slots, codes)
+    found = attend_with(kernels, "AttendPackedInt8", query, pool, *others)
+    torch.testing.assert_close(found, expected.float().cpu(), atol=2e-6, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -1,45 +1,18 @@
 // Tree attention that reads either kind of cache in place, and skips what no node sees.
 //
-// The queries that share a key-value head are the lanes of a vector. So a softmax never sums across
-// lanes, and a small tree costs no more than one node.
-#include <math.h>
+// The queries that share a key-value head are cut into tiles, and the positions into splits. A task
+// is one tile over one split. A split's tiles run one after another, so memory gives it only once.
+#include "attention.h"
+
 #include <stdlib.h>
 
 #include "host.h"
-#include "vectors.h"
 
 enum {
-    RUN = 64,         // positions between two rescalings of the softmax
-    AT_ONCE = 8,      // sums in registers. The head size is a multiple of this
     SPLIT = 4 * RUN,  // the most positions for a task, when there are too few without splitting
     ENOUGH_TASKS = 16,
+    FEW_QUERIES = LANES * 5 / 8,  // up to here, key lanes take fewer instructions than query lanes
 };
-
-// One request's part of a call. Its rows are its tokens' queries in each head of a group.
-typedef struct {
-    int64_t first_token, tokens, rows;
-    int64_t first_query;  // where its queries start, and its results
-    int64_t end;          // of the positions that it may see
-    int64_t first_tile, tiles;  // it has so many for each key-value head
-} Request;
-
-typedef struct {
-    const float *query;
-    const float *cache;    // [B or 1, 2 * key-value heads, capacity, size]
-    const uint8_t *mask;   // [T, width]
-    const int64_t *slots;  // [B, width], if the cache is paged
-    Request *requests;
-    float *attended;
-    Floats *partial;  // for each task: its largest scores, its total weights, and its weighted sums
-    int64_t token_stride, head_stride;  // of the queries and the results
-    int64_t batch, heads, group, size, capacity, width, splits, split_size;
-} Job;
-
-// LANES rows of one request that share a key-value head.
-typedef struct {
-    const Request *request;
-    int64_t index, head, row;  // of the request, of the key-value head, and the first row
-} Tile;
 
 static Tile tile_of(const Job *job, int64_t number) {
     const Request *request = job->requests;
@@ -49,101 +22,74 @@ static Tile tile_of(const Job *job, int64_t number) {
                   number % request->tiles * LANES};
 }
 
-// Where a lane's query lies, and its result. Lanes past the request's rows repeat the last.
-static int64_t query_offset(const Job *job, Tile tile, int lane) {
-    const int64_t row = minimum(tile.row + lane, tile.request->rows - 1);
-    const int64_t head = tile.head * job->group + row / tile.request->tokens;
-    const int64_t token = row % tile.request->tokens;
-    return tile.request->first_query + head * job->head_stride + token * job->token_stride;
+// Widens one head of an int8 cache. The exponent e stands for the scale 2^(e / 8 - 4).
+static void decode(const int8_t *codes, int64_t size, float *restrict to) {
+    static const float eighths[] = {1.0f,         1.090507733f, 1.189207115f, 1.296839555f,
+                                    1.414213562f, 1.542210825f, 1.681792831f, 1.834008086f};
+    const int64_t quarter = size / QUARTERS;
+    for (int index = 0; index < QUARTERS; index++) {
+        const int exponent = codes[size + index];
+        const float power = ((Floats)(Ints){((exponent >> 3) - 4 + 127) << 23})[0];
+        const float scale = eighths[exponent & 7] * power;
+        for (int64_t d = index * quarter; d < (index + 1) * quarter; d++) to[d] = codes[d] * scale;
+    }
 }
 
-// Returns whether any lane sees any of the `count` positions from `start`. If some are hidden too,
-// it sets `is_biased`, and writes 0 or -infinity to `bias` for each position and lane.
-static int read_mask(const Job *job, Tile tile, int64_t start, int count, Floats *bias,
-                     int *is_biased) {
-    const uint8_t *mask = job->mask + tile.request->first_token * job->width + start;
-    const int64_t tokens = tile.request->tokens;
-    int sees_any = *is_biased = 0;
-    for (int lane = 0; lane < minimum(LANES, tokens); lane++) {
-        const uint8_t *node_mask = mask + (tile.row + lane) % tokens * job->width;
-        sees_any = sees_any || memchr(node_mask, 1, count);
-        *is_biased = *is_biased || memchr(node_mask, 0, count);
-    }
-    for (int lane = 0; sees_any && *is_biased && lane < LANES; lane++) {
-        const uint8_t *node_mask = mask + (tile.row + lane) % tokens * job->width;
-        for (int i = 0; i < count; i++) bias[i][lane] = node_mask[i] ? 0 : -INFINITY;
-    }
-    return sees_any;
+// Where a head of a position lies, counted in heads from the cache's start.
+INLINE int64_t place_of(const Job *job, Tile tile, int64_t position) {
+    position = minimum(position, tile.request->end - 1);
+    if (job->slots) return tile.head * job->capacity + job->slots[tile.index * job->width + position];
+    return (2 * job->heads * tile.index + tile.head) * job->capacity + position;
 }
 
-// Scores AT_ONCE keys. Meanwhile it prefetches their values, and the keys of a later call.
-INLINE void score(const Floats *query, const float **keys, int64_t size, int64_t value_offset,
-                  Floats *scores) {
-    Floats sums[AT_ONCE] = {0};
-    for (int64_t line = 0; line < size; line += 16) {
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            __builtin_prefetch(keys[i + 2 * AT_ONCE] + line);
-            __builtin_prefetch(keys[i] + value_offset + line, 0, 2);
+// The call's own tokens are not yet in an int8 cache, so they are read from `codes`.
+static void decode_run(const Job *job, Tile tile, int64_t start, float *scratch, Run *run) {
+    const int64_t size = job->size, stored = size + QUARTERS;
+    const int64_t cached = tile.request->end - tile.request->tokens;
+    const int64_t count = minimum(RUN, tile.request->end - start);
+    const int8_t *pool = job->cache;
+    const int64_t pool_offset = job->heads * job->capacity * stored;
+    for (int i = 0; i < count; i++) {
+        const int8_t *ahead = pool + place_of(job, tile, start + RUN + i) * stored;
+        for (int64_t line = 0; line < stored; line += 64) {
+            __builtin_prefetch(ahead + line, 0, 2);
+            __builtin_prefetch(ahead + pool_offset + line, 0, 2);
         }
-        for (int64_t d = line; d < minimum(line + 16, size); d++)
-            UNROLL for (int i = 0; i < AT_ONCE; i++) sums[i] += keys[i][d] * query[d];
+        const int8_t *key = pool + place_of(job, tile, start + i) * stored, *value = key + pool_offset;
+        if (start + i >= cached) {
+            const int64_t token = tile.request->first_token + start + i - cached;
+            key = job->codes + (2 * job->heads * token + tile.head) * stored;
+            value = key + job->heads * stored;
+        }
+        decode(key, size, scratch + i * size);
+        decode(value, size, scratch + (RUN + i) * size);
     }
-    UNROLL for (int i = 0; i < AT_ONCE; i++) scores[i] = sums[i];
+    for (int i = 0; i < 2 * RUN; i++) run->keys[i] = scratch + minimum(i, count - 1) * size;
+    run->value_offset = RUN * size;
 }
 
-// Rescales AT_ONCE of the sums, and adds the weighted values, which lie `offset` past their keys.
-INLINE void add_values(Floats *weighted_sums, Floats rescale, const Floats *weights,
-                       const float **keys, int count, int64_t offset) {
-    Floats sums[AT_ONCE];
-    UNROLL for (int d = 0; d < AT_ONCE; d++) sums[d] = weighted_sums[d] * rescale;
-    for (int i = 0; i < count; i++)
-        UNROLL for (int d = 0; d < AT_ONCE; d++) sums[d] += keys[i][offset + d] * weights[i];
-    UNROLL for (int d = 0; d < AT_ONCE; d++) weighted_sums[d] = sums[d];
+void read_run(const Job *job, Tile tile, int64_t start, float *scratch, Run *run) {
+    if (job->codes) return decode_run(job, tile, start, scratch, run);
+    for (int i = 0; i < 2 * RUN; i++)
+        run->keys[i] = (const float *)job->cache + place_of(job, tile, start + i) * job->size;
+    run->value_offset = job->heads * job->capacity * job->size;
 }
 
-// One task: an online softmax for a tile of LANES queries, over one split of the positions.
 static void attend_to_split(void *argument, size_t task) {
     const Job *job = argument;
-    const Tile tile = tile_of(job, task / job->splits);
-    const int64_t size = job->size, split = task % job->splits;
-    const int64_t head = (job->slots ? 0 : 2 * job->heads * tile.index) + tile.head;
-    const int64_t value_offset = job->heads * job->capacity * size;
-    const int64_t last = tile.request->end;
-    const int64_t end = minimum((split + 1) * job->split_size, last);
-    const float scale = LOG2_E / sqrtf(size);  // the scores are in bits
-
-    Floats query[size];
-    Floats *partial = job->partial + task * (size + 2), *weighted_sums = partial + 2;
-    for (int lane = 0; lane < LANES; lane++) {
-        const float *from = job->query + query_offset(job, tile, lane);
-        for (int64_t d = 0; d < size; d++) query[d][lane] = from[d] * scale;
-    }
-    memset(weighted_sums, 0, size * sizeof *weighted_sums);
-    // The largest starts finite, so that a lane which sees nothing here makes no NaN.
-    Floats max_score = splat(-1e30f), total = splat(0), scores[RUN], bias[RUN];
-    for (int64_t start = split * job->split_size; start < end; start += RUN) {
-        int count = minimum(RUN, end - start), is_biased;
-        if (!read_mask(job, tile, start, count, bias, &is_biased)) continue;
-        const float *keys[RUN + 2 * AT_ONCE];  // the last are only prefetched
-        for (int i = 0; i < RUN + 2 * AT_ONCE; i++) {
-            int64_t slot = minimum(start + i, last - 1);
-            slot = job->slots ? job->slots[tile.index * job->width + slot] : slot;
-            keys[i] = job->cache + (head * job->capacity + slot) * size;
-        }
-        for (int i = 0; i < count; i += AT_ONCE)
-            score(query, keys + i, size, value_offset, scores + i);
-        for (int i = 0; is_biased && i < count; i++) scores[i] += bias[i];
-        Floats old_max_score = max_score;
-        for (int i = 0; i < count; i++) max_score = maximum(max_score, scores[i]);
-        const Floats rescale = power_of_two(old_max_score - max_score);
-        total *= rescale;
-        for (int i = 0; i < count; i++)
-            total += scores[i] = power_of_two(scores[i] - max_score);
-        for (int64_t d = 0; d < size; d += AT_ONCE)
-            add_values(weighted_sums + d, rescale, scores, keys, count, value_offset + d);
-    }
-    partial[0] = max_score;
-    partial[1] = total;
+    // The tasks of one key-value head go through its tiles first, and then through the splits.
+    const Tile any = tile_of(job, task / job->splits);
+    const int64_t first_tile = task / job->splits - any.row / LANES;
+    const int64_t within = task - first_tile * job->splits;
+    const int64_t number = first_tile + within % any.request->tiles;
+    const int64_t index = within / any.request->tiles;
+    const Split split = {.tile = tile_of(job, number), .start = index * job->split_size,
+                         .end = minimum((index + 1) * job->split_size, any.request->end),
+                         .partial = job->partial + (number * job->splits + index) * (job->size + 2)};
+    if (rows_of(split.tile) <= FEW_QUERIES && job->size % LANES == 0)
+        attend_with_key_lanes(job, split);
+    else
+        attend_with_query_lanes(job, split);
 }
 
 // Adds up a tile's splits by their weights, and writes its queries' results.
@@ -163,7 +109,7 @@ static void join_splits(void *argument, size_t number) {
         for (int64_t d = 0; d < size; d++) weighted_sums[d] += share * partial[2 + d];
     }
     for (int64_t d = 0; d < size; d++) weighted_sums[d] /= total;
-    for (int lane = 0; lane < minimum(LANES, tile.request->rows - tile.row); lane++) {
+    for (int lane = 0; lane < rows_of(tile); lane++) {
         float *to = job->attended + query_offset(job, tile, lane);
         for (int64_t d = 0; d < size; d++) to[d] = weighted_sums[d][lane];
     }
@@ -209,11 +155,13 @@ static Job job_of(Tensor query, Tensor cache, Tensor mask, const int64_t *slots)
 }
 
 // The queries are [T, heads, size], and the mask is [T, 1, width]. T has no padding.
-static Status attend_packed(Call call, const int64_t *slots) {
+static Status attend_packed(Call call, const int64_t *slots, const int8_t *codes) {
     const Tensor query = input_of(call, 0), mask = input_of(call, 2), lengths = input_of(call, 3);
     const int64_t *cached = lengths.data;
     const int64_t *starts = input_of(call, 4).data, *sizes = input_of(call, 5).data;
     Job job = job_of(query, input_of(call, 1), mask, slots);
+    job.codes = codes;
+    job.size = query.size[2];
     job.batch = lengths.size[0];
     job.width = mask.size[2];
     job.head_stride = job.size;
@@ -247,9 +195,12 @@ static Status attend_padded(Call call, const int64_t *slots) {
     return failure ? failure : attend(call, job);
 }
 
-Status attend_packed_linear(void *kernel, Call call) { return attend_packed(call, NULL); }
+Status attend_packed_linear(void *kernel, Call call) { return attend_packed(call, NULL, NULL); }
 Status attend_packed_paged(void *kernel, Call call) {
-    return attend_packed(call, input_of(call, 9).data);
+    return attend_packed(call, input_of(call, 9).data, NULL);
+}
+Status attend_packed_int8(void *kernel, Call call) {
+    return attend_packed(call, input_of(call, 9).data, input_of(call, 10).data);
 }
 Status attend_linear(void *kernel, Call call) { return attend_padded(call, NULL); }
 Status attend_paged(void *kernel, Call call) { return attend_padded(call, input_of(call, 3).data); }

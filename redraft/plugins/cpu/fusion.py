@@ -39,6 +39,8 @@ def fuse(graph: Any) -> None:
         if node.domain == KERNEL_DOMAIN and node.op_type.startswith("MatMul"):
             node.input.extend(_fuse_input(index, node))
             _fuse_sum(index, node, sums.get(node.output[0]))
+        elif node.op_type == "AttendPackedInt8":
+            node.input.pop()  # the result of the standard ops, which nothing then needs
         elif node.op_type in ("ScatterND", "TensorScatter") and node.input[0] in fp32_inputs:
             _fuse_cache_write(index, node, rotated_heads)
     remove_unused_nodes(graph)

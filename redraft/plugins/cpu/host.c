@@ -134,6 +134,7 @@ static const Op ops[] = {
     OP("ExpertProductInt4", expert_product_int4, 4, FLOAT, INT64, UINT8, FLOAT),
     OP("AttendPackedLinear", attend_packed_linear, 9, FLOAT, FLOAT, BOOL, INT64, PACKING),
     OP("AttendPackedPaged", attend_packed_paged, 10, FLOAT, FLOAT, BOOL, INT64, PACKING, INT64),
+    OP("AttendPackedInt8", attend_packed_int8, 11, FLOAT, INT8, BOOL, INT64, PACKING, INT64, INT8),
     OP("AttendLinear", attend_linear, 3, FLOAT, FLOAT, BOOL),
     OP("AttendPaged", attend_paged, 4, FLOAT, FLOAT, BOOL, INT64),
 };

@@ -41,5 +41,6 @@ Status expert_product_int8(void *kernel, Call call);
 Status expert_product_int4(void *kernel, Call call);
 Status attend_packed_linear(void *kernel, Call call);
 Status attend_packed_paged(void *kernel, Call call);
+Status attend_packed_int8(void *kernel, Call call);
 Status attend_linear(void *kernel, Call call);
 Status attend_paged(void *kernel, Call call);

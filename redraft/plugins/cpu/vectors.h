@@ -70,6 +70,19 @@ INLINE Ints add_products(Ints sums, Pairs pairs, int32_t x) {
 }
 #endif
 
+// The sums of neighbouring lanes: those of `a`, and then those of `b`.
+INLINE Floats neighbour_sums(Floats a, Floats b) {
+#if LANES == 16
+    const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) +
+           _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+#elif LANES == 8
+    return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xD8);
+#else
+    return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b);
+#endif
+}
+
 // Adds 32 products to each lane's sum: those of its four bytes in each of `codes`, which are below
 // 16, with the four int8 in each of `quads`. Any 16 such products fit in an int16.
 INLINE Ints add_nibble_products(Ints sums, const Bytes codes[8], const int32_t quads[8]) {
@@ -122,6 +135,17 @@ INLINE float sum_of(Floats x) {
     float sum = 0;
     UNROLL for (int lane = 0; lane < LANES; lane++) sum += x[lane];
     return sum;
+}
+// Lane i is the sum of vector i. It overwrites the vectors.
+INLINE Floats sums_of(Floats vectors[LANES]) {
+    UNROLL for (int count = LANES / 2; count; count /= 2) UNROLL for (int i = 0; i < count; i++)
+        vectors[i] = neighbour_sums(vectors[2 * i], vectors[2 * i + 1]);
+    return vectors[0];
+}
+INLINE float largest_of(Floats x) {
+    float largest = x[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
+    return largest;
 }
 INLINE int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t whole, int64_t part) { return (whole + part - 1) / part; }

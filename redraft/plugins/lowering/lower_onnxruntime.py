@@ -170,6 +170,22 @@ def shared_paged_attention(
     return (_attend_to_cache(op, "AttendPackedPaged", inputs, None, attributes),)
 
 
+def int8_attention(
+    op: Emitter, attended: ir.Value, *inputs: ir.Value, head_size: int
+) -> tuple[ir.Value, ...]:
+    """`attended` comes from a decoded copy of the context. It is the kernel's last input, which
+    only its fallback reads."""
+    query, _, mask, *_ = inputs
+    is_fp32 = query.dtype == ir.DataType.FLOAT
+    if not is_fp32 or mask.dtype != ir.DataType.BOOL or head_size % _KERNEL_HEAD_MULTIPLE:
+        return (op("Identity", attended),)
+
+    def fallback(op: Emitter, *inputs: ir.Value) -> ir.Value:
+        return op("Identity", inputs[-1])
+
+    return (op.cpu_kernel("AttendPackedInt8", [*inputs, attended], fallback, str(head_size)),)
+
+
 def store_nodes(
     op: Emitter, new: ir.Value, cache: ir.Value, lengths: ir.Value, *packing: ir.Value, paged: int
 ) -> tuple[ir.Value, ...]:
@@ -287,6 +303,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Attention": attention,
     "Experts": experts_for_onnxruntime,
     "CachedAttention": cached_attention,
+    "Int8Attention": int8_attention,
     "PagedAttention": paged_attention,
     "QuantizedMatMul": for_onnxruntime,
     "ReadContext": read_context,

@@ -36,6 +36,7 @@ def lowerings(dtype: str, *, in_place: bool) -> dict[str, Lowering]:
         "Attention": attention,
         "Experts": experts_for_tensorrt,
         "CachedAttention": partial(cached_attention, in_place=in_place),
+        "Int8Attention": _as_traced,
         "PagedAttention": partial(paged_attention, in_place=in_place),
         "QuantizedMatMul": for_tensorrt,
         "ReadContext": read_context,
@@ -46,6 +47,11 @@ def lowerings(dtype: str, *, in_place: bool) -> dict[str, Lowering]:
         "TopPCutoff": partial(top_p_cutoff, rounds=rounds),
         "BestDraw": best_draw,
     }
+
+
+def _as_traced(op: Emitter, result: ir.Value, *_: ir.Value, head_size: int) -> tuple[ir.Value, ...]:
+    """TensorRT cannot read an int8 cache in place, so it keeps the ops that decode a copy."""
+    return (op("Identity", result),)
 
 
 def _collective(

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from redraft.plugins import exporting
 from redraft.plugins.context import AttentionContext
 from redraft.plugins.ops.attention import (
     attend_on_grid,
@@ -109,7 +110,19 @@ def _attend_to_decoded(
     live = live.scatter(2, positions, stored)
 
     keys, values = live.split([heads // 2, heads // 2], dim=1)
-    return attend_on_grid(query, keys, values, context, soft_cap, sinks)
+    attended = attend_on_grid(query, keys, values, context, soft_cap, sinks)
+    if not exporting() or soft_cap or sinks is not None:
+        return attended
+    # A back end with a kernel that reads the pool in place can then drop all the ops above.
+    inputs = (attended, query, pool, context.mask, context.lengths, *packing, context.slots, codes)
+    return torch.onnx.ops.symbolic(
+        "redraft::Int8Attention",
+        inputs,
+        {"head_size": query.shape[2]},
+        dtype=query.dtype,
+        shape=query.shape,
+        version=1,
+    )
 
 
 def _split_into_quarters(x: Tensor) -> Tensor:

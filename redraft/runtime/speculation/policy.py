@@ -41,6 +41,16 @@ _FIRST_EXPLORATIONS = (2, 6, 14)
 _SURE_GAIN = 0.5
 _SURE_GAIN_UPDATE_EVERY = 8  # steps, since working a gain out takes the host's time
 
+# Requests gain unevenly, and one that ends early may leave its row empty while the others still pay
+# for whole steps. So in a large batch a draft token is worth this much less. Without the discount,
+# `python -m benchmarks.worst_cases` lost a tenth on a CPU where a batch of 8 is compute-bound.
+_BATCH_DISCOUNT = 0.3
+
+# On a CPU, looking up the host's own drafts takes about this share of a batch's step. Where the
+# drafts gain less, only one step in a few has any.
+_LOOKUP_SHARE = 0.04
+_LOOKUP_PROBE_EVERY = 8
+
 # The host's drafter is not run for a row whose best n-gram scores this. Not tuned: it is the score
 # of a match of nine tokens, and a draft model seldom does better.
 _SURE_MATCH = math.log(0.75)
@@ -64,8 +74,8 @@ class _Lineup:
         self.fixed = [row for row in self.speculating if requests[row].tree_size]
         self.fixed_sizes = np.array([requests[row].tree_size for row in self.fixed])
         self.adaptive = [row for row in self.speculating if not requests[row].tree_size]
-        self.is_adaptive = np.zeros(len(requests), bool)
-        self.is_adaptive[self.adaptive] = True
+        self.worth = np.zeros(len(requests))  # of a draft token that the policy adds to each row
+        self.worth[self.adaptive] = 1 - _BATCH_DISCOUNT * (1 - 1 / self.load.rows)
 
 
 @dataclass
@@ -82,6 +92,23 @@ class _DraftingPayoff:
         if self.drafts_in_a_row >= EXPLORE_EVERY and self.gain < _SURE_GAIN:
             return False
         return self.gain + self.steps_since_draft * PROBE_SHARE >= 0
+
+
+@dataclass
+class _LookupPayoff:
+    """What drafts of any kind have lately gained, at one batch size."""
+
+    speedup: float = 1 + 2 * _LOOKUP_SHARE  # that the chosen trees promised over plain decoding
+    steps_without: int = 0
+
+    @property
+    def should_look_up(self) -> bool:
+        return self.speedup > 1 + _LOOKUP_SHARE or self.steps_without >= _LOOKUP_PROBE_EVERY
+
+    def record(self, speedup: float) -> None:
+        weight = 1 - math.exp(-(1 + self.steps_without) / MEMORY)
+        self.speedup += weight * (speedup - self.speedup)
+        self.steps_without = 0
 
 
 class _PlannedStep(NamedTuple):
@@ -125,9 +152,11 @@ class Speculator:
         self._past = [(0.0, 0.0)] * requests
         self._calibration = np.ones(requests)  # their ratio, which corrects the scores
 
+        self._is_cpu = padding.exact
         self._cost = StepCost(manifest, padding)
         self._allocator = Allocator(padding)
         self._payoffs: dict[int, _DraftingPayoff] = defaultdict(_DraftingPayoff)  # by batch size
+        self._lookup_payoffs: dict[int, _LookupPayoff] = defaultdict(_LookupPayoff)
         self._lineup = _Lineup([], [])
         self._finished: tuple[_PlannedStep, StepResult] | None = None  # which awaits `reflect`
         self._sizes_chosen = 0
@@ -153,7 +182,7 @@ class Speculator:
         proposal = _NO_PROPOSAL
         probabilities = None
         roots = {}
-        if lineup.speculating and self._max_nodes > 1:
+        if self._should_speculate(lineup, drafting):
             chains = self._ngram_chains(lineup)
             proposal = self._run_host_drafter(lineup, drafting, chains)
             if self._recycler is not None:
@@ -224,8 +253,23 @@ class Speculator:
             payoff.gain += weight * (self._drafting_gain(step, result, drafted_rows) - payoff.gain)
             payoff.steps_since_draft = 0
 
+    def _should_speculate(self, lineup: _Lineup, drafting: list[int]) -> bool:
+        """Whether to grow any tree. In a compute-bound batch, even a lookup may not pay."""
+        if not lineup.speculating or self._max_nodes == 1:
+            return False
+        has_drafter = self._has_graph_drafter or self._host_drafter is not None
+        must_draft = lineup.fixed or lineup.with_host_tree or (has_drafter and drafting)
+        if must_draft or lineup.load.rows == 1 or not self._is_cpu:
+            return True
+        payoff = self._lookup_payoffs[lineup.load.rows]
+        if payoff.should_look_up:
+            return True
+        payoff.steps_without += 1
+        self._payoffs[lineup.load.rows].steps_since_draft += 1
+        return False
+
     def _ngram_chains(self, lineup: _Lineup) -> Chains:
-        """The n-gram chains of each row that may speculate. They are cheap, so they never pause."""
+        """The n-gram chains of each row that may speculate."""
         shape = (len(lineup.requests), self._max_chains, self._draft_len)
         chains = Chains(
             tokens=np.zeros(shape, np.int64),
@@ -314,10 +358,15 @@ class Speculator:
         if not lineup.adaptive:
             return sizes
 
-        weights = self._calibration[lineup.seq_slots] * lineup.is_adaptive
+        weights = self._calibration[lineup.seq_slots] * lineup.worth
         allocations = self._allocator.allocations(probabilities * weights[:, None], sizes)
-        prices = self._cost.prices(lineup.load, drafted)[allocations.tokens]
-        best = int(((lineup.load.rows + allocations.gains) / prices).argmax())
+        by_tokens = self._cost.prices(lineup.load, drafted)
+        prices = by_tokens[allocations.tokens]
+        if batch.feeds:  # a prompt's chunk is paid for anyway, and makes no node worth more
+            prices = prices - (prices[0] - by_tokens[lineup.load.rows])
+        speeds = (lineup.load.rows + allocations.gains) / prices
+        best = int(speeds.argmax())
+        self._lookup_payoffs[lineup.load.rows].record(speeds[best] / speeds[0])
         if len(prices) > 1:
             self._sizes_chosen += 1
             if self._sizes_chosen % EXPLORE_EVERY == 0 or self._sizes_chosen in _FIRST_EXPLORATIONS:
@@ -348,7 +397,8 @@ class Speculator:
         for row, chains in step.proposal.chains.items():
             best = sorted(path_scores(chains).values(), reverse=True)[:chain_nodes]
             _fill(scores[row, self._max_nodes - 1 :], best if row in rows else [])
-        odds = self._best_probabilities(scores) * self._calibration[lineup.seq_slots, None]
+        weights = self._calibration[lineup.seq_slots] * lineup.worth
+        odds = self._best_probabilities(scores) * weights[:, None]
         allocations = self._allocator.allocations(odds, np.array(lineup.tree_sizes))
 
         graph_draft_rows = len(step.drafting) if self._has_graph_drafter else 0
