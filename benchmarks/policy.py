@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mean
 
 from redraft.format.manifest import Manifest
-from redraft.runtime.speculation import policy
+from redraft.runtime.speculation import payoffs
 from tests.support import engines, tiny
 from tests.support.simulation import Simulation, host_drafters_speedup
 
@@ -70,14 +70,14 @@ def main():
     }
     print(f"{'':22}", *MACHINES, *HOST_DRAFTERS, "mean", sep=" | ")
     for constant in ("MEMORY", "PROBE_SHARE", "EXPLORE_EVERY"):
-        default = getattr(policy, constant)
+        default = getattr(payoffs, constant)
         for factor in (0.25, 0.5, 1, 2, 4):
             value = factor * default
-            setattr(policy, constant, value)
+            setattr(payoffs, constant, value)
             shares = shares_of_the_best(in_graph, on_host, best_by_machine)
             figures = [f"{share:.3f}" for share in (*shares, mean(shares))]
             print(f"{constant:14} {value:<7g}", *figures)
-        setattr(policy, constant, default)
+        setattr(payoffs, constant, default)
 
 
 if __name__ == "__main__":

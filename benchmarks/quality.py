@@ -28,7 +28,9 @@ def answered_texts(arguments, core):
     while core.stats().busy:
         core.step()
     answers = [stream.completion().token_ids for stream in streams]
-    return [(prompt + answer[:-1], len(answer)) for prompt, answer in zip(prompts, answers, strict=True)]
+    return [
+        (prompt + answer[:-1], len(answer)) for prompt, answer in zip(prompts, answers, strict=True)
+    ]
 
 
 def engine_logprobs(core, texts):
@@ -64,7 +66,9 @@ def compare(arguments, precisions):
                 size = step_bytes(core.manifest, context=0)
                 rows.append(row(f"redraft {name}", size, engine_logprobs(core, texts)))
                 paths = [gguf_file(arguments, core, file) for file in files]
-            rows += [row(path.stem, path.stat().st_size, gguf_logprobs(path, texts)) for path in paths]
+            rows += [
+                row(path.stem, path.stat().st_size, gguf_logprobs(path, texts)) for path in paths
+            ]
             advance(1)
     header = ("", "MB that a step reads", "KL divergence", "Top-1 agreement")
     print_table(f"{len(expected)} tokens of answers", [header, *rows])

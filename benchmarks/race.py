@@ -130,8 +130,12 @@ def main():
     arguments = parser.parse_args()
     for name in arguments.only or CLASSES:
         outcome = race_class(arguments, name)
-        reading = [f"{ratio:.2f} times as fast as {file}" for file, ratio in outcome.reading.items()]
-        print(f"{name}: redraft writes {outcome.ratio:.2f} times as fast as {outcome.fastest_peer},")
+        reading = [
+            f"{ratio:.2f} times as fast as {file}" for file, ratio in outcome.reading.items()
+        ]
+        print(
+            f"{name}: redraft writes {outcome.ratio:.2f} times as fast as {outcome.fastest_peer},"
+        )
         print(f"and reads a prompt {' and '.join(reading)}.")
     print(machine())
 

@@ -111,7 +111,10 @@ class Step(nn.Module):
             )
             likely = self._likely(logits)
         with stage("tree"):
-            next_tree = self.next_tree(candidates)
+            if candidates is None:
+                next_tree = self._roots_alone(root.token)
+            else:
+                next_tree = self.next_tree(candidates)
         outputs = StepOutputs(
             **accepted,
             **next_tree,
@@ -208,17 +211,18 @@ class Step(nn.Module):
         model_caches: Sequence[VisibleCache],
         root: _Root,
         inputs: StepInputs,
-    ) -> tuple[Candidates, Sequence[Tensor]]:
+    ) -> tuple[Candidates | None, Sequence[Tensor]]:
         """Return candidates for every row, and the drafter's updated caches.
 
-        Only `draft_rows` are drafted for. The other rows get the root alone.
+        Only `draft_rows` are drafted for. The other rows get the root alone. If no row is drafted
+        for, there are no candidates.
         """
         roots = root.token
         rows = inputs.draft_rows
         if self.drafter is not None:
             states, caches = self.drafter.observe(observed, caches)
         if self.drafter is None or not has_rows(rows):
-            return root_alone(roots, 1 + self.beams * self.draft_len, self.draft_len), caches
+            return None, caches
 
         past = self._past(observed, caches, model_caches, root, inputs)
         depths = torch.arange(1, self.draft_len + 1, device=roots.device)
@@ -272,14 +276,30 @@ class Step(nn.Module):
         beams = candidates.paths[:, -self.beams :]
         nodes = best_nodes(candidates, torch.arange(self.max_nodes, device=beams.device))
         tree = to_tree(nodes)
-        return {
-            "next_draft_tokens": beams,
-            "next_draft_indices": locate_cells(beams, nodes),
-            "next_flat_tokens": tree.tokens,
-            "next_spec_decoding_position_offsets": tree.depths,
-            "spec_decoding_mask": tree.mask,
-            "next_node_scores": nodes.scores,
-        }
+        return _tree_outputs(beams, locate_cells(beams, nodes), tree, nodes.scores)
+
+    def _roots_alone(self, roots: Tensor) -> dict[str, Tensor]:
+        """What `next_tree` gives when nothing is drafted, without its comparing of paths."""
+        beams = root_alone(roots, self.beams, self.draft_len).paths
+        nodes = root_alone(roots, self.max_nodes, draft_len=0)
+        tokens = nodes.paths[:, :, 0]
+        node = torch.arange(self.max_nodes, device=roots.device)
+        mask = (node[:, None] == node).expand(roots.shape[0], -1, -1)
+        cells = beams.clamp(max=0)  # the root is node 0, and a cell with no token has none
+        return _tree_outputs(
+            beams, cells, Tree(tokens, torch.zeros_like(tokens), mask), nodes.scores
+        )
+
+
+def _tree_outputs(beams: Tensor, cells: Tensor, tree: Tree, scores: Tensor) -> dict[str, Tensor]:
+    return {
+        "next_draft_tokens": beams,
+        "next_draft_indices": cells,
+        "next_flat_tokens": tree.tokens,
+        "next_spec_decoding_position_offsets": tree.depths,
+        "spec_decoding_mask": tree.mask,
+        "next_node_scores": scores,
+    }
 
 
 def _accepted_outputs(

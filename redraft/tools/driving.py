@@ -12,7 +12,9 @@ from redraft.runtime.params import SamplingParams
 from redraft.runtime.request import Request
 
 
-def complete(core: EngineCore, prompt: list[int], params: SamplingParams, salt: bytes = b"") -> Completion:
+def complete(
+    core: EngineCore, prompt: list[int], params: SamplingParams, salt: bytes = b""
+) -> Completion:
     request = make_request(prompt, params, core.manifest, core.tokenizer)
     return _run(core, replace(request, salt=salt)).completion()
 

@@ -1,31 +1,28 @@
-"""Our own ops for ONNX Runtime, against torch, and the engines that use them."""
+"""Our own ops for ONNX Runtime, against torch, on each instruction set."""
 
-from tempfile import TemporaryDirectory
 
-import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 import torch
+import torch.nn.functional as F
 
-import redraft
-from redraft import SamplingParams
-from redraft.format.manifest import Manifest
-from redraft.format.sizes import memory_needed
+from redraft.format.recipe import DTYPES
 from redraft.plugins import KERNEL_DOMAIN
 from redraft.plugins.cpu import library
-from redraft.plugins.lowering import cpu_matmul, cpu_matmul_int4
+from redraft.plugins.lowering import cpu_experts, cpu_matmul, cpu_matmul_int4
 from redraft.plugins.lowering.emitter import Emitter
 from redraft.plugins.ops import int8_cache
 from redraft.plugins.ops.attention import attend_to_cache
-from redraft.plugins.ops.quantized import dequantize
-from redraft.runtime.worker.executors import onnxruntime as executor
+from redraft.plugins.ops.quantized import dequantize, quantize
+from redraft.plugins.ops.rotary import rotate
 from tests.plugins.test_triton_attention import CASES, problem
-from tests.support import engines, families, reference, tiny
+from tests.support import emulator
 
 HERE = library.instruction_set()
 X86 = ["VNNI", "AVX512", "AVX2"]
 SETS = X86[X86.index(HERE) :] if HERE in X86 else [HERE] * (HERE in library.FLAGS)
+EMULATED = [pytest.param(target, marks=pytest.mark.slow) for target in emulator.TARGETS]
 TYPES = {
     torch.bfloat16: ir.DataType.BFLOAT16,
     torch.float16: ir.DataType.FLOAT16,
@@ -34,10 +31,17 @@ TYPES = {
 pytestmark = pytest.mark.skipif(not SETS, reason="there are no kernels for this processor")
 
 
-@pytest.fixture(params=SETS)
-def kernels(request, monkeypatch):
-    monkeypatch.setattr(library, "instruction_set", lambda: request.param)
-    return library.library()
+@pytest.fixture(scope="module", params=[*SETS, *EMULATED])
+def kernels(request, tmp_path_factory):
+    """A function that makes a session for a model."""
+    if request.param in emulator.TARGETS:
+        return emulator.Emulator(request.param, tmp_path_factory.mktemp("arm")).session
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 2
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "instruction_set", lambda: request.param)
+        options.register_custom_ops_library(str(library.library()))
+    return lambda model: ort.InferenceSession(model.SerializeToString(), options)
 
 
 def session(kernels, write, **inputs):
@@ -53,11 +57,9 @@ def session(kernels, write, **inputs):
     fed, weights = ([v for v in values if (v.const_value is None) == x] for x in (True, False))
     opsets = {"": 24, KERNEL_DOMAIN: 1}
     graph = ir.Graph(fed, [result], nodes=op.tape.nodes, initializers=weights, opset_imports=opsets)
-    model, options = ir.to_proto(ir.Model(graph, ir_version=11)), ort.SessionOptions()
-    options.register_custom_ops_library(str(kernels))
-    options.intra_op_num_threads = 2
+    model = ir.to_proto(ir.Model(graph, ir_version=11))
     library.use_kernels(model)
-    run = ort.InferenceSession(model.SerializeToString(), options).run
+    run = kernels(model).run
     return lambda **given: torch.tensor(run(None, {k: x.numpy() for k, x in given.items()})[0])
 
 
@@ -190,74 +192,77 @@ def test_attention_reads_an_int8_cache_in_place(kernels, lengths, nodes):
     torch.testing.assert_close(found, expected.float().cpu(), atol=2e-6, rtol=0)
 
 
+def run_op(kernels, name, *inputs, outputs=1, wanted=0):
+    """The `wanted` output of one node, all of whose inputs are constants or None."""
+
+    def write(op, *values):
+        given = iter(values)
+        operands = [None if x is None else next(given) for x in inputs]
+        results = op.tape.op_multi_out(name, operands, domain=KERNEL_DOMAIN, num_outputs=outputs)
+        return results[wanted]
+
+    constants = {f"in{index}": x for index, x in enumerate(inputs) if x is not None}
+    return session(kernels, write, **constants)()
+
+
+@pytest.mark.parametrize("rows", [1, 14])
+def test_a_product_takes_a_norm_or_swiglu_before_it_and_a_sum_after(kernels, rows):
+    torch.manual_seed(0)
+    weight, norm, bias = torch.randn(45, 36).bfloat16(), torch.randn(36), torch.randn(45)
+    x, up, residual = torch.randn(rows, 36), torch.randn(rows, 36), torch.randn(rows, 45)
+    weights = (cpu_matmul.packed(weight, ir.DataType.BFLOAT16), torch.ones(45))
+    found = run_op(kernels, "MatMulBf16", x, *weights, norm, torch.tensor(0.5), bias)
+    torch.testing.assert_close(found, F.rms_norm(x, [36], norm, 0.5) @ weight.float().T + bias)
+
+    x[0, :2], up[0, :2] = torch.tensor([-200, 200]), 0.01  # gates whose exponential would overflow
+    found = run_op(kernels, "MatMulBf16", torch.cat([x, up], 1), *weights, None, None, residual)
+    torch.testing.assert_close(found, (F.silu(x) * up) @ weight.float().T + residual)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_heads_are_normed_rotated_and_stored(kernels, paged):
+    torch.manual_seed(0)
+    qkv, cache = torch.randn(20, 7, 24), torch.randn(1 if paged else 2, 4, 30, 24)
+    (cos, sin), norms = torch.randn(2, 20, 8), torch.randn(2, 24)
+    rows, slots = torch.arange(20) % len(cache), torch.arange(20) + (0 if paged else 9)
+    places = torch.stack(torch.broadcast_tensors(rows[:, None], torch.arange(4), slots[:, None]), 2)
+    inputs = [qkv.flatten(1), cos[:, None], sin[:, None], cache, None if paged else places]
+    inputs += [*norms, torch.tensor(0.5)]
+    found = [run_op(kernels, "RotateAndStore", *inputs, outputs=2, wanted=i) for i in (0, 1)]
+
+    query, key, value = qkv.split([3, 2, 2], dim=1)
+    query = rotate(F.rms_norm(query, [24], norms[0], 0.5), cos, sin)
+    key = rotate(F.rms_norm(key, [24], norms[1], 0.5), cos, sin)
+    cache[rows, :, slots] = torch.cat([key, value], dim=1)
+    torch.testing.assert_close(found, [query, cache])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_weights_stay_so_and_run_with_or_without_a_compiler(dtype, tmp_path, monkeypatch):
-    model = tiny.random_model(tie_word_embeddings=True).requires_grad_(False)
-    for name, weight in model.named_parameters():
-        weight.copy_(weight if "0.mlp.down" in name else weight.to(dtype))
-    folder = engines.build(tiny.save(model, tmp_path / "model"), tmp_path / "e", drafter="none")
-    nodes = onnx.load(folder / "model.onnx").graph.node
-    assert sum(node.op_type == "Gemm" for node in nodes) == 1  # whose weights need 32 bits
-    narrow = 288 * 64 + 2 * (64 * 128 + 64 * 64 + 64 * 192) + 96 * 64
-    assert Manifest.read(folder).narrowed_bytes == 2 * narrow
-    stored = (folder / "model.onnx.data").stat().st_size
-    assert memory_needed(Manifest.read(folder))["weights"] == stored
-    weights = onnx.load(folder / "model.onnx").graph.initializer
-    assert [weight.name for weight in weights if "embedding" in weight.name] == [
-        "decoder.embedding.weight.packed",
-        "decoder.embedding.weight.scales",
-    ]
-    check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch)
+def test_experts_are_mixed_by_their_routers_shares(kernels, dtype):
+    torch.manual_seed(0)
+    first, second = (torch.randn(4, 24, 20) / 4).to(dtype), (torch.randn(4, 20, 12) / 4).to(dtype)
+    x, logits = torch.randn(5, 20), torch.randn(5, 4)
+    stacks = [cpu_experts.packed_experts(stack, TYPES[dtype]) for stack in (first, second)]
+    name = "ExpertsBf16" if dtype == torch.bfloat16 else "ExpertsFp16"
+    found = run_op(kernels, name, x, logits, *stacks, torch.tensor(2))
+
+    best, chosen = logits.topk(2)
+    middle = torch.einsum("ti,tkoi->tko", x, first.float()[chosen])
+    activated = F.silu(middle[..., ::2]) * middle[..., 1::2]
+    results = torch.einsum("tki,tkoi->tko", activated, second.float()[chosen])
+    torch.testing.assert_close(found, (best.softmax(1)[..., None] * results).sum(1))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "drafting"),
-    [
-        pytest.param(torch.bfloat16, {}, id="bf16"),
-        pytest.param(torch.float16, {}, id="fp16"),
-        # Its drafts give the 16-bit experts no rows.
-        pytest.param(
-            torch.bfloat16, {"drafter": "self", "skip": "mlp.1"}, id="self", marks=pytest.mark.slow
-        ),
-    ],
-)
-def test_so_do_16_bit_experts(dtype, drafting, tmp_path, monkeypatch):
-    sizes = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 44}
-    model = families.random_model("mixtral", **sizes).requires_grad_(False)
-    for name, weight in model.named_parameters():
-        weight.copy_(
-            weight.to(dtype) if "experts" in name and "0.mlp.experts.down" not in name else weight
-        )
-    folder = engines.build(tiny.save(model, tmp_path / "model"), tmp_path / "e", **drafting)
-    kinds = [node.op_type[:7] for node in onnx.load(folder / "model.onnx").graph.node]
-    assert (kinds.count("MoE"), kinds.count("Experts")) == (1, 1)
-    assert Manifest.read(folder).narrowed_bytes == 2 * 3 * (3 * 44 * 64)  # of the active ones
-    check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch)
-
-
-def check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch):
-    def check():
-        (text,) = tiny.random_prompts([40])
-        with redraft.Engine(folder) as engine:
-            (result,) = engine.generate([text], SamplingParams(max_tokens=9, ignore_eos=True))
-            logits = engines.score(engine, text).logits
-            options = engines.executor_of(engine).session.get_session_options()
-        assert result.token_ids == reference.greedy(model, text, 9)
-        torch.testing.assert_close(logits, reference.raw_logits(model, text), atol=1e-4, rtol=0)
-        return options
-
-    check()
-    monkeypatch.setattr(executor, "_USUAL_LIMIT", 1)  # as if each weight were gigabytes
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for compiler, cause in (("nowhere", "no C compiler"), ("false", "false failed")):
-        monkeypatch.setenv("CC", compiler)
-        with pytest.warns(UserWarning, match=f"without its CPU kernels, more slowly.*{cause}"):
-            limit = int(check().get_session_config_entry(executor.FOLDING_LIMIT))
-        assert limit >= max(weight.nbytes for weight in model.parameters())
-
-
-def test_with_nowhere_to_write_the_kernels_are_only_unavailable(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(library, "_scratch", lambda: TemporaryDirectory(dir=tmp_path / "absent"))
-    with pytest.raises(library.KernelsUnavailable, match="cannot be written.*TMPDIR"):
-        library.library()
+@pytest.mark.parametrize("form", ["Fp32", "Bf16", "Fp16", "Int8", "Int4"])
+def test_each_token_is_multiplied_by_its_own_experts(kernels, form):
+    torch.manual_seed(0)
+    weight, x, chosen = torch.randn(3, 70, 64) / 4, torch.randn(4, 2, 64), torch.randint(3, (4, 2))
+    if form.startswith("Int"):
+        codes, scales = quantize(weight.flatten(0, 1), form.lower(), torch.float32, block=32)
+        stored = [codes.unflatten(0, (3, 70)), scales.unflatten(0, (3, 70))]
+        weight = dequantize(codes, scales, form.lower()).view(weight.shape)
+    else:
+        stored = [weight.to(getattr(torch, DTYPES[form.lower()]))]
+        weight = stored[0].float()
+    found = run_op(kernels, f"ExpertProduct{form}", x, chosen, *stored)
+    torch.testing.assert_close(found, torch.einsum("tki,tkoi->tko", x, weight[chosen]))

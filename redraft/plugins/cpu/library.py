@@ -16,18 +16,24 @@ from redraft.format.paths import cache_folder, keep_in_cache
 from redraft.plugins import KERNEL_DOMAIN
 
 SOURCES = Path(__file__).parent
-_COMMON_FLAGS = (
+COMMON_FLAGS = (
     "-O2",
     "-ftree-vectorize",
     "-ffp-contract=fast",
     "-fPIC",
     "-fvisibility=hidden",
-    "-shared",
 )
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw")
 # The compiler's flags for each instruction set that the kernels support.
-FLAGS = {"VNNI": (*_AVX512, "-mavx512vnni"), "AVX512": _AVX512, "AVX2": _AVX2, "NEON": ()}
+FLAGS = {
+    "VNNI": (*_AVX512, "-mavx512vnni"),
+    "AVX512": _AVX512,
+    "AVX2": _AVX2,
+    "DOTPROD": ("-march=armv8.2-a+dotprod",),
+    "NEON": (),
+}
+_CPU_INFO = Path("/proc/cpuinfo")
 # It goes into a library's name, so that releases which share a cache leave each other's alone.
 _FILE_FORMAT = 2
 
@@ -39,7 +45,9 @@ class KernelsUnavailable(Exception):
 def instruction_set() -> str:
     """The best one that this processor has. It may be none of those in FLAGS."""
     if platform.machine().lower() in ("aarch64", "arm64"):
-        return "NEON"
+        # Apple's compiler needs no flag for the dot product, and its systems have no such file.
+        has_dot_product = _CPU_INFO.exists() and "asimddp" in _CPU_INFO.read_text().split()
+        return "DOTPROD" if has_dot_product else "NEON"
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512" and torch.cpu._is_vnni_supported():
         return "VNNI"
@@ -51,7 +59,7 @@ def library() -> Path:
     instructions = instruction_set()
     if instructions not in FLAGS:
         raise KernelsUnavailable(f"this processor has none of {', '.join(FLAGS)}.")
-    flags = (*_COMMON_FLAGS, *FLAGS[instructions])
+    flags = (*COMMON_FLAGS, "-shared", *FLAGS[instructions])
     path = _cache_path(flags)
     if _is_intact(path):
         return path

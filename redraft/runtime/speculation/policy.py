@@ -12,44 +12,27 @@ leaves its `tree_size` to this policy.
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from redraft.format.manifest import Manifest
 from redraft.runtime.request_state import RequestState
+from redraft.runtime.speculation import payoffs
 from redraft.runtime.speculation.allocation import Allocator
 from redraft.runtime.speculation.chains import chains_of, path_scores, put_chains
 from redraft.runtime.speculation.host_drafter import Budget, HostDrafter, Proposal
 from redraft.runtime.speculation.host_tree import HostNode, host_tree, merge
+from redraft.runtime.speculation.lineup import Lineup
 from redraft.runtime.speculation.ngrams import NgramDrafter
+from redraft.runtime.speculation.payoffs import DraftingPayoff, LookupPayoff
 from redraft.runtime.speculation.recycling import Recycler, Root
 from redraft.runtime.speculation.step_cost import Load, StepCost
 from redraft.runtime.worker.batch import Batch, Chains, Floats, Ints, StepResult, TokenPath
 from redraft.runtime.worker.shapes import Padding
 
-# `python -m benchmarks.policy` varies these three on simulated machines and drafters. Halving or
-# doubling any of them moves the mean speed there by less than 1%.
-MEMORY = 32  # the steps after which old evidence counts for 1/e of its weight
-PROBE_SHARE = 0.005  # the share of the time that may go to retrying a drafter that does not pay
-EXPLORE_EVERY = 32  # one step in this many has half the tokens, which shows what a node costs
-# So do these first steps, since the prior may be far from this machine.
+# These first steps explore too, since the prior may be far from this machine.
 _FIRST_EXPLORATIONS = (2, 6, 14)
-# Only a step without drafting shows what drafting costs. So as often, one goes without, unless the
-# gain is over this many tokens for each row.
-_SURE_GAIN = 0.5
-_SURE_GAIN_UPDATE_EVERY = 8  # steps, since working a gain out takes the host's time
-
-# Requests gain unevenly, and one that ends early may leave its row empty while the others still pay
-# for whole steps. So in a large batch a draft token is worth this much less. Without the discount,
-# `python -m benchmarks.worst_cases` lost a tenth on a CPU where a batch of 8 is compute-bound.
-_BATCH_DISCOUNT = 0.3
-
-# On a CPU, looking up the host's own drafts takes about this share of a batch's step. Where the
-# drafts gain less, only one step in a few has any.
-_LOOKUP_SHARE = 0.04
-_LOOKUP_PROBE_EVERY = 8
 
 # The host's drafter is not run for a row whose best n-gram scores this. Not tuned: it is the score
 # of a match of nine tokens, and a draft model seldom does better.
@@ -58,61 +41,8 @@ _SURE_MATCH = math.log(0.75)
 _NO_PROPOSAL = Proposal({})
 
 
-class _Lineup:
-    """A call's requests, sorted by what they need. It serves until one comes, goes or moves."""
-
-    def __init__(self, requests: Sequence[RequestState], tree_sizes: list[int]) -> None:
-        self.requests = list(requests)
-        self.tree_sizes = tree_sizes  # 1 for a generating request, and 0 for a prompt
-        self.seq_slots = np.array([request.seq_slot for request in requests])
-        generating = {row: requests[row] for row, size in enumerate(tree_sizes) if size}
-        self.load = Load.of(list(generating.values()))
-
-        self.speculating = [row for row, request in generating.items() if request.tree_size != 1]
-        self.with_host_tree = [row for row, request in generating.items() if request.has_host_tree]
-        self.with_ngrams = [row for row in self.speculating if requests[row].uses_ngrams]
-        self.fixed = [row for row in self.speculating if requests[row].tree_size]
-        self.fixed_sizes = np.array([requests[row].tree_size for row in self.fixed])
-        self.adaptive = [row for row in self.speculating if not requests[row].tree_size]
-        self.worth = np.zeros(len(requests))  # of a draft token that the policy adds to each row
-        self.worth[self.adaptive] = 1 - _BATCH_DISCOUNT * (1 - 1 / self.load.rows)
-
-
-@dataclass
-class _DraftingPayoff:
-    """What drafting has lately gained, at one batch size."""
-
-    gain: float = 0.0  # in tokens for each row and step, net of the time that drafting takes
-    steps_since_draft: int = 0  # that `gain` has been updated from
-    drafts_in_a_row: int = 0  # by the graph's drafter
-
-    @property
-    def should_draft(self) -> bool:
-        """A drafter that loses a tenth of a step is tried again after 20 steps, for example."""
-        if self.drafts_in_a_row >= EXPLORE_EVERY and self.gain < _SURE_GAIN:
-            return False
-        return self.gain + self.steps_since_draft * PROBE_SHARE >= 0
-
-
-@dataclass
-class _LookupPayoff:
-    """What drafts of any kind have lately gained, at one batch size."""
-
-    speedup: float = 1 + 2 * _LOOKUP_SHARE  # that the chosen trees promised over plain decoding
-    steps_without: int = 0
-
-    @property
-    def should_look_up(self) -> bool:
-        return self.speedup > 1 + _LOOKUP_SHARE or self.steps_without >= _LOOKUP_PROBE_EVERY
-
-    def record(self, speedup: float) -> None:
-        weight = 1 - math.exp(-(1 + self.steps_without) / MEMORY)
-        self.speedup += weight * (speedup - self.speedup)
-        self.steps_without = 0
-
-
 class _PlannedStep(NamedTuple):
-    lineup: _Lineup
+    lineup: Lineup
     batch: Batch
     drafting: list[int]  # the generating rows for which a drafter runs
     proposal: Proposal  # from the host's drafter
@@ -155,9 +85,9 @@ class Speculator:
         self._is_cpu = padding.exact
         self._cost = StepCost(manifest, padding)
         self._allocator = Allocator(padding)
-        self._payoffs: dict[int, _DraftingPayoff] = defaultdict(_DraftingPayoff)  # by batch size
-        self._lookup_payoffs: dict[int, _LookupPayoff] = defaultdict(_LookupPayoff)
-        self._lineup = _Lineup([], [])
+        self._payoffs: dict[int, DraftingPayoff] = defaultdict(DraftingPayoff)  # by batch size
+        self._lookup_payoffs: dict[int, LookupPayoff] = defaultdict(LookupPayoff)
+        self._lineup = Lineup([], [])
         self._finished: tuple[_PlannedStep, StepResult] | None = None  # which awaits `reflect`
         self._sizes_chosen = 0
 
@@ -165,7 +95,7 @@ class Speculator:
         """Draft on the host, and grow the roots in `batch` into trees of the best sizes."""
         tree_sizes = batch.tree_sizes
         if requests != self._lineup.requests or tree_sizes != self._lineup.tree_sizes:
-            self._lineup = _Lineup(requests, tree_sizes)
+            self._lineup = Lineup(requests, tree_sizes)
         lineup = self._lineup
         starting = [row for row, feed in batch.feeds.items() if feed.next_token is None]
         should_draft = self._payoffs[sum(tree_sizes) + len(starting)].should_draft
@@ -243,17 +173,14 @@ class Speculator:
         payoff.steps_since_draft += 1
         is_adaptive_draft = len(step.batch.draft_rows) > len(lineup.fixed)
         payoff.drafts_in_a_row = payoff.drafts_in_a_row + 1 if is_adaptive_draft else 0
-        if payoff.gain > _SURE_GAIN and payoff.steps_since_draft < _SURE_GAIN_UPDATE_EVERY:
+        if not payoff.needs_update:
             return
         drafted = set(step.drafting if self._has_graph_drafter else step.proposal.chains)
         drafted_rows = [row for row in judged if row in drafted]
         if drafted_rows:
-            # After a long pause this draft is the only recent evidence, so it counts for more.
-            weight = 1 - math.exp(-payoff.steps_since_draft / MEMORY)
-            payoff.gain += weight * (self._drafting_gain(step, result, drafted_rows) - payoff.gain)
-            payoff.steps_since_draft = 0
+            payoff.record(self._drafting_gain(step, result, drafted_rows))
 
-    def _should_speculate(self, lineup: _Lineup, drafting: list[int]) -> bool:
+    def _should_speculate(self, lineup: Lineup, drafting: list[int]) -> bool:
         """Whether to grow any tree. In a compute-bound batch, even a lookup may not pay."""
         if not lineup.speculating or self._max_nodes == 1:
             return False
@@ -268,7 +195,7 @@ class Speculator:
         self._payoffs[lineup.load.rows].steps_since_draft += 1
         return False
 
-    def _ngram_chains(self, lineup: _Lineup) -> Chains:
+    def _ngram_chains(self, lineup: Lineup) -> Chains:
         """The n-gram chains of each row that may speculate."""
         shape = (len(lineup.requests), self._max_chains, self._draft_len)
         chains = Chains(
@@ -285,7 +212,7 @@ class Speculator:
             chains.scores[index, : tokens.shape[1]] = scores
         return chains
 
-    def _run_host_drafter(self, lineup: _Lineup, rows: list[int], chains: Chains) -> Proposal:
+    def _run_host_drafter(self, lineup: Lineup, rows: list[int], chains: Chains) -> Proposal:
         """Let it draft for these rows, and add what it proposes to their `chains`."""
         if self._host_drafter is None:
             return _NO_PROPOSAL
@@ -349,7 +276,7 @@ class Speculator:
         scores.sort()
         return np.exp(scores[:, : -self._max_nodes : -1], dtype=float)
 
-    def _sizes(self, lineup: _Lineup, batch: Batch, probabilities: Floats, drafted: int) -> Ints:
+    def _sizes(self, lineup: Lineup, batch: Batch, probabilities: Floats, drafted: int) -> Ints:
         """Each row's tokens: its chunk, its fixed tree, or its root and the nodes that pay."""
         sizes = np.array(batch.sizes)
         if lineup.fixed:
@@ -369,14 +296,15 @@ class Speculator:
         self._lookup_payoffs[lineup.load.rows].record(speeds[best] / speeds[0])
         if len(prices) > 1:
             self._sizes_chosen += 1
-            if self._sizes_chosen % EXPLORE_EVERY == 0 or self._sizes_chosen in _FIRST_EXPLORATIONS:
+            is_due = self._sizes_chosen % payoffs.EXPLORE_EVERY == 0
+            if is_due or self._sizes_chosen in _FIRST_EXPLORATIONS:
                 best = int(allocations.tokens.searchsorted(allocations.tokens[best] // 2))
         return sizes + allocations.counts(best)
 
     def _calibrate(self, step: _PlannedStep, result: StepResult, rows: list[int]) -> None:
         """Compare what each of `rows` accepted with what its scores led it to expect."""
         assert step.probabilities is not None
-        decay = math.exp(-1 / MEMORY)
+        decay = math.exp(-1 / payoffs.MEMORY)
         probabilities = step.probabilities.tolist()
         for row in rows:
             seq_slot = step.batch.seq_slots[row]
