@@ -95,17 +95,6 @@ def test_the_product_at_every_number_of_rows(kernels, dtype, outputs, inputs):
     check_that_an_overflow_stays_in_its_row(run, x)
 
 
-@pytest.mark.parametrize("dtype", TYPES, ids=str)
-def test_a_prompt_that_is_too_large_for_the_cache_is_multiplied_in_slabs(kernels, dtype):
-    """The values are small integers, so that no sum is rounded."""
-    rng = torch.Generator().manual_seed(0)
-    weight = torch.randint(-9, 10, (170, 2100), generator=rng).float()
-    x = torch.randint(-1, 2, (130, 2100), generator=rng).float()
-    weights = {"w": cpu_matmul.packed(weight.to(dtype), TYPES[dtype]), "s": torch.full([170], 2.0)}
-    run = session(kernels, cpu_matmul.packed_product, x=ir.DataType.FLOAT, **weights)
-    assert run(x=x).round().equal(2 * x @ weight.T)
-
-
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "block"), [(64, 96, 32), (77, 256, 128), (3, 32, 32)]

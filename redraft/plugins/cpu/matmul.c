@@ -7,26 +7,18 @@
 
 #include "matmul.h"
 
-enum {
-    BLOCK = 128,  // inputs that share a scale in int16. Over 512 their sum could overflow
-    // A prompt's x is too large for the second-level cache. So it is cut into slabs of this many
-    // lines, and a task takes each slab through several panels before it goes on to the next.
-    SLAB = 512,
-    PANELS_OF_A_SLAB = 4,
-    MOST_CACHED_BYTES = 1 << 19,
-};
+enum { BLOCK = 128 };  // inputs that share a scale in int16. Over 512 their sum could overflow
 
 typedef struct {
     Product product;
-    Product later;    // for every slab but the first, whose results are added to y
     void *tiled;      // x in tiles of rows, each [lines, its rows], as floats or as pairs of int16
     float *x_scales;  // [rows, blocks]: the scale of each block of x in int16
-    int64_t tiles, lines, blocks, panels, slab, task_panels;
+    int64_t tiles, lines, blocks;
 } Job;
 
-// What one sweep computes: some rows and lines, for the outputs from `lane` and 16 + `lane` on.
+// What one sweep over a panel computes: some rows, for the outputs from `lane` and 16 + `lane` on.
 typedef struct {
-    int64_t row, panel, lane, first_line, lines, stride;
+    int64_t row, panel, lane, stride;
     const char *ahead;  // to prefetch, `stride` further with each line
 } Pass;
 
@@ -35,16 +27,15 @@ INLINE int64_t first_row(const Job *job, int64_t tile) {
     return tile * job->product.rows / job->tiles;
 }
 
-INLINE const char *weights_at(const Job *job, int64_t panel, int64_t line) {
-    return job->product.weights + (panel * job->lines + line) * LINE;
+INLINE const char *weights_of(const Job *job, int64_t panel) {
+    return job->product.weights + panel * job->lines * LINE;
 }
 
 static void store_pass(const Job *job, Pass pass, int rows, Floats sums[][2]) {
-    const Product *product = pass.first_line ? &job->later : &job->product;
     const int64_t output = pass.panel * PANEL + pass.lane;
     for (int i = 0; i < rows; i++) {
-        store(product, pass.row + i, output, sums[i][0]);
-        store(product, pass.row + i, output + HALF, sums[i][1]);
+        store(&job->product, pass.row + i, output, sums[i][0]);
+        store(&job->product, pass.row + i, output + HALF, sums[i][1]);
     }
 }
 
@@ -64,11 +55,11 @@ INLINE void widen(WeightType type, const char *line, int lane, Floats pair[2]) {
 INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass) {
     // With few rows each sum would wait for its last addition, so there are several of each.
     const int ways = rows == 1 ? 4 : rows <= 3 ? 2 : 1;
-    const float *x = (const float *)job->tiled + pass.row * job->lines + pass.first_line * rows;
-    const char *line = weights_at(job, pass.panel, pass.first_line);
+    const float *x = (const float *)job->tiled + pass.row * job->lines;
+    const char *line = weights_of(job, pass.panel);
     Floats sums[TILE_ROWS][2], totals[TILE_ROWS][2], pair[2];
     UNROLL for (int i = 0; i < rows * ways; i++) sums[i][0] = sums[i][1] = splat(0);
-    for (int64_t left = pass.lines; left; left -= ways) {
+    for (int64_t left = job->lines; left; left -= ways) {
         UNROLL for (int way = 0; way < ways; way++) {
             // One row in one pass only streams, which the processor's own prefetcher does 6% faster.
             if (rows > 1 || LANES < HALF) __builtin_prefetch(pass.ahead, 0, 2);
@@ -91,12 +82,11 @@ INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass)
 
 // Sums each block in int32, and adds the blocks up in fp32 with their scales.
 INLINE void pass_in_integers(const Job *job, int rows, Pass pass) {
-    const int32_t *x = (const int32_t *)job->tiled + pass.row * job->lines + pass.first_line * rows;
-    const char *line = weights_at(job, pass.panel, pass.first_line) + 2 * pass.lane;
-    const int64_t end_block = ceil_div(pass.first_line + pass.lines, BLOCK / 2);
+    const int32_t *x = (const int32_t *)job->tiled + pass.row * job->lines;
+    const char *line = weights_of(job, pass.panel) + 2 * pass.lane;
     Floats totals[TILE_ROWS][2];
     memset(totals, 0, rows * sizeof *totals);
-    for (int64_t block = pass.first_line / (BLOCK / 2); block < end_block; block++) {
+    for (int64_t block = 0; block < job->blocks; block++) {
         Ints sums[TILE_ROWS][2];
         UNROLL for (int i = 0; i < rows; i++) sums[i][0] = sums[i][1] = (Ints){0};
         int64_t left = minimum(BLOCK / 2, job->lines - block * (BLOCK / 2));
@@ -119,11 +109,11 @@ INLINE void pass_in_integers(const Job *job, int rows, Pass pass) {
     store_pass(job, pass, rows, totals);
 }
 
-// One slab of one panel. Each pass fetches its share of `next`, so memory is busy throughout.
-INLINE void multiply_slab(const Job *job, WeightType type, Pass pass, const char *next) {
-    const int64_t passes = job->tiles * (HALF / LANES), bytes = pass.lines * LINE;
-    pass.stride = ceil_div(LINE, passes);
-    pass.ahead = passes > 1 ? next : weights_at(job, pass.panel, pass.first_line) + PREFETCHED;
+INLINE void multiply_panel(const Job *job, WeightType type, int64_t panel) {
+    // Each pass over the panel fetches its share of the next, so memory is busy throughout.
+    const int64_t passes = job->tiles * (HALF / LANES), bytes = job->lines * LINE;
+    Pass pass = {.panel = panel, .stride = ceil_div(LINE, passes),
+                 .ahead = weights_of(job, panel) + (passes > 1 ? bytes : PREFETCHED)};
     for (int64_t index = 0; index < passes; index++, pass.ahead += bytes / passes) {
         const int64_t tile = index / (HALF / LANES);
         pass.row = first_row(job, tile);
@@ -140,22 +130,9 @@ INLINE void multiply_slab(const Job *job, WeightType type, Pass pass, const char
     }
 }
 
-INLINE void multiply_panels(const Job *job, WeightType type, int64_t task) {
-    const int64_t first = task * job->task_panels;
-    const int64_t end = minimum(first + job->task_panels, job->panels);
-    for (int64_t line = 0; line < job->lines; line += job->slab) {
-        const int64_t lines = minimum(job->slab, job->lines - line);
-        const char *after_slab = line + lines < job->lines ? weights_at(job, first, line + lines)
-                                                           : weights_at(job, end, 0);
-        for (int64_t panel = first; panel < end; panel++)
-            multiply_slab(job, type, (Pass){.panel = panel, .first_line = line, .lines = lines},
-                          panel + 1 < end ? weights_at(job, panel + 1, line) : after_slab);
-    }
-}
-
-static void bf16_panels(void *job, size_t task) { multiply_panels(job, BF16, task); }
-static void fp16_panels(void *job, size_t task) { multiply_panels(job, FP16, task); }
-static void int8_panels(void *job, size_t task) { multiply_panels(job, INT8, task); }
+static void bf16_panel(void *job, size_t panel) { multiply_panel(job, BF16, panel); }
+static void fp16_panel(void *job, size_t panel) { multiply_panel(job, FP16, panel); }
+static void int8_panel(void *job, size_t panel) { multiply_panel(job, INT8, panel); }
 
 // Copies a tile of x, transposed, so that a pass reads it from end to end.
 static void tile_as_floats(void *argument, size_t tile) {
@@ -195,24 +172,18 @@ static void tile_as_integers(void *argument, size_t tile) {
 }
 
 Status multiply(Call call, Product product) {
-    static const Work work[] = {[BF16] = bf16_panels, [FP16] = fp16_panels, [INT8] = int8_panels};
+    static const Work panels[] = {[BF16] = bf16_panel, [FP16] = fp16_panel, [INT8] = int8_panel};
     const int64_t rows = product.rows;
     const int is_int8 = product.type == INT8;
+    Job job = {.product = product, .lines = is_int8 ? product.inputs / 2 : product.inputs,
+               .tiles = ceil_div(rows, TILE_ROWS), .blocks = ceil_div(product.inputs, BLOCK)};
     if (!rows) return NULL;
-    Job job = {.product = product, .later = product, .tiles = ceil_div(rows, TILE_ROWS),
-               .lines = is_int8 ? product.inputs / 2 : product.inputs,
-               .blocks = ceil_div(product.inputs, BLOCK), .panels = ceil_div(product.outputs, PANEL)};
-    job.later.addend = product.y;
-    job.later.addend_stride = product.outputs;
-    const int is_large = 4 * rows * job.lines > MOST_CACHED_BYTES;
-    job.slab = is_large ? SLAB : job.lines;
-    job.task_panels = is_large ? PANELS_OF_A_SLAB : 1;
-
     if (!(job.tiled = malloc(4 * rows * (job.lines + job.blocks)))) return out_of_memory();
     job.x_scales = (float *)job.tiled + rows * job.lines;
-    Status failure = in_parallel(call, is_int8 ? tile_as_integers : tile_as_floats, job.tiles, &job);
+    Status failure =
+        in_parallel(call, is_int8 ? tile_as_integers : tile_as_floats, job.tiles, &job);
     if (!failure)
-        failure = in_parallel(call, work[product.type], ceil_div(job.panels, job.task_panels), &job);
+        failure = in_parallel(call, panels[product.type], ceil_div(product.outputs, PANEL), &job);
     free(job.tiled);
     return failure;
 }
