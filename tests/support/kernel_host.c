@@ -40,7 +40,8 @@ static void *output(void *call, size_t index, const int64_t *sizes, size_t rank,
     outputs[index] = made;
     return *value = outputs + index, NULL;
 }
-static void *each_task(void *call, void (*work)(void *, size_t), size_t tasks, size_t _, void *job) {
+static void *each_task(void *call, void (*work)(void *, size_t), size_t tasks, size_t batches,
+                       void *job) {
     for (size_t task = 0; task < tasks; task++) work(job, task);
     return NULL;
 }

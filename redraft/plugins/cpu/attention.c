@@ -38,7 +38,8 @@ static void decode(const int8_t *codes, int64_t size, float *restrict to) {
 // Where a head of a position lies, counted in heads from the cache's start.
 INLINE int64_t place_of(const Job *job, Tile tile, int64_t position) {
     position = minimum(position, tile.request->end - 1);
-    if (job->slots) return tile.head * job->capacity + job->slots[tile.index * job->width + position];
+    if (job->slots)
+        return tile.head * job->capacity + job->slots[tile.index * job->width + position];
     return (2 * job->heads * tile.index + tile.head) * job->capacity + position;
 }
 
@@ -55,7 +56,8 @@ static void decode_run(const Job *job, Tile tile, int64_t start, float *scratch,
             __builtin_prefetch(ahead + line, 0, 2);
             __builtin_prefetch(ahead + pool_offset + line, 0, 2);
         }
-        const int8_t *key = pool + place_of(job, tile, start + i) * stored, *value = key + pool_offset;
+        const int8_t *key = pool + place_of(job, tile, start + i) * stored;
+        const int8_t *value = key + pool_offset;
         if (start + i >= cached) {
             const int64_t token = tile.request->first_token + start + i - cached;
             key = job->codes + (2 * job->heads * token + tile.head) * stored;
@@ -83,9 +85,10 @@ static void attend_to_split(void *argument, size_t task) {
     const int64_t within = task - first_tile * job->splits;
     const int64_t number = first_tile + within % any.request->tiles;
     const int64_t index = within / any.request->tiles;
+    Floats *partial = job->partial + (number * job->splits + index) * (job->size + 2);
     const Split split = {.tile = tile_of(job, number), .start = index * job->split_size,
                          .end = minimum((index + 1) * job->split_size, any.request->end),
-                         .partial = job->partial + (number * job->splits + index) * (job->size + 2)};
+                         .partial = partial};
     if (rows_of(split.tile) <= FEW_QUERIES && job->size % LANES == 0)
         attend_with_key_lanes(job, split);
     else

@@ -1,5 +1,5 @@
-// Attention for a tile of few queries, as in plain decoding. The lanes of a vector are positions, or
-// the numbers of one head, so the work is in proportion to the queries.
+// Attention for a tile of few queries, as in plain decoding. The lanes of a vector are positions,
+// or the numbers of one head, so the work is in proportion to the queries.
 #include "attention.h"
 
 enum { GROUPS = RUN / LANES, AT_ONCE = 4 };  // the latter counts vectors of a value
@@ -74,20 +74,22 @@ void attend_with_key_lanes(const Job *job, Split split) {
         Run run;
         read_run(job, tile, start, scratch, &run);
         for (int group = 0; group < ceil_div(count, LANES); group++) {
+            const float **keys = run.keys + group * LANES;
             for (int row = 0; row < rows; row++) {
                 prefetch(&run, 0, size, group * rows + row, GROUPS * rows);
                 prefetch(&run, run.value_offset, size, group * rows + row, GROUPS * rows);
-                softmaxes[row].weights[group] = score(queries[row], run.keys + group * LANES, vectors);
+                softmaxes[row].weights[group] = score(queries[row], keys, vectors);
             }
         }
         for (int row = 0; row < rows; row++) {
             Softmax *softmax = softmaxes + row;
             take_softmax(softmax, mask_of(job, tile, row, start), count);
+            const int64_t offset = run.value_offset;
             int64_t v = 0;
             for (; v + AT_ONCE <= vectors; v += AT_ONCE)
-                add_values(sums[row] + v, AT_ONCE, softmax, run.keys, count, run.value_offset + v * LANES);
+                add_values(sums[row] + v, AT_ONCE, softmax, run.keys, count, offset + v * LANES);
             for (; v < vectors; v++)
-                add_values(sums[row] + v, 1, softmax, run.keys, count, run.value_offset + v * LANES);
+                add_values(sums[row] + v, 1, softmax, run.keys, count, offset + v * LANES);
         }
     }
 
@@ -95,6 +97,7 @@ void attend_with_key_lanes(const Job *job, Split split) {
     for (int row = 0; row < rows; row++) {
         split.partial[0][row] = softmaxes[row].max_score;
         split.partial[1][row] = sum_of(softmaxes[row].total);
-        for (int64_t d = 0; d < size; d++) split.partial[2 + d][row] = ((const float *)sums[row])[d];
+        for (int64_t d = 0; d < size; d++)
+            split.partial[2 + d][row] = ((const float *)sums[row])[d];
     }
 }

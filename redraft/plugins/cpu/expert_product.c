@@ -1,7 +1,8 @@
 // Each token's products with its chosen experts' matrices, which lie row by row as they are stored.
 //
 // A pair is a token with one of its experts. A task widens a few rows of one expert to fp32, and
-// multiplies them by each of that expert's pairs. So a weight is read once, and an idle expert never.
+// multiplies them by each of that expert's pairs. So a weight is read once, and an idle
+// expert never.
 #include <stdlib.h>
 
 #include "host.h"

@@ -53,13 +53,13 @@ static Status mix(Call call, WeightType type) {
         for (int64_t token = 0; token < tokens; token++)
             if (shares[token * experts + expert] != IDLE)
                 memcpy(batch + rows++ * width, (const float *)x.data + token * width, 4 * width);
-        failure = multiply(call, (Product){type, batch, matrix_of(first, expert), ones, middle, rows,
-                                           width, 2 * size});
+        failure = multiply(call, (Product){type, batch, matrix_of(first, expert), ones, middle,
+                                           rows, width, 2 * size});
         if (failure) break;
         for (int64_t i = 0; i < rows * size; i++)  // SiLU of the gate, times up
             middle[i] = middle[2 * i] / (1 + expf(-middle[2 * i])) * middle[2 * i + 1];
-        failure = multiply(call, (Product){type, middle, matrix_of(second, expert), ones, batch, rows,
-                                           size, width});
+        failure = multiply(call, (Product){type, middle, matrix_of(second, expert), ones, batch,
+                                           rows, size, width});
         const float *result = batch;
         for (int64_t token = 0; token < tokens; token++) {
             const float share = shares[token * experts + expert];

@@ -39,7 +39,8 @@ Tensor input_of(Call call, size_t index) {
     return tensor;
 }
 
-static Status make_output(Call call, size_t index, const int64_t *shape, size_t rank, float **data) {
+static Status make_output(Call call, size_t index, const int64_t *shape, size_t rank,
+                          float **data) {
     void *value;
     Status failure = HOST(CALL_OUTPUT, Call, size_t, const int64_t *, size_t, void **)(
         call, index, shape, rank, &value);
@@ -58,7 +59,10 @@ Status in_parallel(Call call, Work work, size_t tasks, void *job) {
     return HOST(PARALLEL_FOR, Call, Work, size_t, size_t, void *)(call, work, tasks, 0, job);
 }
 
-Status failure_of(const char *message) { return HOST(CREATE_STATUS, int, const char *)(1, message); }
+Status failure_of(const char *message) {
+    return HOST(CREATE_STATUS, int, const char *)(1, message);
+}
+
 Status out_of_memory(void) { return failure_of("Out of memory"); }
 
 typedef struct Op Op;

@@ -1,7 +1,8 @@
 // The ops that read packed weights: the products, and the lookup in a tied embedding table.
 #include "matmul.h"
 
-// A product's inputs. Those from the norm on are optional, and int4's block scales come before them.
+// A product's inputs. Next come int4's block scales, and then the optional ones: a norm's weight,
+// its epsilon, and an addend.
 enum { X, WEIGHTS, SCALES, FIRST_FUSED };
 
 static Status linear(Call call, WeightType type, int has_fp16_scales) {
@@ -21,7 +22,8 @@ static Status linear(Call call, WeightType type, int has_fp16_scales) {
     if (failure) return failure;
     if (type != INT4) return multiply(call, product);
     const Tensor blocks = input_of(call, FIRST_FUSED);
-    return multiply_int4(call, product, (BlockScales){blocks.data, blocks.size[1], has_fp16_scales});
+    const BlockScales block_scales = {blocks.data, blocks.size[1], has_fp16_scales};
+    return multiply_int4(call, product, block_scales);
 }
 
 Status matmul_bf16(void *kernel, Call call) { return linear(call, BF16, 0); }
@@ -39,7 +41,8 @@ static Status look_up(Call call, WeightType type) {
     for (int64_t row = 0; !failure && row < tokens.size[0]; row++, y += width) {
         int64_t token = ((const int64_t *)tokens.data)[row];
         if (token < 0) token += vocabulary;  // as Gather does
-        if (token < 0 || token >= vocabulary) return failure_of("A token is outside the vocabulary");
+        if (token < 0 || token >= vocabulary)
+            return failure_of("A token is outside the vocabulary");
         const int output = token % PANEL;
         const uint16_t *from = (const uint16_t *)weights.data + token / PANEL * width * PANEL;
         from += type == BF16 ? output % HALF * 2 + output / HALF : output;

@@ -61,7 +61,7 @@ INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass)
     UNROLL for (int i = 0; i < rows * ways; i++) sums[i][0] = sums[i][1] = splat(0);
     for (int64_t left = job->lines; left; left -= ways) {
         UNROLL for (int way = 0; way < ways; way++) {
-            // One row in one pass only streams, which the processor's own prefetcher does 6% faster.
+            // One row in one pass only streams, which the hardware prefetches 6% faster.
             if (rows > 1 || LANES < HALF) __builtin_prefetch(pass.ahead, 0, 2);
             widen(type, line, pass.lane, pair);
             UNROLL for (int i = 0; i < rows; i++) {

@@ -50,7 +50,7 @@ INLINE const float *input_row(const Product *product, int64_t row, float *scratc
     return scratch;
 }
 
-// Scales a vector of sums, adds `addend`'s row, and writes it to y without the last panel's padding.
+// Scales a vector of sums, adds the addend, and writes it to y without the last panel's padding.
 INLINE void store(const Product *product, int64_t row, int64_t output, Floats sums) {
     float *y = product->y + row * product->outputs;
     const float *addend = product->addend ? product->addend + row * product->addend_stride : NULL;

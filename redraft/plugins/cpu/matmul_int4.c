@@ -84,9 +84,11 @@ INLINE void sweep(const Job *job, int64_t panel, int output) {
             Bytes codes[AT_ONCE][8];
             UNROLL for (int v = 0; v < AT_ONCE; v++) unpack(weights, output + v * LANES, codes[v]);
             for (int64_t row = 0; row < rows; row++, x++) {
+                const Ints offset = (Ints){0} + x->offset;
                 UNROLL for (int v = 0; v < AT_ONCE; v++) {
-                    const Ints sums = add_nibble_products((Ints){0} + x->offset, codes[v], x->quads);
-                    totals[row][v] += __builtin_convertvector(sums, Floats) * (scales[v] * x->scale);
+                    const Ints sums = add_nibble_products(offset, codes[v], x->quads);
+                    const Floats scale = scales[v] * x->scale;
+                    totals[row][v] += __builtin_convertvector(sums, Floats) * scale;
                 }
             }
         }
@@ -105,7 +107,8 @@ Status multiply_int4(Call call, Product product, BlockScales scales) {
     if (!product.rows) return NULL;
     if (!(job.x = malloc(product.rows * job.chunks * sizeof *job.x))) return out_of_memory();
     Status failure = in_parallel(call, round_rows, ceil_div(product.rows, ROWS_OF_A_TASK), &job);
-    if (!failure) failure = in_parallel(call, multiply_panel, ceil_div(product.outputs, PANEL), &job);
+    if (!failure)
+        failure = in_parallel(call, multiply_panel, ceil_div(product.outputs, PANEL), &job);
     free(job.x);
     return failure;
 }

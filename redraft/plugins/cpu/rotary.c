@@ -39,8 +39,9 @@ static void rotate_tokens(void *argument, size_t task) {
     const int64_t end = minimum((task + 1) * TOKENS_OF_A_TASK, job->tokens);
     for (int64_t token = task * TOKENS_OF_A_TASK; token < end; token++) {
         const float *from = job->qkv + token * (job->heads + cached_heads) * size;
+        float *queries = job->query + token * job->heads * size;
         for (int64_t head = 0; head < job->heads; head++, from += size)
-            rotate(job, token, job->query_norm, from, job->query + (token * job->heads + head) * size);
+            rotate(job, token, job->query_norm, from, queries + head * size);
 
         const int64_t *place = job->places ? job->places + token * cached_heads * 3 : NULL;
         const int64_t row = place ? place[0] : 0, slot = place ? place[2] : token;
@@ -56,10 +57,12 @@ static void rotate_tokens(void *argument, size_t task) {
 
 // The outputs are the queries [T, heads, size] and the cache, which should be the input's memory.
 Status rotate_and_store(void *kernel, Call call) {
-    const Tensor qkv = input_of(call, QKV), cos = input_of(call, COS), cache = input_of(call, CACHE);
+    const Tensor qkv = input_of(call, QKV), cos = input_of(call, COS);
+    const Tensor cache = input_of(call, CACHE);
     Job job = {.qkv = qkv.data, .cos = cos.data, .sin = input_of(call, SIN).data,
                .places = input_of(call, PLACES).data, .tokens = qkv.size[0],
-               .query_norm = input_of(call, QUERY_NORM).data, .key_norm = input_of(call, KEY_NORM).data,
+               .query_norm = input_of(call, QUERY_NORM).data,
+               .key_norm = input_of(call, KEY_NORM).data,
                .heads = qkv.size[1] / cache.size[3] - cache.size[1], .kv_heads = cache.size[1] / 2,
                .size = cache.size[3], .half = cos.size[2], .capacity = cache.size[2]};
     if (job.query_norm) job.epsilon = *(const float *)input_of(call, EPSILON).data;

@@ -88,7 +88,9 @@ INLINE Floats neighbour_sums(Floats a, Floats b) {
 INLINE Ints add_nibble_products(Ints sums, const Bytes codes[8], const int32_t quads[8]) {
 #if defined(__AVX512VNNI__)
     UNROLL for (int i = 0; i < 8; i++)
-        __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes[i]), "v"(_mm512_set1_epi32(quads[i])));
+        __asm__("vpdpbusd %2, %1, %0"
+                : "+v"(sums)
+                : "v"(codes[i]), "v"(_mm512_set1_epi32(quads[i])));
     return sums;
 #elif LANES == 16
     __m512i pairs = {0};
