@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import replace
+from uuid import uuid4
 
 import jsonschema
 
@@ -12,6 +13,7 @@ from benchmarks.extractions import TASKS
 from redraft.cli.bench import print_results
 from redraft.progress import Reporter
 from redraft.runtime.inputs.prompts import make_request
+from redraft.tools.bench import own_salts
 from redraft.tools.prompts import PromptCase
 from redraft.tools.race import Timing, race
 
@@ -31,19 +33,22 @@ def contender(core, *, constrained=False, tree_size=None, neighbours=()):
     `neighbours` has an entry for each other request of the batch: whether that one is constrained.
     """
 
-    def start(task, params, is_constrained):
+    salts = own_salts()
+
+    def start(task, params, is_constrained, salt):
         text, schema = TASKS[task % len(TASKS)]
         json_schema = schema if is_constrained else None
         params = replace(params, tree_size=tree_size, json_schema=json_schema)
-        return core.add(make_request(question(text, schema), params, core.manifest, core.tokenizer))
+        request = make_request(question(text, schema), params, core.manifest, core.tokenizer)
+        return core.add(replace(request, salt=salt))
 
     def run(prompt, params):
         (task,) = prompt
         streams = [
-            start(task + offset, params, is_constrained)
+            start(task + offset, params, is_constrained, salt=uuid4().bytes)
             for offset, is_constrained in enumerate(neighbours, start=1)
         ]
-        timed = start(task, params, constrained)
+        timed = start(task, params, constrained, next(salts))
         streams.append(timed)
         while timed.chunk_count == 0:
             core.step()

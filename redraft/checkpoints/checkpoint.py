@@ -151,7 +151,7 @@ class Checkpoint:
         """The weight files, downloaded if need be, and checked against the config."""
         files = self._unchecked_files
         ignored = ("rotary_emb.inv_freq", self._lm_head_name, *self.config.family.unused)
-        if self.quantized:
+        if self.config.quantization:  # which may be of the cache alone
             ignored += ACTIVATION_SCALES
         files.check(self._expected_floats(), ignored, others=self._quantized_parts())
         if self._is_stored_tied:

@@ -11,7 +11,7 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.layers import GateLinear
 from redraft.models.spec import QuantScheme
 from redraft.models.weights import Weights
-from redraft.plugins.ops.quantized import BITS, BLOCK, quantize, quantized_matmul
+from redraft.plugins.ops.quantized import BITS, BLOCK, quantize, quantized_matmul, scale_precision
 
 # The LM head and the drafter suffer most from rounding, so they are never below int8. An fp8 LM
 # head nearly tripled SmolLM2-135M's KL divergence.
@@ -112,9 +112,10 @@ def convert_weights(step: nn.Module, weights: Weights, tied: bool) -> Iterator[t
         module = modules.get(module_name)
         if parameter == "weight" and isinstance(module, QuantizedLinear):
             scheme = module.scheme
-            codes, scales = quantize(weight, scheme.precision, module.scales.dtype, scheme.block)
+            rounded_to = scale_precision(scheme.precision, module.scales.dtype)
+            codes, scales = quantize(weight, scheme.precision, rounded_to, scheme.block)
             yield f"{module_name}.codes", codes
-            yield f"{module_name}.scales", scales
+            yield f"{module_name}.scales", scales.to(module.scales.dtype)
 
 
 def _cast(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from uuid import uuid4
 
 from redraft.runtime.core import EngineCore
 from redraft.runtime.params import SamplingParams
@@ -34,7 +36,8 @@ def measure_acceptance(
     if not manifest.draft_len:
         return None
     is_ngram = manifest.drafter_kind == "ngram"
-    generate = complete if is_ngram else complete_unaided
+    # With a new salt, no token is recycled from an earlier answer to the same prompt.
+    generate = partial(complete, salt=uuid4().bytes) if is_ngram else complete_unaided
     whole_tree = replace(params, tree_size=manifest.max_nodes)
     completions = [generate(core, prompt, whole_tree) for prompt in prompts]
     all_stats = [completion.stats for completion in completions]

@@ -30,7 +30,7 @@ from redraft.jsonfile import clean_view
 from redraft.models.experts import MATRICES
 from redraft.models.quantization import HEAD_FORM, QuantizedLinear
 from redraft.models.spec import QuantScheme, from_json
-from redraft.plugins.ops.quantized import dequantize, quantize
+from redraft.plugins.ops.quantized import dequantize, quantize, scale_precision
 from redraft.progress import Reporter
 from redraft.quiet import quiet_libraries
 from redraft.runtime.outputs.results import Scores
@@ -195,6 +195,8 @@ class TransformersReference:
         is_transposed = isinstance(module, Conv1D) or is_interleaved_stack
         if is_transposed:
             weight = weight.mT  # The engine quantizes a matrix as [out, in].
+        if self._manifest.format_version > 2:  # earlier scales had the engine's own precision
+            dtype = scale_precision(scheme.precision, dtype)
         codes, scales = quantize(weight.flatten(0, -2), scheme.precision, dtype, scheme.block)
         rounded = dequantize(codes, scales.float(), scheme.precision).view(weight.shape)
         if is_transposed:

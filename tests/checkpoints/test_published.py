@@ -282,3 +282,18 @@ def test_a_multimodal_fine_tune_has_its_settings_and_names_found(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     found = logits_of(engines.build(folder, tmp_path / "e", "torch"))
     torch.testing.assert_close(found, reference.raw_logits(meant, TEXT), atol=1e-4, rtol=0)
+
+
+def test_a_checkpoint_that_quantizes_only_its_cache_is_read_as_a_plain_one(tmp_path):
+    model = tiny.random_model()
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.register_buffer("k_scale", torch.tensor(1.0))
+        layer.self_attn.v_proj.register_buffer("v_scale", torch.tensor(1.0))
+    folder = tiny.save(model, tmp_path / "model")
+    quantization = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    settings = {"producer": {"name": "modelopt"}, "quantization": quantization}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    (prompt,) = tiny.random_prompts([9])
+    with engines.open_engine(engines.build(folder, tmp_path / "e", "torch"), "torch") as engine:
+        logits = engines.score(engine, prompt).logits
+    torch.testing.assert_close(logits, reference.raw_logits(model, prompt), atol=1e-4, rtol=0)

@@ -1,6 +1,5 @@
 """Our own ops for ONNX Runtime, against torch, on each instruction set."""
 
-
 import onnx_ir as ir
 import onnxruntime as ort
 import pytest

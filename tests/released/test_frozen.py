@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 import pytest
@@ -108,3 +109,10 @@ def test_shards_are_read_whole_and_train_a_drafter(release, tmp_path):
     assert redraft_command("train", model, "--out", tmp_path / "drafter", *flags).status == 0
     stored = {path.name: path.read_bytes() for path in data.glob("*.safetensors")}
     assert stored == {name: (release / "shards" / name).read_bytes() for name in recorded}
+
+
+def test_verify_rounds_an_earlier_int4_engines_scales_as_its_release_did(tmp_path):
+    release = shutil.copytree(Path(__file__).parents[1] / "frozen" / "5a870df", tmp_path / "copy")
+    engine = release / "engines" / "torch-ngram-int4"
+    ran = redraft_command("verify", engine, "--model", release / "checkpoint", "--layers")
+    assert ran.status == 0, ran

@@ -13,6 +13,8 @@ from redraft.runtime.speculation.host_drafter import Chain
 from redraft.runtime.speculation.recycling import Recycler, Root
 from redraft.runtime.speculation.successors import SuccessorTable
 from redraft.runtime.worker.batch import HostTree, Likely
+from redraft.tools.acceptance import measure_acceptance
+from redraft.tools.bench import timed
 from tests.support import engines, reference, tiny
 
 SURE = [0.0, -30.0]  # the logits of two tokens
@@ -115,3 +117,15 @@ def test_an_engine_learns_from_one_request_for_the_next_with_the_same_salt(backe
         assert steps(41, "b") == steps(41, None) == 20
         assert steps(41, "a", logits_processors=[lambda tokens, logits: logits]) == 5
         assert steps(41, "a", temperature=0.1, seed=0) == 5
+
+
+def test_the_tools_do_not_count_an_answer_that_is_only_recalled(tmp_path):
+    params = SamplingParams(max_tokens=21)
+    with engines.engine_for(tiny.reciting_model(), tmp_path, "torch", drafter="ngram") as engine:
+        core = engines.core_of(engine)
+        engine.generate([[40]], params)
+        assert measure_acceptance(core, [[40]], params).by_depth == [0, 0, 0]
+        first, second = timed(core, 4), timed(core, 4)
+        warm_up_and_two_more = [first([40], params).steps for _ in range(3)]
+        assert warm_up_and_two_more == [20, 20, 5]
+        assert [second([40], params).steps for _ in range(2)] == [20, 20]

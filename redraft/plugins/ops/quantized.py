@@ -81,6 +81,12 @@ def quantize(
     return torch.cat(all_codes), torch.cat(all_scales)
 
 
+def scale_precision(precision: str, dtype: torch.dtype) -> torch.dtype:
+    """What to round the scales to, in an engine of `dtype`. int4 has so many that a CPU gains by
+    reading them in 16 bits."""
+    return torch.float16 if precision == "int4" and dtype == torch.float32 else dtype
+
+
 def dequantize(codes: Tensor, scales: Tensor, precision: str) -> Tensor:
     """The weight [out, in] that the codes stand for, in the scales' dtype."""
     blocks = scales.shape[1]
@@ -122,14 +128,13 @@ def _quantize_rows(weight: Tensor, precision: str, dtype: torch.dtype) -> tuple[
 def _quantize_blocks(weight: Tensor, block: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return int4 codes and scales. Of a few scales, each block takes the one that errs least."""
     blocks = weight.unflatten(1, (-1, block))
-    stored_as = torch.float16 if dtype == torch.float32 else dtype  # which a CPU reads faster
     low = blocks.amin(2, keepdim=True)
     high = blocks.amax(2, keepdim=True)
     best_scales = torch.ones_like(low)
     least_error = torch.full_like(low, torch.inf)
     for extreme in _INT4_EXTREMES:
         # TensorRT wants positive scales, so the level -8 is of use only below zero.
-        scales = _round_scales(torch.maximum(low / extreme, high / (-extreme - 1)), stored_as)
+        scales = _round_scales(torch.maximum(low / extreme, high / (-extreme - 1)), dtype)
         restored = (blocks / scales).round().clamp(-8, 7) * scales
         error = (restored - blocks).square().sum(2, keepdim=True)
         best_scales = torch.where(error < least_error, scales, best_scales)
