@@ -254,6 +254,7 @@ def _main_step(
         int4_block=weight_format.int4_block,
         quantize_head=weight_format.quantize_lm_head,
         int8_drafter=bool(speculative.graph_drafter and recipe.draft_quantize),
+        narrow_scales=choice.traits.compiles_cpu_kernels,
         snapshots=_snapshots(recipe) if decoder.is_hybrid else 0,
     )
 

@@ -1,6 +1,6 @@
 """Quantized weights, applied to the models from outside."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.layers import GateLinear
 from redraft.models.spec import QuantScheme
 from redraft.models.weights import Weights
-from redraft.plugins.ops.quantized import BITS, BLOCK, quantize, quantized_matmul, scale_precision
+from redraft.plugins.ops.quantized import BITS, BLOCK, quantize, quantized_matmul
 
 # The LM head and the drafter suffer most from rounding, so they are never below int8. An fp8 LM
 # head nearly tripled SmolLM2-135M's KL divergence.
@@ -96,7 +96,9 @@ def width_off_block(decoder: Decoder, block: int) -> int | None:
     return next((width for width in widths if width % block), None)
 
 
-def convert_weights(step: nn.Module, weights: Weights, tied: bool) -> Iterator[tuple[str, Tensor]]:
+def convert_weights(
+    step: nn.Module, weights: Weights, tied: bool, scale_dtype: Callable[[str], torch.dtype]
+) -> Iterator[tuple[str, Tensor]]:
     """Turn a stream of checkpoint weights into the step's: quantized, and in its dtype.
 
     If the LM head is `tied` and quantized, the embedding's weight gives its codes too.
@@ -112,7 +114,7 @@ def convert_weights(step: nn.Module, weights: Weights, tied: bool) -> Iterator[t
         module = modules.get(module_name)
         if parameter == "weight" and isinstance(module, QuantizedLinear):
             scheme = module.scheme
-            rounded_to = scale_precision(scheme.precision, module.scales.dtype)
+            rounded_to = scale_dtype(scheme.precision)
             codes, scales = quantize(weight, scheme.precision, rounded_to, scheme.block)
             yield f"{module_name}.codes", codes
             yield f"{module_name}.scales", scales.to(module.scales.dtype)

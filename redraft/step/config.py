@@ -32,6 +32,7 @@ class StepConfig(Spec, kind="step"):
     int4_block: int = 32  # the weights that share a scale; 32 where a manifest does not say
     quantize_head: bool = True  # the LM head and the drafter are int8 if the layers are quantized
     int8_drafter: bool = False  # the drafter is int8 even if the layers are not quantized
+    narrow_scales: bool = False  # int4's scales are rounded to fp16, which a CPU reads faster
     snapshots: int = 0  # of a hybrid's recurrent states, which the runtime keeps to reuse prefixes
     likely_tokens: int = 0  # that the step reports after each node, for token recycling
 
@@ -74,6 +75,11 @@ class StepConfig(Spec, kind="step"):
             return None
         block = self.int4_block if self.quantize == "int4" else 0
         return QuantScheme(self.quantize, block)
+
+    def scale_dtype(self, precision: str) -> torch.dtype:
+        """What the build rounds the scales of this precision to."""
+        is_narrowed = self.narrow_scales and precision == "int4"
+        return torch.float16 if is_narrowed else getattr(torch, self.dtype)
 
     @property
     def precisions(self) -> set[str]:

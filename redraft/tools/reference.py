@@ -30,7 +30,7 @@ from redraft.jsonfile import clean_view
 from redraft.models.experts import MATRICES
 from redraft.models.quantization import HEAD_FORM, QuantizedLinear
 from redraft.models.spec import QuantScheme, from_json
-from redraft.plugins.ops.quantized import dequantize, quantize, scale_precision
+from redraft.plugins.ops.quantized import dequantize, quantize
 from redraft.progress import Reporter
 from redraft.quiet import quiet_libraries
 from redraft.runtime.outputs.results import Scores
@@ -168,9 +168,8 @@ class TransformersReference:
     def round_weights(self) -> None:
         """Round each matrix that the build quantized to the values that the engine holds."""
         step: StepConfig = from_json(self._manifest.step)
-        dtype = getattr(torch, step.dtype)
         if step.quantize and step.quantize_head:
-            self._round_matrix(self.model.lm_head, "weight", HEAD_FORM, dtype)
+            self._round_matrix(self.model.lm_head, "weight", HEAD_FORM, step)
         for index, layer in enumerate(Step(step).decoder.layers):
             for name, linear in layer.named_modules():
                 # A matrix that the checkpoint stores quantized is already rounded.
@@ -179,15 +178,15 @@ class TransformersReference:
                 if name in _EXPERT_STACKS:
                     first_part = self._config.family.names[f"layers.{{}}.{name}"][0]
                     experts = self._module(first_part.partition(".{e}")[0].format(index))
-                    self._round_matrix(experts, _EXPERT_STACKS[name], linear.scheme, dtype)
+                    self._round_matrix(experts, _EXPERT_STACKS[name], linear.scheme, step)
                     continue
                 # One of the engine's matrices may join several of the checkpoint's.
                 for part in self._layout[f"layers.{index}.{name}.weight"]:
                     module = self._module(part.removesuffix(".weight"))
-                    self._round_matrix(module, "weight", linear.scheme, dtype)
+                    self._round_matrix(module, "weight", linear.scheme, step)
 
     def _round_matrix(
-        self, module: nn.Module, name: str, scheme: QuantScheme, dtype: torch.dtype
+        self, module: nn.Module, name: str, scheme: QuantScheme, step: StepConfig
     ) -> None:
         """Quantize and dequantize the parameter `name`, which is a matrix or a stack of them."""
         weight = getattr(module, name)
@@ -195,8 +194,7 @@ class TransformersReference:
         is_transposed = isinstance(module, Conv1D) or is_interleaved_stack
         if is_transposed:
             weight = weight.mT  # The engine quantizes a matrix as [out, in].
-        if self._manifest.format_version > 2:  # earlier scales had the engine's own precision
-            dtype = scale_precision(scheme.precision, dtype)
+        dtype = step.scale_dtype(scheme.precision)
         codes, scales = quantize(weight.flatten(0, -2), scheme.precision, dtype, scheme.block)
         rounded = dequantize(codes, scales.float(), scheme.precision).view(weight.shape)
         if is_transposed:

@@ -6,7 +6,7 @@ import torch
 
 from redraft import RedraftError, SamplingParams
 from redraft.format.manifest import Manifest
-from redraft.runtime.speculation import policy as speculation
+from redraft.runtime.speculation import payoffs
 from tests.support import engines, reference, tiny
 from tests.support.cli import redraft_command
 from tests.support.engines import DRAFT_LEN
@@ -75,7 +75,7 @@ def test_a_row_that_moves_takes_its_cache_along(twin, monkeypatch):
 
 def test_a_long_prompt_is_prefilled_a_chunk_a_step(twin, monkeypatch):
     batches = watch_batches(twin, monkeypatch)
-    monkeypatch.setattr(speculation._DraftingPayoff, "should_draft", True)
+    monkeypatch.setattr(payoffs.DraftingPayoff, "should_draft", True)
     twin.generate([range(100, 150)], SamplingParams(max_tokens=8, ignore_eos=True))
     steps = [b for b in batches if b.kind == "step" and (b.draft_model or not b.feeds)]
     assert [b.draft_model for b in steps[:6]] == [True, False] * 3

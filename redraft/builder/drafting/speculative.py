@@ -68,9 +68,9 @@ class SpeculativeConfig:
 
     tree: TreeShape
     chains: int  # how many chains of draft tokens the host may add to a tree
-    likely_tokens: int = 0  # that the host recycles from each node's logits
     graph_drafter: GraphDrafterConfig | None = None
     load_weights: Callable[[], Mapping[str, Tensor]] = _no_weights  # the graph drafter's
     find_skippable: Callable[[], tuple[str, ...]] = _nothing_skippable  # sublayers, for `self`
     draft_model: Checkpoint | None = None  # which gets a graph of its own
     max_seq_len: int | None = None  # if the drafter has a limit, which a default does not pass
+    likely_tokens: int = 0  # that the host recycles from each node's logits

@@ -81,12 +81,6 @@ def quantize(
     return torch.cat(all_codes), torch.cat(all_scales)
 
 
-def scale_precision(precision: str, dtype: torch.dtype) -> torch.dtype:
-    """What to round the scales to, in an engine of `dtype`. int4 has so many that a CPU gains by
-    reading them in 16 bits."""
-    return torch.float16 if precision == "int4" and dtype == torch.float32 else dtype
-
-
 def dequantize(codes: Tensor, scales: Tensor, precision: str) -> Tensor:
     """The weight [out, in] that the codes stand for, in the scales' dtype."""
     blocks = scales.shape[1]

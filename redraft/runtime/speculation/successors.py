@@ -74,7 +74,7 @@ class SuccessorTable:
 
 
 def _blend(
-    new_tokens: Ints, new_odds: Floats, old_tokens: Ints, old_odds: Floats
+    new_tokens: Ints, new_odds: Floats, old_tokens: np.ndarray, old_odds: Floats
 ) -> tuple[Ints, Floats]:
     """Add two sets of odds, each [entries, successors], and keep as many of the likeliest."""
     is_same = new_tokens[:, :, None] == old_tokens[:, None]
