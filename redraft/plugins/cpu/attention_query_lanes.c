@@ -32,7 +32,8 @@ INLINE void add_values(Floats *weighted_sums, Floats rescale, const Floats *weig
 static void hide(const Job *job, Tile tile, int64_t start, int count, Floats *scores) {
     for (int lane = 0; lane < rows_of(tile); lane++) {
         const uint8_t *mask = mask_of(job, tile, lane, start);
-        for (int i = 0; i < count; i++)
+        const uint8_t *first_hidden = memchr(mask, 0, count);
+        for (int i = first_hidden ? first_hidden - mask : count; i < count; i++)
             if (!mask[i]) scores[i][lane] -= INFINITY;
     }
 }

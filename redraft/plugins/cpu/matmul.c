@@ -7,11 +7,14 @@
 
 #include "matmul.h"
 
-enum { BLOCK = 128 };  // inputs that share a scale in int16. Over 512 their sum could overflow
+enum {
+    BLOCK = 128,  // inputs that share a scale in int16. Over 512 their sum could overflow
+    QUAD = 4,     // inputs of a row that lie together in a tile of floats
+};
 
 typedef struct {
     Product product;
-    void *tiled;      // x in tiles of rows, each [lines, its rows], as floats or as pairs of int16
+    void *tiled;      // x in tiles of rows, each [quads, its rows, 4] or [pairs of int16, its rows]
     float *x_scales;  // [rows, blocks]: the scale of each block of x in int16
     int64_t tiles, lines, blocks;
 } Job;
@@ -59,16 +62,15 @@ INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass)
     const char *line = weights_of(job, pass.panel);
     Floats sums[TILE_ROWS][2], totals[TILE_ROWS][2], pair[2];
     UNROLL for (int i = 0; i < rows * ways; i++) sums[i][0] = sums[i][1] = splat(0);
-    for (int64_t left = job->lines; left; left -= ways) {
-        UNROLL for (int way = 0; way < ways; way++) {
+    for (int64_t left = job->lines; left; left -= QUAD, x += QUAD * rows) {
+        UNROLL for (int input = 0; input < QUAD; input++) {
             // One row in one pass only streams, which the hardware prefetches 6% faster.
             if (rows > 1 || LANES < HALF) __builtin_prefetch(pass.ahead, 0, 2);
             widen(type, line, pass.lane, pair);
             UNROLL for (int i = 0; i < rows; i++) {
-                sums[way * rows + i][0] += x[i] * pair[0];
-                sums[way * rows + i][1] += x[i] * pair[1];
+                sums[input % ways * rows + i][0] += x[i * QUAD + input] * pair[0];
+                sums[input % ways * rows + i][1] += x[i * QUAD + input] * pair[1];
             }
-            x += rows;
             line += LINE;
             pass.ahead += pass.stride;
         }
@@ -110,6 +112,7 @@ INLINE void pass_in_integers(const Job *job, int rows, Pass pass) {
 }
 
 INLINE void multiply_panel(const Job *job, WeightType type, int64_t panel) {
+    prefetch_scales(&job->product, panel);
     // Each pass over the panel fetches its share of the next, so memory is busy throughout.
     const int64_t passes = job->tiles * (HALF / LANES), bytes = job->lines * LINE;
     Pass pass = {.panel = panel, .stride = ceil_div(LINE, passes),
@@ -134,7 +137,7 @@ static void bf16_panel(void *job, size_t panel) { multiply_panel(job, BF16, pane
 static void fp16_panel(void *job, size_t panel) { multiply_panel(job, FP16, panel); }
 static void int8_panel(void *job, size_t panel) { multiply_panel(job, INT8, panel); }
 
-// Copies a tile of x, transposed, so that a pass reads it from end to end.
+// Copies a tile of x, with its rows interleaved, so that a pass reads it from end to end.
 static void tile_as_floats(void *argument, size_t tile) {
     const Job *job = argument;
     const int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
@@ -142,7 +145,8 @@ static void tile_as_floats(void *argument, size_t tile) {
     float *to = (float *)job->tiled + first * inputs, scratch[inputs];
     for (int64_t i = 0; i < rows; i++) {
         const float *from = input_row(&job->product, first + i, scratch);
-        for (int64_t input = 0; input < inputs; input++) to[input * rows + i] = from[input];
+        for (int64_t input = 0; input < inputs; input += QUAD)
+            memcpy(to + input * rows + i * QUAD, from + input, QUAD * sizeof *to);
     }
 }
 

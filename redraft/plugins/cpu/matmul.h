@@ -50,6 +50,12 @@ INLINE const float *input_row(const Product *product, int64_t row, float *scratc
     return scratch;
 }
 
+// They are needed only as a panel ends, and by then they have come.
+INLINE void prefetch_scales(const Product *product, int64_t panel) {
+    __builtin_prefetch(product->scales + panel * PANEL);
+    __builtin_prefetch(product->scales + panel * PANEL + HALF);
+}
+
 // Scales a vector of sums, adds the addend, and writes it to y without the last panel's padding.
 INLINE void store(const Product *product, int64_t row, int64_t output, Floats sums) {
     float *y = product->y + row * product->outputs;
