@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 _PRECISIONS = ("fp32", "int8", "int4")
 ROWS = [
-    *(Row("135M", precision) for precision in ("fp32", "none", "int8")),
+    *(Row("135M", precision) for precision in ("fp32", "none")),
     *(Row("360M", precision) for precision in _PRECISIONS),
     *(Row("360M", precision, every=27, context=LONG_CONTEXT) for precision in _PRECISIONS),
     *(Row("1.7B", precision, every=20) for precision in _PRECISIONS),
@@ -80,7 +80,8 @@ def plot(outcomes, path):
     places = range(len(outcomes))
     ours = [outcome.speeds[OURS] for outcome in outcomes.values()]
     peers = [outcome.speeds[outcome.fastest_peer] for outcome in outcomes.values()]
-    limits = [outcome.plain_limit for outcome in outcomes.values()]
+    bandwidth = max(outcome.bandwidth for outcome in outcomes.values())
+    limits = [bandwidth / outcome.step_bytes for outcome in outcomes.values()]
     axes.barh([place - 0.18 for place in places], ours, height=0.36, label=OURS)
     axes.barh([place + 0.18 for place in places], peers, height=0.36, label="the fastest peer")
     axes.plot(limits, places, "k|", markersize=20, label="memory's limit for our plain decoding")
@@ -96,9 +97,12 @@ def plot(outcomes, path):
 def main():
     parser = race_parser(__doc__)
     parser.add_argument("--sizes", nargs="+", default=["135M", "360M", "1.7B"])
+    parser.add_argument("--no-long-context", dest="long_context", action="store_false")
     parser.add_argument("--plot", type=Path, default=Path("docs/speed.svg"))
     arguments = parser.parse_args()
-    outcomes = {row: outcome_of(row, arguments) for row in ROWS if row.size in arguments.sizes}
+    rows = [row for row in ROWS if row.size in arguments.sizes]
+    rows = [row for row in rows if arguments.long_context or not row.context]
+    outcomes = {row: outcome_of(row, arguments) for row in rows}
     print_outcomes(outcomes)
     plot(outcomes, arguments.plot)
 

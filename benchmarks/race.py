@@ -46,7 +46,8 @@ class Outcome(NamedTuple):
     speeds: dict[str, float]  # in tokens a second, of ours and of each peer in the final
     tokens_per_step: float
     reading: dict[str, float]  # by the peer's file, how many times as fast we read a prompt
-    plain_limit: float  # the tokens a second at which our plain decoding would fill the memory bus
+    bandwidth: float  # of the memory, in bytes a second
+    step_bytes: int  # that one of our steps must read
 
     @property
     def fastest_peer(self):
@@ -94,7 +95,8 @@ def race_class(arguments, name):
         speeds={name: figures.tokens_per_second for name, figures in final.contenders.items()},
         tokens_per_step=final.contenders[OURS].tokens_per_step,
         reading={file: waits[f"llama.cpp {file}"] / waits[OURS] for file in files},
-        plain_limit=bandwidth / bytes_read,
+        bandwidth=bandwidth,
+        step_bytes=bytes_read,
     )
 
 
