@@ -200,7 +200,7 @@ def torch_traffic(manifest, axes):
             results, _ = run_by_name(step, tensors)
             for name, result in results._asdict().items():
                 if result is not None:
-                tensors[name].copy_(result)
+                    tensors[name].copy_(result)
     return traffic
 
 
