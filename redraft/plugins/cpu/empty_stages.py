@@ -20,8 +20,10 @@ _STAGES = (
 
 def skip_empty_stages(graph: Any) -> None:
     """Rewrite a GraphProto. It computes the same."""
+    inputs = {value.name for value in graph.input}
     for rows in _STAGES:
-        _make_conditional(graph, rows)
+        if rows in inputs:
+            _make_conditional(graph, rows)
 
 
 def _make_conditional(graph: Any, rows: str) -> None:
@@ -42,7 +44,7 @@ def _make_conditional(graph: Any, rows: str) -> None:
         if index.producers.get(name) in outside
     ]  # fmt: skip
     if not scatters or not index.needed_for(given).isdisjoint(scatters):
-        return  # the engine lacks the stage, or other nodes must run in the middle of it
+        return  # nothing is scattered to these rows, or other nodes must run in the middle of it
 
     count = graph.node.add(name=f"{SWITCH_PREFIX}{rows}.count", op_type="Size", input=[rows])
     count.output.append(count.name)

@@ -5,6 +5,7 @@ Nothing here imports onnx, which would slow every start. A new node is made by t
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from graphlib import TopologicalSorter
 from typing import Any
 
@@ -24,9 +25,10 @@ class GraphIndex:
             name: index for index, node in enumerate(self.nodes) for name in node.output
         }
         self.outputs = [output.name for output in graph.output]
-        self.use_counts = Counter(
-            [*self.outputs, *(name for names in self.reads for name in names)]
-        )
+
+    @cached_property
+    def use_counts(self) -> Counter[str]:
+        return Counter([*self.outputs, *(name for names in self.reads for name in names)])
 
     def producer(self, value: str, op_type: str) -> Node | None:
         """The node that computes `value`, if it is of this type."""

@@ -9,6 +9,7 @@ low nibbles, and the others in the high ones.
 import math
 
 import onnx_ir as ir
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -35,9 +36,7 @@ def packed_codes(codes: Tensor) -> Tensor:
     high = eights[..., 1, :]
     even = (low & 0xF) | (high << 4)
     odd = (low >> 4) | (high & 0xF0)
-    quads = even.new_empty(*even.shape, 2)
-    quads[..., 0] = even
-    quads[..., 1] = odd
+    quads = torch.stack([even, odd], dim=-1)
     return quads.permute(0, 3, 1, 2, 4, 5).reshape(len(quads), -1, _LINE)
 
 

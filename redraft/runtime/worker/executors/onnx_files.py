@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-# Two of ONNX's data types.
-FLOAT = 1
-UINT8 = 2
+from redraft.plugins.cpu.graph_edits import FLOAT
+
+UINT8 = 2  # among ONNX's types of tensors
 # The ops that prepack their second input, if it has this type.
 _PREPACKED = {"MatMul": FLOAT, "Gemm": FLOAT, "MatMulNBits": UINT8}
 _MAPPINGS = Path("/proc/self/maps")
