@@ -1,5 +1,6 @@
 """Engines that use our own ops for ONNX Runtime, and what they do without a compiler."""
 
+from collections import Counter
 from tempfile import TemporaryDirectory
 
 import onnx
@@ -24,19 +25,25 @@ pytestmark = pytest.mark.skipif(
 def test_16_bit_weights_stay_so_and_run_with_or_without_a_compiler(dtype, tmp_path, monkeypatch):
     model = tiny.random_model(tie_word_embeddings=True).requires_grad_(False)
     for name, weight in model.named_parameters():
+        if "1.mlp.down" in name:  # whose values then span too many exponents for bf12
+            weight *= torch.logspace(0, -30, weight.shape[1], base=2)
+        if "embed" in name or "o_proj" in name:
+            weight[3, 5] = 2**-23  # an outlier in bf12
         weight.copy_(weight if "0.mlp.down" in name else weight.to(dtype))
     folder = engines.build(tiny.save(model, tmp_path / "model"), tmp_path / "e", drafter="none")
-    nodes = onnx.load(folder / "model.onnx").graph.node
-    assert sum(node.op_type == "Gemm" for node in nodes) == 1  # whose weights need 32 bits
+    graph = onnx.load(folder / "model.onnx").graph
+    kinds = Counter(node.op_type for node in graph.node)
+    assert kinds["Gemm"] == 1  # whose weights need 32 bits
+    products = [kinds[f"MatMul{form}_"] for form in ("Bf12", "Bf16", "Fp16")]
+    assert products == ([7, 1, 0] if dtype == torch.bfloat16 else [0, 0, 8])
+
     narrow = 288 * 64 + 2 * (64 * 128 + 64 * 64 + 64 * 192) + 96 * 64
-    assert Manifest.read(folder).narrowed_bytes == 2 * narrow
+    bytes_of_a_weight = 4 - Manifest.read(folder).narrowed_bytes / narrow
+    assert round(bytes_of_a_weight, 1) == (1.6 if dtype == torch.bfloat16 else 2.1)
     stored = (folder / "model.onnx.data").stat().st_size
     assert memory_needed(Manifest.read(folder))["weights"] == stored
-    weights = onnx.load(folder / "model.onnx").graph.initializer
-    assert [weight.name for weight in weights if "embedding" in weight.name] == [
-        "decoder.embedding.weight.packed",
-        "decoder.embedding.weight.scales",
-    ]
+    tables = [weight for weight in graph.initializer if "embedding" in weight.name]
+    assert sum(len(weight.raw_data) for weight in tables) < 2.1 * 288 * 64  # it is stored once
     check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch)
 
 

@@ -52,8 +52,8 @@ def test_fused_layers_give_the_models_logits(family, tmp_path):
     if family in QUICK:
         layers = model.config.num_hidden_layers
         in_layers = ops_as_loaded(folder, "attention/", "mlp/")
-        assert in_layers["MatMulBf16"] == 4 * layers and in_layers["RotateAndStore"] == layers
+        assert in_layers["MatMulBf12"] == 4 * layers and in_layers["RotateAndStore"] == layers
         assert not in_layers.keys() & {"RMSNormalization", "Split", "Sigmoid", "RotaryEmbedding"}
-        assert ops_as_loaded(folder, "mlp/") == {"MatMulBf16": 2 * layers}
+        assert ops_as_loaded(folder, "mlp/") == {"MatMulBf12": 2 * layers}
         assert ops_as_loaded(folder, "if/")["If"] == 5
         assert ops_as_loaded(folder, "sampling/").total() < 40

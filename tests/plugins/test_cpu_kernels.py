@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from redraft.format.recipe import DTYPES
 from redraft.plugins import KERNEL_DOMAIN
 from redraft.plugins.cpu import library
-from redraft.plugins.lowering import cpu_experts, cpu_matmul, cpu_matmul_int4
+from redraft.plugins.lowering import cpu_experts, cpu_matmul, cpu_matmul_bf12, cpu_matmul_int4
 from redraft.plugins.lowering.emitter import Emitter
 from redraft.plugins.ops import int8_cache
 from redraft.plugins.ops.attention import attend_to_cache
@@ -117,15 +117,56 @@ def test_the_int4_product_at_every_number_of_rows(kernels, scale_type, outputs, 
     check_that_an_overflow_stays_in_its_row(run, x)
 
 
+def weight_with_outliers(outputs, inputs):
+    """A bf16 matrix that uses every code of bf12. It has zeros, and outliers in its corners."""
+    rng = torch.Generator().manual_seed(0)
+    exponents = torch.randint(-13, 2, (outputs, inputs), generator=rng)
+    signs = torch.randint(2, (outputs, inputs), generator=rng) * 2 - 1
+    signs[exponents == 1] = 1
+    weight = signs * (1 + 0.99 * torch.rand(outputs, inputs, generator=rng)) * 2.0**exponents
+    weight[1, ::2] = 0
+    weight[0, 0], weight[0, -1], weight[-1, 0], weight[-1, -1] = 1e-39, 3e-20, -0.0, -300
+    return weight.bfloat16()
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(64, 96), (77, 100), (5, 1200)])
+def test_the_bf12_product_at_every_number_of_rows(kernels, outputs, inputs):
+    weight = weight_with_outliers(outputs, inputs)
+    bf12 = cpu_matmul_bf12.encode(weight)
+    assert bf12.values.abs().max() > 100  # an outlier that no tolerance could hide
+    run = session(kernels, cpu_matmul_bf12.bf12_product, x=ir.DataType.FLOAT, **bf12._asdict())
+    for rows in (*range(15), 25, 130):
+        x = torch.randn(rows, inputs, generator=torch.Generator().manual_seed(rows))
+        error = run(x=x) - x.double() @ weight.double().T
+        assert (error.abs() <= 1e-6 * (x.abs() @ weight.float().abs().T)).all()
+    check_that_an_overflow_stays_in_its_row(run, x)
+
+
+def check_lookups(run, table):
+    for tokens in (torch.arange(-1, len(table)), torch.zeros(0, dtype=torch.long)):
+        assert run(tokens=tokens).equal(table[tokens].float())
+    with pytest.raises(Exception, match="outside the vocabulary"):
+        run(tokens=torch.tensor([len(table)]))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_tied_table_is_looked_up_in_the_packed_head(kernels, dtype):
     table = torch.randn(77, 20, generator=torch.Generator().manual_seed(0)).to(dtype)
     weights = {"w": cpu_matmul.packed(table, TYPES[dtype]), "s": torch.ones(77)}
-    run = session(kernels, cpu_matmul.packed_lookup, **weights, tokens=ir.DataType.INT64)
-    for tokens in (torch.arange(-1, 77).view(2, 3, -1), torch.zeros(0, 4, dtype=torch.long)):
-        assert run(tokens=tokens).equal(table[tokens].float())
-    with pytest.raises(Exception, match="outside the vocabulary"):
-        run(tokens=torch.tensor([77]))
+    check_lookups(
+        session(kernels, cpu_matmul.packed_lookup, tokens=ir.DataType.INT64, **weights), table
+    )
+
+
+def test_bf12_changes_no_weight(kernels, monkeypatch):
+    monkeypatch.setattr(cpu_matmul_bf12, "_WEIGHTS_AT_ONCE", 1)
+    table = weight_with_outliers(77, 100)
+    table[40, 7] = torch.inf
+    bf12 = cpu_matmul_bf12.encode(table)._asdict()
+    assert bf12["packed"].nbytes == 96 * 100 * 12 // 8
+    check_lookups(
+        session(kernels, cpu_matmul_bf12.bf12_lookup, tokens=ir.DataType.INT64, **bf12), table
+    )
 
 
 def attend_with(kernels, name, query, cache, mask, *indices):

@@ -1,21 +1,22 @@
-"""Storing an fp32 graph's matrices in 16 bits, wherever that changes none of their values.
+"""Storing an fp32 graph's matrices in 12 or 16 bits, wherever that changes none of their values.
 
 It is for ONNX Runtime on a CPU, where most of a step's time goes to reading the weights.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
-from redraft.plugins.lowering import cpu_expert_product, cpu_experts, cpu_matmul_int4
-from redraft.plugins.lowering.cpu_matmul import (
-    INPUT_MULTIPLE,
-    packed,
-    packed_lookup,
-    packed_product,
-    packed_shape,
+from redraft.plugins.lowering import (
+    cpu_expert_product,
+    cpu_experts,
+    cpu_matmul,
+    cpu_matmul_bf12,
+    cpu_matmul_int4,
 )
 from redraft.plugins.lowering.emitter import Emitter, attributes_of, put_in_place
 
@@ -26,6 +27,13 @@ _LINEAR_GEMM = {"transA": 0, "transB": 1, "alpha": 1, "beta": 1}
 class Initializer(NamedTuple):
     value: ir.Value
     data: Tensor
+
+
+class _PackedMatrix(NamedTuple):
+    parts: dict[str, Tensor]  # by the ends of their names, in the order that the kernels take them
+    # Each of these takes an emitter, the node's own input, and a value for each part.
+    product: Callable[..., ir.Value]
+    lookup: Callable[..., ir.Value]
 
 
 class WeightPacker:
@@ -70,28 +78,32 @@ class WeightPacker:
 
         The `lookups` of a tied embedding table read their rows from it too.
         """
-        dtype = _16_BIT_TYPES[weight.dtype]
-        rows, columns = weight.shape
-        panels = ir.val(f"{name}.packed", dtype, packed_shape(rows, columns, dtype))
-        # The kernel takes a scale for each row, as int8 weights have. Here they are all 1.
-        scales = ir.val(f"{name}.scales", ir.DataType.FLOAT, [rows])
-        self._model.graph.initializers.add(panels)
-        self._model.graph.initializers.add(scales)
+        matrix = _packed_matrix(weight)
+        initializers = []
+        for suffix, data in matrix.parts.items():
+            value = ir.val(f"{name}.{suffix}", from_torch_dtype(data.dtype), data.shape)
+            self._model.graph.initializers.add(value)
+            initializers.append(Initializer(value, data))
+        parts = [initializer.value for initializer in initializers]
+
         for node in products:
             x, _, *bias = node.inputs
-            assert x is not None
             op = Emitter()
-            product = packed_product(op, x, panels, scales)
+            product = matrix.product(op, x, *parts)
             if bias:
                 product = op("Add", product, *bias)
             put_in_place(self._model, node, op, [product])
         for node in lookups:
             _, tokens = node.inputs
-            assert tokens is not None
             op = Emitter()
-            put_in_place(self._model, node, op, [packed_lookup(op, panels, scales, tokens)])
-        self.saved_bytes += weight.nbytes
-        return [Initializer(panels, packed(weight, dtype)), Initializer(scales, torch.ones(rows))]
+            flat_tokens = op("Reshape", tokens, [-1])
+            flat_tokens.dtype = ir.DataType.INT64
+            rows = matrix.lookup(op, flat_tokens, *parts)
+            shape = op("Concat", op("Shape", tokens), [weight.shape[1]], axis=0)
+            put_in_place(self._model, node, op, [op("Reshape", rows, shape, allowzero=1)])
+        bytes_read = sum(data.nbytes for data in matrix.parts.values())
+        self.saved_bytes += weight.numel() * torch.float32.itemsize - bytes_read
+        return initializers
 
     def _pack_table(self, lookups: list[ir.Node], value: ir.Value, table: Tensor) -> Initializer:
         """Store an embedding table in 16 bits, and cast the rows that `lookups` gather to fp32."""
@@ -167,9 +179,20 @@ class WeightPacker:
         return initializers
 
 
+def _packed_matrix(weight: Tensor) -> _PackedMatrix:
+    """A 16-bit weight in the smallest form that the kernels read."""
+    if weight.dtype == torch.bfloat16 and (bf12 := cpu_matmul_bf12.encode(weight)):
+        parts = bf12._asdict()
+        return _PackedMatrix(parts, cpu_matmul_bf12.bf12_product, cpu_matmul_bf12.bf12_lookup)
+    panels = cpu_matmul.packed(weight, _16_BIT_TYPES[weight.dtype])
+    # The kernel takes a scale for each row, as int8 weights have. Here they are all 1.
+    parts = {"packed": panels, "scales": torch.ones(len(weight))}
+    return _PackedMatrix(parts, cpu_matmul.packed_product, cpu_matmul.packed_lookup)
+
+
 def _in_16_bits(weight: Tensor) -> Tensor:
     """The weight in 16 bits if that loses nothing and a kernel can read it, or else as it is."""
-    if weight.shape[-1] % INPUT_MULTIPLE:
+    if weight.shape[-1] % cpu_matmul.INPUT_MULTIPLE:
         return weight
     for dtype in _16_BIT_TYPES:
         narrow = weight.to(dtype)

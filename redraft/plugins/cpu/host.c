@@ -117,15 +117,18 @@ static Status create(const Op *op, const void *api, const void *info, void **ker
 #define OP(op_name, function, ...) OP_WITH_OUTPUTS(op_name, function, 1, __VA_ARGS__)
 
 #define PACKING INT64, INT64, INT64, INT64, INT64
+#define BF12 FLOAT, INT64, INT64, FLOAT  // what the codes stand for, and the outliers
 #define FUSED FLOAT, FLOAT, FLOAT  // a norm's weight and its epsilon, and an addend
 
 static const Op ops[] = {
     OP("MatMulBf16", matmul_bf16, 3, FLOAT, BF16, FLOAT, FUSED),
+    OP("MatMulBf12", matmul_bf12, 7, FLOAT, UINT8, FLOAT, BF12, FUSED),
     OP("MatMulFp16", matmul_fp16, 3, FLOAT, FP16, FLOAT, FUSED),
     OP("MatMulInt8", matmul_int8, 3, FLOAT, INT8, FLOAT, FUSED),
     OP("MatMulInt4", matmul_int4, 4, FLOAT, UINT8, FLOAT, FLOAT, FUSED),
     OP("MatMulInt4Fp16", matmul_int4_fp16, 4, FLOAT, UINT8, FLOAT, FP16, FUSED),
     OP("LookUpBf16", look_up_bf16, 3, BF16, FLOAT, INT64),
+    OP("LookUpBf12", look_up_bf12, 7, UINT8, FLOAT, INT64, BF12),
     OP("LookUpFp16", look_up_fp16, 3, FP16, FLOAT, INT64),
     OP_WITH_OUTPUTS("RotateAndStore", rotate_and_store, 2, 4, FLOAT, FLOAT, FLOAT, FLOAT, INT64,
                     FLOAT, FLOAT, FLOAT),

@@ -25,11 +25,13 @@ Status out_of_memory(void);
 
 // The kernels, which host.c registers.
 Status matmul_bf16(void *kernel, Call call);
+Status matmul_bf12(void *kernel, Call call);
 Status matmul_fp16(void *kernel, Call call);
 Status matmul_int8(void *kernel, Call call);
 Status matmul_int4(void *kernel, Call call);
 Status matmul_int4_fp16(void *kernel, Call call);
 Status look_up_bf16(void *kernel, Call call);
+Status look_up_bf12(void *kernel, Call call);
 Status look_up_fp16(void *kernel, Call call);
 Status rotate_and_store(void *kernel, Call call);
 Status experts_bf16(void *kernel, Call call);

@@ -1,16 +1,14 @@
-// x [rows, inputs] times weights of 16 or 8 bits, which are widened in registers.
+// x [rows, inputs] times weights of 16, 12 or 8 bits, which are widened in registers.
 //
 // A 16-bit line is one input's, and is multiplied in fp32. In bf16, outputs j and 16 + j share a
-// word, so that a shift and a mask widen them. An int8 line has two inputs' weights side by side,
-// and is multiplied with x in int16, of which one instruction takes twice as many as of floats.
+// word, so that a shift and a mask widen them. bf12 is decoded to bf16. An int8 line has two inputs'
+// weights side by side, and is multiplied with x in int16, of which one instruction takes twice as
+// many as of floats.
 #include <stdlib.h>
 
 #include "matmul.h"
 
-enum {
-    BLOCK = 128,  // inputs that share a scale in int16. Over 512 their sum could overflow
-    QUAD = 4,     // inputs of a row that lie together in a tile of floats
-};
+enum { BLOCK = 128 };  // inputs that share a scale in int16. Over 512 their sum could overflow
 
 typedef struct {
     Product product;
@@ -42,37 +40,43 @@ static void store_pass(const Job *job, Pass pass, int rows, Floats sums[][2]) {
     }
 }
 
-// Reads one vector from each half of a 16-bit line.
-INLINE void widen(WeightType type, const char *line, int lane, Floats pair[2]) {
-    if (type == BF16) {
-        Ints both = *(const Ints *)(line + 4 * lane);
-        pair[0] = (Floats)(both << 16);
-        pair[1] = (Floats)(both & ~0xFFFF);
-    } else {
-        pair[0] = from_fp16(line + 2 * lane);
-        pair[1] = from_fp16(line + 2 * (HALF + lane));
+// Reads one vector from each half of a panel, for one of a quad's inputs.
+INLINE void widen(const Job *job, WeightType type, const char *quad, int input, int lane,
+                  Floats pair[2]) {
+    if (type == FP16) {
+        pair[0] = from_fp16(quad + input * LINE + 2 * lane);
+        pair[1] = from_fp16(quad + input * LINE + 2 * (HALF + lane));
+        return;
     }
+    const Ints both = type == BF12 ? bf16_words(&job->product.bf12, quad, input, lane)
+                                   : *(const Ints *)(quad + input * LINE + 4 * lane);
+    pair[0] = (Floats)(both << 16);
+    pair[1] = (Floats)(both & ~0xFFFF);
 }
 
 // `type` and `rows` are constants wherever this is inlined, so the sums stay in registers.
 INLINE void pass_in_floats(const Job *job, WeightType type, int rows, Pass pass) {
     // With few rows each sum would wait for its last addition, so there are several of each.
     const int ways = rows == 1 ? 4 : rows <= 3 ? 2 : 1;
-    const float *x = (const float *)job->tiled + pass.row * job->lines;
-    const char *line = weights_of(job, pass.panel);
+    const int lines = type == BF12 ? BF12_LINES : QUAD;  // of a quad
+    const float *x = (const float *)job->tiled + pass.row * job->product.inputs;
+    const char *quad = weights_of(job, pass.panel);
     Floats sums[TILE_ROWS][2], totals[TILE_ROWS][2], pair[2];
     UNROLL for (int i = 0; i < rows * ways; i++) sums[i][0] = sums[i][1] = splat(0);
-    for (int64_t left = job->lines; left; left -= QUAD, x += QUAD * rows) {
+    for (int64_t left = job->lines; left; left -= lines, x += QUAD * rows, quad += lines * LINE) {
         UNROLL for (int input = 0; input < QUAD; input++) {
             // One row in one pass only streams, which the hardware prefetches 6% faster.
-            if (rows > 1 || LANES < HALF) __builtin_prefetch(pass.ahead, 0, 2);
-            widen(type, line, pass.lane, pair);
-            UNROLL for (int i = 0; i < rows; i++) {
-                sums[input % ways * rows + i][0] += x[i * QUAD + input] * pair[0];
-                sums[input % ways * rows + i][1] += x[i * QUAD + input] * pair[1];
+            if (input < lines && (rows > 1 || LANES < HALF)) {
+                __builtin_prefetch(pass.ahead, 0, 2);
+                pass.ahead += pass.stride;
             }
-            line += LINE;
-            pass.ahead += pass.stride;
+            widen(job, type, quad, input, pass.lane, pair);
+            UNROLL for (int i = 0; i < rows; i++) {
+                Floats *sum = sums[input % ways * rows + i];
+                const Floats factor = splat(x[i * QUAD + input]);
+                sum[0] = multiply_add(sum[0], factor, pair[0]);
+                sum[1] = multiply_add(sum[1], factor, pair[1]);
+            }
         }
     }
     UNROLL for (int i = 0; i < rows; i++) UNROLL for (int half = 0; half < 2; half++) {
@@ -137,6 +141,33 @@ static void bf16_panel(void *job, size_t panel) { multiply_panel(job, BF16, pane
 static void fp16_panel(void *job, size_t panel) { multiply_panel(job, FP16, panel); }
 static void int8_panel(void *job, size_t panel) { multiply_panel(job, INT8, panel); }
 
+// Adds the products of a bf12 panel's outliers to y.
+static void add_outliers(const Job *job, int64_t panel) {
+    const Product *product = &job->product;
+    const Bf12 *bf12 = &product->bf12;
+    for (int64_t tile = 0; tile < job->tiles; tile++) {
+        const int64_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
+        const float *x = (const float *)job->tiled + first * product->inputs;
+        float *y = product->y + first * product->outputs;
+        for (int64_t index = bf12->starts[panel]; index < bf12->starts[panel + 1]; index++) {
+            const Place place = bf12->places[index];
+            const float *column = x + place.input / QUAD * QUAD * rows + place.input % QUAD;
+            for (int64_t i = 0; i < rows; i++)
+                y[i * product->outputs + place.output] += bf12->values[index] * column[i * QUAD];
+        }
+    }
+}
+
+static void bf12_panel(void *argument, size_t panel) {
+    const Job *job = argument;
+    const Bf12 *bf12 = &job->product.bf12;
+    for (int64_t index = bf12->starts[panel]; index < bf12->starts[panel + 1]; index += 4)
+        __builtin_prefetch(bf12->places + index);
+    __builtin_prefetch(bf12->values + bf12->starts[panel]);
+    multiply_panel(job, BF12, panel);
+    add_outliers(job, panel);
+}
+
 // Copies a tile of x, with its rows interleaved, so that a pass reads it from end to end.
 static void tile_as_floats(void *argument, size_t tile) {
     const Job *job = argument;
@@ -176,14 +207,17 @@ static void tile_as_integers(void *argument, size_t tile) {
 }
 
 Status multiply(Call call, Product product) {
-    static const Work panels[] = {[BF16] = bf16_panel, [FP16] = fp16_panel, [INT8] = int8_panel};
+    static const Work panels[] = {
+        [BF16] = bf16_panel, [BF12] = bf12_panel, [FP16] = fp16_panel, [INT8] = int8_panel};
     const int64_t rows = product.rows;
     const int is_int8 = product.type == INT8;
-    Job job = {.product = product, .lines = is_int8 ? product.inputs / 2 : product.inputs,
-               .tiles = ceil_div(rows, TILE_ROWS), .blocks = ceil_div(product.inputs, BLOCK)};
+    const int64_t words = is_int8 ? product.inputs / 2 : product.inputs;  // of a tiled row of x
+    const int64_t lines = product.type == BF12 ? words / QUAD * BF12_LINES : words;
+    Job job = {.product = product, .lines = lines, .tiles = ceil_div(rows, TILE_ROWS),
+               .blocks = ceil_div(product.inputs, BLOCK)};
     if (!rows) return NULL;
-    if (!(job.tiled = malloc(4 * rows * (job.lines + job.blocks)))) return out_of_memory();
-    job.x_scales = (float *)job.tiled + rows * job.lines;
+    if (!(job.tiled = malloc(4 * rows * (words + job.blocks)))) return out_of_memory();
+    job.x_scales = (float *)job.tiled + rows * words;
     Status failure =
         in_parallel(call, is_int8 ? tile_as_integers : tile_as_floats, job.tiles, &job);
     if (!failure)

@@ -8,7 +8,21 @@
 
 enum { PANEL = 32, HALF = PANEL / 2, LINE = 64 };
 enum { PREFETCHED = 4096 };  // the bytes by which prefetching runs ahead
-typedef enum { BF16, FP16, INT8, INT4 } WeightType;
+enum { QUAD = 4 };           // inputs that lie together, in a tile of floats and in bf12
+enum { BF12_LINES = 3 };     // of a quad: two of low bytes, and one of codes for the high bytes
+typedef enum { BF16, BF12, FP16, INT8, INT4 } WeightType;
+
+typedef struct {
+    int64_t input, output;
+} Place;
+
+// What bf12 weights need besides their panels. cpu_matmul_bf12.py describes the format.
+typedef struct {
+    Bytes high_bytes;       // that the 16 codes stand for, over and over
+    const int64_t *starts;  // [panels + 1]: where each panel's outliers begin
+    const Place *places;    // of the outliers
+    const float *values;
+} Bf12;
 
 // y [rows, outputs] is x [rows, inputs] times the weights. `inputs` is a multiple of 4.
 typedef struct {
@@ -25,6 +39,7 @@ typedef struct {
     int is_gated;         // x is [rows, 2 * inputs], gates and then values, and goes through SwiGLU
     const float *addend;  // a residual, or a bias if its stride is 0
     int64_t addend_stride;
+    Bf12 bf12;
 } Product;
 
 // The scales of int4 weights, [panels, blocks, 32]: one for each output and each block of inputs.
@@ -36,6 +51,13 @@ typedef struct {
 
 Status multiply(Call call, Product product);
 Status multiply_int4(Call call, Product product, BlockScales scales);
+
+// A vector of the bf16 line that one of a bf12 quad's inputs stands for, from its word `lane` on.
+INLINE Ints bf16_words(const Bf12 *bf12, const char *quad, int input, int lane) {
+    const Ints codes = *(const Ints *)(quad + 2 * LINE + 4 * lane) >> (input / 2 * 4);
+    const Bytes high = looked_up(bf12->high_bytes, (Bytes)(codes & 0x0F0F0F0F));
+    return zipped(*(const Bytes *)(quad + input / 2 * LINE + 4 * lane), high, input % 2);
+}
 
 // Returns what a row multiplies the weights by, which it may write to `scratch`.
 INLINE const float *input_row(const Product *product, int64_t row, float *scratch) {

@@ -29,6 +29,16 @@ typedef int16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_al
 typedef int8_t Chars __attribute__((vector_size(LANES), aligned(1), may_alias));
 typedef uint8_t Bytes __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
+// sum + a * b. Left to itself, GCC reorders these and runs out of AVX2's 16 registers.
+INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
+#if LANES == 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 // `Pairs` has two int16 for each lane. `add_products` multiplies them by the two int16 in `x`, and
 // adds both products to the lane's sum.
 #if LANES == 16
@@ -119,6 +129,34 @@ INLINE Ints add_nibble_products(Ints sums, const Bytes codes[8], const int32_t q
     return (Ints)vpadalq_s16((int32x4_t)sums, vpaddq_s16(low, high));
 #endif
 }
+
+// `looked_up` replaces each index, which is below 16, with that byte of `table`. `zipped` alternates
+// the bytes of `a` and `b` from one half of each 16 bytes. Both treat every 16 bytes on their own.
+#if LANES == 16
+INLINE Bytes looked_up(Bytes table, Bytes indices) {
+    return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+INLINE Ints zipped(Bytes a, Bytes b, int half) {
+    return (Ints)(half ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b)
+                       : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b));
+}
+#elif LANES == 8
+INLINE Bytes looked_up(Bytes table, Bytes indices) {
+    return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+INLINE Ints zipped(Bytes a, Bytes b, int half) {
+    return (Ints)(half ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b)
+                       : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+}
+#else
+INLINE Bytes looked_up(Bytes table, Bytes indices) {
+    return (Bytes)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+INLINE Ints zipped(Bytes a, Bytes b, int half) {
+    return (Ints)(half ? vzip2q_u8((uint8x16_t)a, (uint8x16_t)b)
+                       : vzip1q_u8((uint8x16_t)a, (uint8x16_t)b));
+}
+#endif
 
 // The lowest byte of each lane.
 INLINE Chars narrowed(Ints x) {

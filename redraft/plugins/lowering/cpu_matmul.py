@@ -67,15 +67,11 @@ def _unpacked(op: Emitter, weight: ir.Value, scales: ir.Value) -> ir.Value:
     return op("Mul", unscaled, scales)
 
 
-def packed_lookup(op: Emitter, weight: ir.Value, scales: ir.Value, tokens: ir.Value) -> ir.Value:
-    """Emit the rows of a packed 16-bit weight that Gather would give for `tokens`, in fp32."""
-    assert weight.dtype is not None and weight.shape is not None
+def packed_lookup(op: Emitter, tokens: ir.Value, weight: ir.Value, scales: ir.Value) -> ir.Value:
+    """Emit the rows of a packed 16-bit weight that Gather would give for a list of tokens."""
+    assert weight.dtype is not None
 
     def fallback(op: Emitter, weight: ir.Value, scales: ir.Value, tokens: ir.Value) -> ir.Value:
         return op("Gather", op("Transpose", _unpacked(op, weight, scales)), tokens)
 
-    flat_tokens = op("Reshape", tokens, [-1])
-    flat_tokens.dtype = ir.DataType.INT64
-    rows = op.cpu_kernel(_LOOKUPS[weight.dtype], [weight, scales, flat_tokens], fallback)
-    shape = op("Concat", op("Shape", tokens), [weight.shape.numpy()[1]], axis=0)
-    return op("Reshape", rows, shape, allowzero=1)
+    return op.cpu_kernel(_LOOKUPS[weight.dtype], [weight, scales, tokens], fallback)
