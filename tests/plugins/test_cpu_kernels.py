@@ -34,7 +34,7 @@ pytestmark = pytest.mark.skipif(not SETS, reason="there are no kernels for this 
 def kernels(request, tmp_path_factory):
     """A function that makes a session for a model."""
     if request.param in emulator.TARGETS:
-        return emulator.Emulator(request.param, tmp_path_factory.mktemp("arm")).session
+        return emulator.Emulator(request.param, tmp_path_factory.mktemp("emulated")).session
     options = ort.SessionOptions()
     options.intra_op_num_threads = 2
     with pytest.MonkeyPatch.context() as patch:

@@ -1,4 +1,4 @@
-"""The CPU kernels compiled for Arm, and run under qemu."""
+"""The CPU kernels of other processors: Arm's under qemu, and AVX-512's on SIMDe's intrinsics."""
 
 import io
 import shutil
@@ -17,21 +17,36 @@ from redraft.plugins.cpu import library
 _COMPILERS = {"gcc": ["aarch64-linux-gnu-gcc"], "clang": ["clang", "--target=aarch64-linux-gnu"]}
 # The oldest processor of each instruction set, so that a newer instruction would be a fault.
 _PROCESSORS = {"NEON": "cortex-a53", "DOTPROD": "neoverse-n1"}
-TARGETS = [f"{name} by {compiler}" for name in _PROCESSORS for compiler in _COMPILERS]
+_SIMDE = "AVX512 by SIMDe"  # qemu has no AVX-512
+TARGETS = [*(f"{name} by {compiler}" for name in _PROCESSORS for compiler in _COMPILERS), _SIMDE]
+_HERE = Path(__file__).parent
+
+
+def _arm_commands(target):
+    """The words that compile for the target, and those that go before the program."""
+    instructions, compiler = target.split(" by ")
+    programs = ("qemu-aarch64", _COMPILERS["gcc"][0], _COMPILERS[compiler][0])
+    if not all(map(shutil.which, programs)):
+        pytest.skip("needs Debian's qemu-user, gcc-aarch64-linux-gnu and clang")
+    compile_words = [*_COMPILERS[compiler], *library.FLAGS[instructions], "-static"]
+    return compile_words, ["qemu-aarch64", "-cpu", _PROCESSORS[instructions]]
+
+
+def _simde_commands():
+    if not Path("/usr/include/simde").exists():
+        pytest.skip("needs Debian's libsimde-dev")
+    # As on the real processor, x is rounded to integers by a fused multiply-add.
+    return ["gcc", "-mfma", "-Wno-psabi", "-include", _HERE / "avx512_in_c.h"], []
 
 
 class Emulator:
     def __init__(self, target, folder):
-        instructions, compiler = target.split(" by ")
-        if not all(
-            map(shutil.which, ("qemu-aarch64", _COMPILERS["gcc"][0], _COMPILERS[compiler][0]))
-        ):
-            pytest.skip("needs Debian's qemu-user, gcc-aarch64-linux-gnu and clang")
+        compiler, runner = _simde_commands() if target == _SIMDE else _arm_commands(target)
         program = folder / "kernels"
-        sources = [*library.SOURCES.glob("*.c"), Path(__file__).with_name("kernel_host.c")]
-        flags = [*library.COMMON_FLAGS, *library.FLAGS[instructions], "-static"]
-        subprocess.run([*_COMPILERS[compiler], *flags, *sources, "-o", program, "-lm"], check=True)
-        self._command = ["qemu-aarch64", "-cpu", _PROCESSORS[instructions], program]
+        sources = [*library.SOURCES.glob("*.c"), _HERE / "kernel_host.c"]
+        command = [*compiler, *library.COMMON_FLAGS, *sources, "-o", program, "-lm"]
+        subprocess.run(command, check=True)
+        self._command = [*runner, program]
 
     def session(self, model):
         """Like ONNX Runtime's, for a ModelProto. ONNX's own reference runs the standard ops."""
