@@ -125,6 +125,9 @@ class Speculator:
             has_chains = (chains.scores[:, 0, 0] > -np.inf) & (sizes > 1)
             chain_rows = has_chains.nonzero()[0].tolist()
             batch = batch._replace(sizes=sizes.tolist(), chain_rows=chain_rows, chains=chains)
+        elif lineup.speculating:  # The pause is counted, so that speculation is tried again.
+            self._lookup_payoffs[lineup.load.rows].steps_without += 1
+            self._payoffs[lineup.load.rows].steps_since_draft += 1
 
         trees = {
             row: host_tree(requests[row].tokens[-1], nodes[: batch.sizes[row]])
@@ -188,12 +191,7 @@ class Speculator:
         must_draft = lineup.fixed or lineup.with_host_tree or (has_drafter and drafting)
         if must_draft or lineup.load.rows == 1 or not self._is_cpu:
             return True
-        payoff = self._lookup_payoffs[lineup.load.rows]
-        if payoff.should_look_up:
-            return True
-        payoff.steps_without += 1
-        self._payoffs[lineup.load.rows].steps_since_draft += 1
-        return False
+        return self._lookup_payoffs[lineup.load.rows].should_look_up
 
     def _ngram_chains(self, lineup: Lineup) -> Chains:
         """The n-gram chains of each row that may speculate."""
