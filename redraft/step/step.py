@@ -193,11 +193,11 @@ class Step(nn.Module):
         inputs: StepInputs,
     ) -> list[VisibleCache]:
         """What `draft_rows` see of the model's caches, if the drafter reads any."""
-        if observed.context is None or not has_rows(inputs.draft_rows):
+        if not self.cache_reads or observed.context is None or not has_rows(inputs.draft_rows):
             return []
+        parents = rows_of(root.parent, inputs.draft_rows)
         caches = []
         for layer, window in self.cache_reads:
-            parents = rows_of(root.parent, inputs.draft_rows)
             span = span_before_root(
                 observed.nodes, observed.context, parents, window, self.max_nodes
             )
