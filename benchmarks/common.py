@@ -11,6 +11,7 @@ from redraft.tools.prompts import load_cases
 from redraft.tools.reference import find_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENGINES = Path("engines/bench")
 
 
 def parser_for(description):
@@ -19,9 +20,7 @@ def parser_for(description):
     parser.add_argument("--prompts", type=Path, help="Default: four of ours.")
     parser.add_argument("--every", type=int, default=1, help="Take every n-th prompt.")
     parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument(
-        "--engines", type=Path, default=Path("engines/bench"), help="They are kept."
-    )
+    parser.add_argument("--engines", type=Path, default=ENGINES, help="They are kept.")
     return parser
 
 
