@@ -30,7 +30,7 @@ _SHARD_BYTES = 200_000_000  # a safetensors file is held in memory until it is w
 
 class GraphFiles(NamedTuple):
     signature: Signature  # as the files declare it
-    narrowed_bytes: int = 0  # that storing matrices in 16 bits spares each step
+    narrowed_bytes: int = 0  # that packing the matrices spares each step
     compiler_version: str | None = None  # TensorRT's, for a plan
 
 

@@ -163,7 +163,7 @@ def _weight_bytes(step: StepConfig) -> int:
 
 
 def _loaded_bytes(step: StepConfig, checkpoint: Checkpoint, choice: BackendChoice) -> int:
-    """The memory that the weights will take. The CPU kernels keep 16-bit ones in 16 bits."""
+    """The most memory that the weights will take. The CPU kernels do not widen 16-bit ones."""
     stays_narrow = (
         choice.traits.compiles_cpu_kernels
         and step.dtype == "float32"

@@ -74,7 +74,7 @@ class Manifest:
     files: dict[str, FileRecord]
     # The checkpoint's sampling keys. None if the engine was built before they were stored.
     generation_config: dict[str, Any] | None = None
-    narrowed_bytes: int = 0  # how much less a token reads because matrices are kept in 16 bits
+    narrowed_bytes: int = 0  # how much less a token reads because matrices are packed
     proved_on: str | None = None  # the GPU on which a plan gave the torch step's results
     prefix: str = ""  # the subfolder that holds the graph's files, such as "draft/"
     format_version: int = FORMAT_VERSION

@@ -30,7 +30,7 @@ def memory_needed(manifest: Manifest) -> dict[str, int]:
     """Return the bytes on the first rank, which also has any draft model, less the activations."""
     graphs = _graphs(manifest)
     if manifest.narrowed_bytes:
-        # Some matrices are stored in 16 bits, and so take less than `weight_bytes` says.
+        # Some matrices are stored in 12 or 16 bits, and so take less than `weight_bytes` says.
         weights = sum(manifest.files[graph.prefix + GRAPH_DATA].size for graph in graphs)
     else:
         weights = sum(graph.weight_bytes for graph in graphs)

@@ -29,7 +29,7 @@ Layouts = dict[str, Callable[[Tensor], Tensor]]
 
 class WrittenGraph(NamedTuple):
     signature: Signature  # with any outputs that the lowerings added
-    narrowed_bytes: int = 0  # the bytes of reading that 16-bit matrices spare each step
+    narrowed_bytes: int = 0  # the bytes of reading that packed matrices spare each step
 
 
 def write_onnx(
@@ -43,7 +43,7 @@ def write_onnx(
 ) -> WrittenGraph:
     """Write the graph and its external data. At most two weights are in memory at a time.
 
-    With `narrow`, a matrix is stored in 16 bits wherever that changes none of its values.
+    With `narrow`, a matrix is stored in 12 or 16 bits wherever that changes none of its values.
     """
     separate_caches(model.graph, signature)
     _declare(model.graph.inputs, signature.inputs)  # a lowering may ask for a cache's size

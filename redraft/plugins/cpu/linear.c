@@ -74,7 +74,7 @@ static void read_bf12_row(const Bf12 *bf12, Tensor weights, int64_t token, float
         if (bf12->places[index].output == token) y[bf12->places[index].input] = bf12->values[index];
 }
 
-// The inputs are the packed weights, their scales, the outputs whose weights are wanted, and bf12's.
+// The inputs are the packed weights, their scales, the wanted outputs, and bf12's other parts.
 static Status look_up(Call call, WeightType type) {
     const Tensor weights = input_of(call, 0), tokens = input_of(call, 2);
     const int64_t width = inputs_of(type, weights), vocabulary = input_of(call, 1).size[0];

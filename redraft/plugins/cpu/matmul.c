@@ -1,9 +1,9 @@
 // x [rows, inputs] times weights of 16, 12 or 8 bits, which are widened in registers.
 //
 // A 16-bit line is one input's, and is multiplied in fp32. In bf16, outputs j and 16 + j share a
-// word, so that a shift and a mask widen them. bf12 is decoded to bf16. An int8 line has two inputs'
-// weights side by side, and is multiplied with x in int16, of which one instruction takes twice as
-// many as of floats.
+// word, so that a shift and a mask widen them. bf12 is decoded to bf16. An int8 line has two
+// inputs' weights side by side, and is multiplied with x in int16, of which one instruction takes
+// twice as many as of floats.
 #include <stdlib.h>
 
 #include "matmul.h"

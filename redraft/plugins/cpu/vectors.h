@@ -130,8 +130,9 @@ INLINE Ints add_nibble_products(Ints sums, const Bytes codes[8], const int32_t q
 #endif
 }
 
-// `looked_up` replaces each index, which is below 16, with that byte of `table`. `zipped` alternates
-// the bytes of `a` and `b` from one half of each 16 bytes. Both treat every 16 bytes on their own.
+// `looked_up` replaces each index, which is below 16, with that byte of `table`. `zipped`
+// alternates the bytes of `a` and `b` from one half of each 16 bytes. Both treat every 16 bytes on
+// their own.
 #if LANES == 16
 INLINE Bytes looked_up(Bytes table, Bytes indices) {
     return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
