@@ -11,7 +11,6 @@
 enum {
     SPLIT = 4 * RUN,  // the most positions for a task, when there are too few without splitting
     ENOUGH_TASKS = 16,
-    FEW_QUERIES = LANES * 5 / 8,  // up to here, key lanes take fewer instructions than query lanes
 };
 
 static Tile tile_of(const Job *job, int64_t number) {
@@ -19,7 +18,7 @@ static Tile tile_of(const Job *job, int64_t number) {
     while (number >= request->first_tile + job->heads * request->tiles) request++;
     number -= request->first_tile;
     return (Tile){request, request - job->requests, number / request->tiles,
-                  number % request->tiles * LANES};
+                  number % request->tiles * TILE};
 }
 
 // Widens one head of an int8 cache. The exponent e stands for the scale 2^(e / 8 - 4).
@@ -77,49 +76,52 @@ void read_run(const Job *job, Tile tile, int64_t start, float *scratch, Run *run
     run->value_offset = job->heads * job->capacity * job->size;
 }
 
-static void attend_to_split(void *argument, size_t task) {
+// The index of a tile's first row in `softmaxes`, for one split.
+INLINE int64_t partial_index(const Job *job, Tile tile, int64_t split) {
+    return split * job->rows + tile.request->first_row + tile.head * tile.request->rows + tile.row;
+}
+
+static void run_task(void *argument, size_t task) {
     const Job *job = argument;
     // The tasks of one key-value head go through its tiles first, and then through the splits.
     const Tile any = tile_of(job, task / job->splits);
-    const int64_t first_tile = task / job->splits - any.row / LANES;
+    const int64_t first_tile = task / job->splits - any.row / TILE;
     const int64_t within = task - first_tile * job->splits;
-    const int64_t number = first_tile + within % any.request->tiles;
+    const Tile tile = tile_of(job, first_tile + within % any.request->tiles);
     const int64_t index = within / any.request->tiles;
-    Floats *partial = job->partial + (number * job->splits + index) * (job->size + 2);
-    const Split split = {.tile = tile_of(job, number), .start = index * job->split_size,
+    const int64_t partial = partial_index(job, tile, index);
+    const Split split = {.tile = tile, .start = index * job->split_size,
                          .end = minimum((index + 1) * job->split_size, any.request->end),
-                         .partial = partial};
-    if (rows_of(split.tile) <= FEW_QUERIES && job->size % LANES == 0)
-        attend_with_key_lanes(job, split);
-    else
-        attend_with_query_lanes(job, split);
+                         .softmaxes = job->softmaxes + partial,
+                         .sums = job->sums + partial * job->padded_size};
+    attend_to_split(job, split);
 }
 
-// Adds up a tile's splits by their weights, and writes its queries' results.
-static void join_splits(void *argument, size_t number) {
-    const Job *job = argument;
+// Adds up one row's splits by their weights. The first is at `partial`.
+static void join_row(const Job *job, int64_t partial, float *restrict attended) {
+    const int64_t end = job->splits * job->rows;
+    float max_score = LEAST_SCORE, total = 0;
+    for (int64_t i = partial; i < end; i += job->rows)
+        if (job->softmaxes[i].max_score > max_score) max_score = job->softmaxes[i].max_score;
+    memset(attended, 0, job->size * sizeof *attended);
+    for (int64_t i = partial; i < end; i += job->rows) {
+        const float share = power_of_two(splat(job->softmaxes[i].max_score - max_score))[0];
+        const float *sums = job->sums + i * job->padded_size;
+        total += share * job->softmaxes[i].total;
+        for (int64_t d = 0; d < job->size; d++) attended[d] += share * sums[d];
+    }
+    for (int64_t d = 0; d < job->size; d++) attended[d] /= total;
+}
+
+static void join_splits(const Job *job, int64_t number) {
     const Tile tile = tile_of(job, number);
-    const int64_t size = job->size;
-    const Floats *first = job->partial + number * job->splits * (size + 2);
-    const Floats *end = first + job->splits * (size + 2);
-    Floats max_score = first[0], total = splat(0), weighted_sums[size];
-    memset(weighted_sums, 0, sizeof weighted_sums);
-    for (const Floats *partial = first; partial < end; partial += size + 2)
-        max_score = maximum(max_score, partial[0]);
-    for (const Floats *partial = first; partial < end; partial += size + 2) {
-        const Floats share = power_of_two(partial[0] - max_score);
-        total += share * partial[1];
-        for (int64_t d = 0; d < size; d++) weighted_sums[d] += share * partial[2 + d];
-    }
-    for (int64_t d = 0; d < size; d++) weighted_sums[d] /= total;
-    for (int lane = 0; lane < rows_of(tile); lane++) {
-        float *to = job->attended + query_offset(job, tile, lane);
-        for (int64_t d = 0; d < size; d++) to[d] = weighted_sums[d][lane];
-    }
+    const int64_t partial = partial_index(job, tile, 0);
+    for (int row = 0; row < rows_of(tile); row++)
+        join_row(job, partial + row, job->attended + query_offset(job, tile, row));
 }
 
-static void attend_and_join(void *job, size_t tile) {
-    attend_to_split(job, tile);
+static void run_task_and_join(void *job, size_t tile) {
+    run_task(job, tile);
     join_splits(job, tile);
 }
 
@@ -128,24 +130,28 @@ static Status attend(Call call, Job job) {
     int64_t tiles = 0;
     for (Request *request = job.requests; request < job.requests + job.batch; request++) {
         request->rows = job.group * request->tokens;
-        request->tiles = ceil_div(request->rows, LANES);
+        request->tiles = ceil_div(request->rows, TILE);
         request->first_tile = tiles;
+        request->first_row = job.rows;
         tiles += job.heads * request->tiles;
+        job.rows += job.heads * request->rows;
     }
     if (!tiles) return NULL;
     job.split_size = job.width;
     if (tiles < ENOUGH_TASKS)
         job.split_size = minimum(RUN * ceil_div(job.width * tiles, RUN * ENOUGH_TASKS), SPLIT);
     job.splits = ceil_div(job.width, job.split_size);
-    job.partial =
-        aligned_alloc(sizeof(Floats), tiles * job.splits * (job.size + 2) * sizeof(Floats));
-    if (!job.partial) return out_of_memory();
-    const Work work = job.splits > 1 ? attend_to_split : attend_and_join;
+    job.padded_size = STRIP * ceil_div(job.size, STRIP);
+    const int64_t partials = job.splits * job.rows;
+    job.sums = malloc(partials * (job.padded_size * sizeof(float) + sizeof(Softmax)));
+    if (!job.sums) return out_of_memory();
+    job.softmaxes = (Softmax *)(job.sums + partials * job.padded_size);
+    const Work work = job.splits > 1 ? run_task : run_task_and_join;
     const Status failure = in_parallel(call, work, tiles * job.splits, &job);
     // So few tiles are joined sooner than the threads are started again.
     for (int64_t tile = 0; job.splits > 1 && !failure && tile < tiles; tile++)
         join_splits(&job, tile);
-    free(job.partial);
+    free(job.sums);
     return failure;
 }
 

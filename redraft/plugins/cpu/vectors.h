@@ -80,17 +80,46 @@ INLINE Ints add_products(Ints sums, Pairs pairs, int32_t x) {
 }
 #endif
 
-// The sums of neighbouring lanes: those of `a`, and then those of `b`.
-INLINE Floats neighbour_sums(Floats a, Floats b) {
+// `from_quads` joins four numbers, from `first` on, of every fourth row. `zipped_floats` alternates
+// the lanes of `a` and `b` from one half of each four.
 #if LANES == 16
-    const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    return _mm512_permutex2var_ps(a, (__m512i)even, b) +
-           _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+INLINE Floats from_quads(const float **rows, int64_t first) {
+    __m512 quads = _mm512_castps128_ps512(_mm_loadu_ps(rows[0] + first));
+    quads = _mm512_insertf32x4(quads, _mm_loadu_ps(rows[4] + first), 1);
+    quads = _mm512_insertf32x4(quads, _mm_loadu_ps(rows[8] + first), 2);
+    return _mm512_insertf32x4(quads, _mm_loadu_ps(rows[12] + first), 3);
+}
+INLINE Floats zipped_floats(Floats a, Floats b, int half) {
+    return half ? _mm512_unpackhi_ps(a, b) : _mm512_unpacklo_ps(a, b);
+}
 #elif LANES == 8
-    return (Floats)_mm256_permute4x64_pd((__m256d)_mm256_hadd_ps(a, b), 0xD8);
+INLINE Floats from_quads(const float **rows, int64_t first) {
+    const __m256 low = _mm256_castps128_ps256(_mm_loadu_ps(rows[0] + first));
+    return _mm256_insertf128_ps(low, _mm_loadu_ps(rows[4] + first), 1);
+}
+INLINE Floats zipped_floats(Floats a, Floats b, int half) {
+    return half ? _mm256_unpackhi_ps(a, b) : _mm256_unpacklo_ps(a, b);
+}
 #else
-    return (Floats)vpaddq_f32((float32x4_t)a, (float32x4_t)b);
+INLINE Floats from_quads(const float **rows, int64_t first) {
+    return *(const Floats *)(rows[0] + first);
+}
+INLINE Floats zipped_floats(Floats a, Floats b, int half) {
+    return (Floats)(half ? vzip2q_f32((float32x4_t)a, (float32x4_t)b)
+                         : vzip1q_f32((float32x4_t)a, (float32x4_t)b));
+}
 #endif
+
+// Four columns of LANES rows, from column `first` on.
+INLINE void transposed(const float **rows, int64_t first, Floats columns[4]) {
+    Floats quads[4];
+    UNROLL for (int i = 0; i < 4; i++) quads[i] = from_quads(rows + i, first);
+    UNROLL for (int half = 0; half < 2; half++) {
+        const Floats even = zipped_floats(quads[0], quads[2], half);
+        const Floats odd = zipped_floats(quads[1], quads[3], half);
+        columns[2 * half] = zipped_floats(even, odd, 0);
+        columns[2 * half + 1] = zipped_floats(even, odd, 1);
+    }
 }
 
 // Adds 32 products to each lane's sum: those of its four bytes in each of `codes`, which are below
@@ -176,12 +205,6 @@ INLINE float sum_of(Floats x) {
     float sum = 0;
     UNROLL for (int lane = 0; lane < LANES; lane++) sum += x[lane];
     return sum;
-}
-// Lane i is the sum of vector i. It overwrites the vectors.
-INLINE Floats sums_of(Floats vectors[LANES]) {
-    UNROLL for (int count = LANES / 2; count; count /= 2) UNROLL for (int i = 0; i < count; i++)
-        vectors[i] = neighbour_sums(vectors[2 * i], vectors[2 * i + 1]);
-    return vectors[0];
 }
 INLINE float largest_of(Floats x) {
     float largest = x[0];
