@@ -273,7 +273,7 @@ def _step_weights(
         ),
     )
     unsharded_step = Step(with_ranks(graph.step, 1))
-    return convert_weights(unsharded_step, named_weights, config.tied_head, graph.step.scale_dtype)
+    return convert_weights(unsharded_step, named_weights, config.tied_head, graph.step.quantized)
 
 
 def _fit_to_vocabulary(name: str, weight: Tensor, vocab_size: int) -> Tensor:

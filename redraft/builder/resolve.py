@@ -255,6 +255,7 @@ def _main_step(
         quantize_head=weight_format.quantize_lm_head,
         int8_drafter=bool(speculative.graph_drafter and recipe.draft_quantize),
         narrow_scales=choice.traits.compiles_cpu_kernels,
+        signed_scales=not choice.traits.needs_positive_scales,
         snapshots=_snapshots(recipe) if decoder.is_hybrid else 0,
     )
 

@@ -11,7 +11,7 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.layers import GateLinear
 from redraft.models.spec import QuantScheme
 from redraft.models.weights import Weights
-from redraft.plugins.ops.quantized import BITS, BLOCK, quantize, quantized_matmul
+from redraft.plugins.ops.quantized import BITS, BLOCK, quantized_matmul
 
 # The LM head and the drafter suffer most from rounding, so they are never below int8. An fp8 LM
 # head nearly tripled SmolLM2-135M's KL divergence.
@@ -97,7 +97,10 @@ def width_off_block(decoder: Decoder, block: int) -> int | None:
 
 
 def convert_weights(
-    step: nn.Module, weights: Weights, tied: bool, scale_dtype: Callable[[str], torch.dtype]
+    step: nn.Module,
+    weights: Weights,
+    tied: bool,
+    quantized: Callable[[Tensor, QuantScheme], tuple[Tensor, Tensor]],
 ) -> Iterator[tuple[str, Tensor]]:
     """Turn a stream of checkpoint weights into the step's: quantized, and in its dtype.
 
@@ -113,9 +116,7 @@ def convert_weights(
             module_name = "decoder.head"
         module = modules.get(module_name)
         if parameter == "weight" and isinstance(module, QuantizedLinear):
-            scheme = module.scheme
-            rounded_to = scale_dtype(scheme.precision)
-            codes, scales = quantize(weight, scheme.precision, rounded_to, scheme.block)
+            codes, scales = quantized(weight, module.scheme)
             yield f"{module_name}.codes", codes
             yield f"{module_name}.scales", scales.to(module.scales.dtype)
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from redraft.models.decoder import DecoderConfig
 from redraft.models.drafters.graph_drafter import GraphDrafterConfig
 from redraft.models.experts import MATRICES
 from redraft.models.spec import CacheSpec, QuantScheme, Spec
 from redraft.models.states import StateSpec
+from redraft.plugins.ops.quantized import quantize
 
 # A cache's input is named by one of these prefixes and the index of its layer.
 LAYER_CACHE = "past_key_value_"
@@ -33,6 +35,7 @@ class StepConfig(Spec, kind="step"):
     quantize_head: bool = True  # the LM head and the drafter are int8 if the layers are quantized
     int8_drafter: bool = False  # the drafter is int8 even if the layers are not quantized
     narrow_scales: bool = False  # int4's scales are rounded to fp16, which a CPU reads faster
+    signed_scales: bool = False  # int4's scales may be negative, which fits the weights better
     snapshots: int = 0  # of a hybrid's recurrent states, which the runtime keeps to reuse prefixes
     likely_tokens: int = 0  # that the step reports after each node, for token recycling
 
@@ -76,10 +79,13 @@ class StepConfig(Spec, kind="step"):
         block = self.int4_block if self.quantize == "int4" else 0
         return QuantScheme(self.quantize, block)
 
-    def scale_dtype(self, precision: str) -> torch.dtype:
-        """What the build rounds the scales of this precision to."""
-        is_narrowed = self.narrow_scales and precision == "int4"
-        return torch.float16 if is_narrowed else getattr(torch, self.dtype)
+    def quantized(self, weight: Tensor, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
+        """The codes and the scales that the build gives a matrix."""
+        is_narrowed = self.narrow_scales and scheme.precision == "int4"
+        scale_dtype = torch.float16 if is_narrowed else getattr(torch, self.dtype)
+        return quantize(
+            weight, scheme.precision, scale_dtype, scheme.block, signed=self.signed_scales
+        )
 
     @property
     def precisions(self) -> set[str]:

@@ -30,7 +30,7 @@ from redraft.jsonfile import clean_view
 from redraft.models.experts import MATRICES
 from redraft.models.quantization import HEAD_FORM, QuantizedLinear
 from redraft.models.spec import QuantScheme, from_json
-from redraft.plugins.ops.quantized import dequantize, quantize
+from redraft.plugins.ops.quantized import dequantize
 from redraft.progress import Reporter
 from redraft.quiet import quiet_libraries
 from redraft.runtime.outputs.results import Scores
@@ -194,8 +194,7 @@ class TransformersReference:
         is_transposed = isinstance(module, Conv1D) or is_interleaved_stack
         if is_transposed:
             weight = weight.mT  # The engine quantizes a matrix as [out, in].
-        dtype = step.scale_dtype(scheme.precision)
-        codes, scales = quantize(weight.flatten(0, -2), scheme.precision, dtype, scheme.block)
+        codes, scales = step.quantized(weight.flatten(0, -2), scheme)
         rounded = dequantize(codes, scales.float(), scheme.precision).view(weight.shape)
         if is_transposed:
             rounded = rounded.mT.contiguous()

@@ -47,7 +47,8 @@ def test_every_setting_that_shapes_a_graph_changes_its_key(checkpoint, drafter, 
             with suppress(OptionError):  # a split that cuts int4's blocks; the plain step has none
                 changed[path] |= keys(other) != before
     del changed[".snapshots"]  # which only the runtime reads
-    del changed[".narrow_scales"]  # which rounds the weights, and a trace holds none
+    # These two round the weights, and a trace holds none.
+    del changed[".narrow_scales"], changed[".signed_scales"]
     assert len(changed) > 25 and [path for path in changed if not changed[path]] == []
 
 

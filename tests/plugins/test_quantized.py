@@ -34,6 +34,18 @@ def test_weights_come_back_within_their_step(precision, block, most_error):
     assert not restored[3].any()
 
 
+def test_signed_scales_fit_a_weight_better_whichever_way_it_leans():
+    weight = torch.randn(200, 128, generator=torch.Generator().manual_seed(0))
+    weight[3] = 0
+
+    def squared_error(weight, signed):
+        codes, scales = quantize(weight, "int4", torch.float16, 32, signed=signed)
+        return (dequantize(codes, scales.float(), "int4") - weight).square().sum()
+
+    assert squared_error(weight, signed=True) < 0.95 * squared_error(weight, signed=False)
+    assert squared_error(-weight, signed=True) == squared_error(weight, signed=True)
+
+
 def test_an_fp8_scale_that_fp16_rounds_down_makes_no_nan():
     weight = torch.full((1, 32), 448 * 1.4 * 2.0**-24)
     codes, scales = quantize(weight, "fp8", torch.float16, 32)
@@ -69,7 +81,8 @@ def rounded_as(model, backend, precision, sensitive=()):
     for name, layer in rounded.named_modules():
         own = head if name == "lm_head" else "int8" if name in sensitive else precision
         if own and isinstance(layer, torch.nn.Linear):
-            parts = quantize(layer.weight, own, torch.float32, 64 if in_plan else 32)
+            block = 64 if in_plan else 32
+            parts = quantize(layer.weight, own, torch.float32, block, signed=not in_plan)
             layer.weight = torch.nn.Parameter(dequantize(*parts, own))
             if in_plan and own == "fp8":
                 layer.register_forward_pre_hook(round_rows_to_fp8)

@@ -36,7 +36,7 @@ def test_it_matches_the_reference(case, precision, block, dtype, monkeypatch):
     # Every row and block has a size of its own, so a scale that is misplaced shows.
     sizes = (torch.rand(outputs, inputs // 32, generator=rng) + 0.2).repeat_interleave(32, dim=1)
     weight = torch.randn(outputs, inputs, generator=rng) * sizes
-    codes, scales = quantize(weight, precision, dtype, block)
+    codes, scales = quantize(weight, precision, dtype, block, signed=True)
     x = torch.randn(inputs, rows, generator=rng).to(dtype).T
     expected = x.double() @ dequantize(codes, scales.double(), precision).T
     found = kernels.multiply(x.to(DEVICE), codes.to(DEVICE), scales.to(DEVICE), precision)

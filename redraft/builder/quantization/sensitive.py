@@ -8,7 +8,9 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.quantization import matrices_of
 from redraft.models.spec import QuantScheme
 
-_MAX_SIZE_INCREASE = 0.2  # of the quantized weights' bytes: the layers' and the LM head's
+# Of the quantized weights' bytes: the layers' and the LM head's. On SmolLM2-360M, half as much
+# raised the KL divergence by 48%, and a fifth lowered it by only 9%.
+_MAX_SIZE_INCREASE = 1 / 8
 
 
 def with_sensitive_in_int8(model: DecoderConfig, block: int, dtype: torch.dtype) -> DecoderConfig:

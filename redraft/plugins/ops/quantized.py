@@ -63,17 +63,18 @@ def _quantized_matmul_shape(x: Tensor, codes: Tensor, scales: Tensor, precision:
 
 
 def quantize(
-    weight: Tensor, precision: str, scale_dtype: torch.dtype, block: int
+    weight: Tensor, precision: str, scale_dtype: torch.dtype, block: int, *, signed: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Return the codes, [out, in * bits / 8], and the scales of a weight [out, in].
 
-    The scales are [out, in / block] for int4, and otherwise [out, 1].
+    The scales are [out, in / block] for int4, and otherwise [out, 1]. With `signed`, those of int4
+    may be negative, so that every block can use the level -8. TensorRT takes only positive ones.
     """
     all_codes = []
     all_scales = []
     for rows in weight.split(_ROWS_AT_ONCE):
         if precision == "int4":
-            codes, scales = _quantize_blocks(rows.float(), block, scale_dtype)
+            codes, scales = _quantize_blocks(rows.float(), block, scale_dtype, signed)
         else:
             codes, scales = _quantize_rows(rows.float(), precision, scale_dtype)
         all_codes.append(codes)
@@ -119,22 +120,27 @@ def _quantize_rows(weight: Tensor, precision: str, dtype: torch.dtype) -> tuple[
     return (levels.round() + 128).to(torch.uint8), scales.to(dtype)
 
 
-def _quantize_blocks(weight: Tensor, block: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _quantize_blocks(
+    weight: Tensor, block: int, dtype: torch.dtype, signed: bool
+) -> tuple[Tensor, Tensor]:
     """Return int4 codes and scales. Of a few scales, each block takes the one that errs least."""
     blocks = weight.unflatten(1, (-1, block))
+    signs = torch.ones_like(blocks[:, :, :1])
+    if signed:  # A block is negated if that puts its extreme value below zero.
+        signs[blocks.amax(2) > -blocks.amin(2)] = -1
+        blocks = blocks * signs
     low = blocks.amin(2, keepdim=True)
     high = blocks.amax(2, keepdim=True)
     best_scales = torch.ones_like(low)
     least_error = torch.full_like(low, torch.inf)
     for extreme in _INT4_EXTREMES:
-        # TensorRT wants positive scales, so the level -8 is of use only below zero.
         scales = _round_scales(torch.maximum(low / extreme, high / (-extreme - 1)), dtype)
         restored = (blocks / scales).round().clamp(-8, 7) * scales
         error = (restored - blocks).square().sum(2, keepdim=True)
         best_scales = torch.where(error < least_error, scales, best_scales)
         least_error = torch.minimum(error, least_error)
     levels = (blocks / best_scales).round().clamp(-8, 7).flatten(1)
-    return pack_nibbles(levels + 8), best_scales[:, :, 0].to(dtype)
+    return pack_nibbles(levels + 8), (best_scales * signs)[:, :, 0].to(dtype)
 
 
 def _round_scales(scales: Tensor, dtype: torch.dtype) -> Tensor:
