@@ -12,7 +12,8 @@ from redraft import SamplingParams
 from redraft.format.manifest import Manifest
 from redraft.format.sizes import memory_needed
 from redraft.plugins.cpu import library
-from redraft.runtime.worker.executors import onnxruntime as executor
+from redraft.runtime.worker.executors.onnx_fallbacks import widen_weights
+from redraft.runtime.worker.executors.onnx_files import read_model, read_weights
 from redraft.tools.verify import rounding_limit
 from tests.support import engines, families, reference, tiny
 
@@ -78,19 +79,25 @@ def check_with_and_without_a_compiler(model, folder, tmp_path, monkeypatch):
         with redraft.Engine(folder) as engine:
             (result,) = engine.generate([text], SamplingParams(max_tokens=9, ignore_eos=True))
             logits = engines.score(engine, text).logits
-            options = engines.executor_of(engine).session.get_session_options()
         assert result.token_ids == reference.greedy(model, text, 9)
         torch.testing.assert_close(logits, reference.raw_logits(model, text), atol=1e-4, rtol=0)
-        return options
 
     check()
-    monkeypatch.setattr(executor, "_USUAL_LIMIT", 1)  # as if each weight were gigabytes
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for compiler, cause in (("nowhere", "no C compiler"), ("false", "false failed")):
         monkeypatch.setenv("CC", compiler)
         with pytest.warns(UserWarning, match=f"without its CPU kernels, more slowly.*{cause}"):
-            limit = int(check().get_session_config_entry(executor.FOLDING_LIMIT))
-        assert limit >= max(weight.nbytes for weight in model.parameters())
+            check()
+
+    # Nothing is left to widen, either in constant folding or at every step.
+    stored = read_model(folder / "model.onnx")
+    weights = read_weights(stored.graph, folder, prepacked_too=False)
+    widened = widen_weights(stored.SerializeToString(), weights, threads=1)
+    graph = onnx.ModelProto.FromString(widened.model).graph
+    constants = {tensor.name for tensor in graph.initializer}
+    readers = [node for node in graph.node if not weights.keys().isdisjoint(node.input)]
+    assert widened.weights
+    assert [node.op_type for node in readers if constants.issuperset(node.input)] == []
 
 
 def test_with_nowhere_to_write_the_kernels_are_only_unavailable(tmp_path, monkeypatch):

@@ -22,8 +22,6 @@ _VERSION = tuple(int(part) for part in ort.__version__.split(".")[:2])
 NEEDS_MENDING = _VERSION < (1, 32)  # it has faults with empty tensors, so the graph is rewritten
 _ERRORS_ONLY = 3  # a level of logging
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-FOLDING_LIMIT = "optimization.constant_folding_max_output_size_in_bytes"
-_USUAL_LIMIT = 1 << 30  # the default of that setting
 
 
 class _CpuBesideOnnxRuntime(Cpu):
@@ -119,11 +117,13 @@ class OnnxRuntimeExecutor:
             self.skips_padding = any(node.op_type.startswith("Attend") for node in model.graph.node)
             fuse(model.graph)
             skip_empty_stages(model.graph)
-        else:
-            # Without our kernels, constant folding widens 8- and 16-bit weights as they load. A
-            # weight that is too large to be folded would be widened again at every step.
-            largest = max(weight.tensor_size_in_bytes() for weight in self._weights.values())
-            options.add_session_config_entry(FOLDING_LIMIT, str(max(4 * largest, _USUAL_LIMIT)))
+        elif has_kernels(model):
+            from redraft.runtime.worker.executors.onnx_fallbacks import widen_weights
+
+            widened = widen_weights(model.SerializeToString(), self._weights, self.device.cores)
+            model.ParseFromString(widened.model)
+            if widened.weights:
+                options.add_external_initializers([*widened.weights], [*widened.weights.values()])
         options.add_session_config_entry(_WEIGHTS_FOLDER, str(graph.parent))
         self.session = ort.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"]
