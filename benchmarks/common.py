@@ -1,6 +1,7 @@
 """The arguments and the engines that several benchmarks share."""
 
 import argparse
+import hashlib
 import subprocess
 from pathlib import Path
 
@@ -28,6 +29,14 @@ def built(arguments, name, **options):
     """An engine's folder, from an earlier run if there was one."""
     folder = arguments.engines / Path(arguments.model).name / name
     return folder if folder.exists() else redraft.build(arguments.model, folder, **options)
+
+
+def results_folder(arguments):
+    """Where a long run saves its results, so that it can go on. Other prompts get another."""
+    prompts = arguments.prompts.read_bytes() if arguments.prompts else b""
+    folder = arguments.engines / f"results-{hashlib.sha256(prompts).hexdigest()[:8]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def opened(arguments, name, **options):

@@ -11,7 +11,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.common import ENGINES, MODEL, built
+from benchmarks.common import ENGINES, MODEL, built, results_folder
 from benchmarks.race import CLASSES
 
 
@@ -26,11 +26,16 @@ _ENGINE_OPTIONS = {
     "none": CLASSES["none"].options,
     "int8-cache": {"kv_dtype": "int8"},
 }
+_SMOLLM = "HuggingFaceTB/SmolLM2-{}-Instruct"
 _KEPT = "--engines {engines}"
 _QUESTIONS = "--prompts {prompts}"
 _TREES = "--tree-size 4 --tree-size 6 --tree-size 8 --tree-size 16 --plot docs/tree-size.svg"
 PARTS = {
     "speed": Part("benchmarks.speed", f"{_KEPT} {_QUESTIONS}"),
+    "quality": Part("benchmarks.quality", f"{_KEPT} --model {_SMOLLM.format('360M')}"),
+    "large-quality": Part(
+        "benchmarks.quality", f"{_KEPT} --model {_SMOLLM.format('1.7B')} --only int4"
+    ),
     "tree-size": Part(
         "redraft",
         f"bench {{fp32}} {_QUESTIONS} --every 8 --against {{none}} {_TREES}",
@@ -71,13 +76,13 @@ def command_for(part, arguments):
 
 def output_of(name, arguments):
     """What the part printed, now or in an earlier run, or None if it failed."""
-    saved = arguments.engines / "figures" / f"{name}.txt"
+    saved = results_folder(arguments) / f"{name}.txt"
     if not saved.exists():
         command = command_for(PARTS[name], arguments)
         process = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         if process.returncode:
+            print(process.stdout)
             return None
-        saved.parent.mkdir(parents=True, exist_ok=True)
         saved.write_text(process.stdout)
     return saved.read_text()
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from benchmarks.common import results_folder
 from benchmarks.race import OURS, Outcome, machine, race_class, race_parser
 from redraft.cli.common import print_table
 
@@ -42,7 +43,8 @@ ROWS = [
 
 def outcome_of(row, arguments):
     every = max(row.every, arguments.every)
-    saved = arguments.engines / f"{row.size}-{row.precision}-{row.context}-{every}.json"
+    name = f"{row.size}-{row.precision}-{row.context}-{every}-{arguments.max_tokens}"
+    saved = results_folder(arguments) / f"{name}.json"
     if not saved.exists():
         print(f"{row.title}:")
         changes = {
