@@ -8,8 +8,8 @@ from redraft.models.decoder import Decoder, DecoderConfig
 from redraft.models.quantization import matrices_of
 from redraft.models.spec import QuantScheme
 
-# Of the quantized weights' bytes: the layers' and the LM head's. On SmolLM2-360M, half as much
-# raised the KL divergence by 48%, and a fifth lowered it by only 9%.
+# Of the quantized weights' bytes: the layers' and the LM head's. On SmolLM2-360M, the KL
+# divergence was 0.133 with 0.06, 0.090 with 0.12 and 0.082 with 0.2, over three of our own files.
 _MAX_SIZE_INCREASE = 1 / 8
 
 

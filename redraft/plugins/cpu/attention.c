@@ -9,8 +9,9 @@
 #include "host.h"
 
 enum {
-    SPLIT = 4 * RUN,  // the most positions for a task, when there are too few without splitting
+    SPLIT = 4 * RUN,  // the usual positions for a task, when there are too few without splitting
     ENOUGH_TASKS = 16,
+    MOST_TASKS = 128,  // that splitting makes, since one thread joins them
 };
 
 static Tile tile_of(const Job *job, int64_t number) {
@@ -125,6 +126,13 @@ static void run_task_and_join(void *job, size_t tile) {
     join_splits(job, tile);
 }
 
+static int64_t split_size(int64_t width, int64_t tiles) {
+    if (tiles >= ENOUGH_TASKS) return width;
+    const int64_t size = minimum(RUN * ceil_div(width * tiles, RUN * ENOUGH_TASKS), SPLIT);
+    const int64_t least = RUN * ceil_div(width * tiles, RUN * MOST_TASKS);
+    return size > least ? size : least;
+}
+
 // Runs a job whose requests have their tokens, their first queries and their ends.
 static Status attend(Call call, Job job) {
     int64_t tiles = 0;
@@ -137,9 +145,7 @@ static Status attend(Call call, Job job) {
         job.rows += job.heads * request->rows;
     }
     if (!tiles) return NULL;
-    job.split_size = job.width;
-    if (tiles < ENOUGH_TASKS)
-        job.split_size = minimum(RUN * ceil_div(job.width * tiles, RUN * ENOUGH_TASKS), SPLIT);
+    job.split_size = split_size(job.width, tiles);
     job.splits = ceil_div(job.width, job.split_size);
     job.padded_size = STRIP * ceil_div(job.size, STRIP);
     const int64_t partials = job.splits * job.rows;

@@ -7,7 +7,7 @@
 
 enum {
     RUN = 64,           // positions between two rescalings of the softmax
-    TILE = 48,          // rows that share one copy of a run
+    TILE = 48,          // rows that share one copy of a run: a multiple of every TILE_ROWS
     STRIP = 2 * LANES,  // the width of a product's sums in registers
     QUARTERS = 4        // of a head in an int8 cache. Their scales' exponents follow its codes
 };

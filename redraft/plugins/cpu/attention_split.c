@@ -1,7 +1,7 @@
 // One task of attention: a tile's online softmax over a split of the positions.
 //
-// A run's keys, and then its values, are copied into strips that are two vectors wide. Both products
-// are then small matrix multiplications, whose cost is in proportion to the tile's rows.
+// A run's keys, and then its values, are copied into strips that are two vectors wide. Both
+// products are then small matrix multiplications, whose cost is in proportion to the tile's rows.
 #include "attention.h"
 
 // One side of a product, whose row r has its number k at `data[r * row_stride + k * step]`.

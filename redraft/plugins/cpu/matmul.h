@@ -18,7 +18,7 @@ typedef struct {
 
 // What bf12 weights need besides their panels. cpu_matmul_bf12.py describes the format.
 typedef struct {
-    Bytes high_bytes;       // that the 16 codes stand for, over and over
+    Bytes high_bytes;       // each code's high byte, repeated in every 16 bytes
     const int64_t *starts;  // [panels + 1]: where each panel's outliers begin
     const Place *places;    // of the outliers
     const float *values;

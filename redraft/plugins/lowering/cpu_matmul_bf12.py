@@ -24,9 +24,9 @@ from redraft.plugins.lowering.emitter import Emitter
 _CODES = 16
 _LINE = 64
 _RUN = 8  # weights of one input that lie together in a line
-# An outlier takes as long as about 50 other weights, so beyond this share bf16 is the faster.
+# An outlier takes 20 bytes and a scalar loop. At this share they cost 5% more bytes.
 _MOST_OUTLIERS = 1 / 256
-# The other high bytes are those of -0, of subnormal numbers and of infinities.
+# This leaves out the extreme exponents, which zeros, subnormal numbers, infinities and NaN have.
 _ORDINARY = torch.tensor([byte for byte in range(256) if byte % 128 not in (0, 127)])
 _WEIGHTS_AT_ONCE = 1 << 22  # bounds the scratch memory
 # By its low byte, a weight's ratio to its code's power of two.
@@ -37,7 +37,7 @@ class Bf12(NamedTuple):
     """The kernel's inputs after x, in their order."""
 
     packed: Tensor  # the panels
-    ones: Tensor  # one for each output, and so they tell their number
+    ones: Tensor  # [outputs]: the scales that the kernels share with int8 weights
     powers: Tensor  # [16]: the number that has each code's high byte, and zeros below it
     starts: Tensor  # [panels + 1]: where each panel's outliers begin
     places: Tensor  # [outliers, 2]: the input and the output of each
