@@ -62,6 +62,7 @@ PARTS = {
     "load": Part("benchmarks.load", _KEPT),
     "worst-cases": Part("benchmarks.worst_cases", f"{_KEPT} {_QUESTIONS} --every 2"),
     "memory": Part("benchmarks.memory", f"{MODEL} {{engines}}/memory"),
+    "large-memory": Part("benchmarks.memory", f"{_SMOLLM.format('1.7B')} {{engines}}/large-memory"),
 }
 
 
