@@ -11,8 +11,14 @@ from redraft.runtime.core import EngineCore
 from redraft.tools.prompts import load_cases
 from redraft.tools.reference import find_checkpoint
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINES = Path("engines/bench")
+
+
+def smollm2(size):
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+MODEL = smollm2("135M")
 
 
 def parser_for(description):

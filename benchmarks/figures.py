@@ -11,7 +11,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.common import ENGINES, MODEL, built, results_folder
+from benchmarks.common import ENGINES, MODEL, built, results_folder, smollm2
 from benchmarks.race import CLASSES
 
 
@@ -26,16 +26,13 @@ _ENGINE_OPTIONS = {
     "none": CLASSES["none"].options,
     "int8-cache": {"kv_dtype": "int8"},
 }
-_SMOLLM = "HuggingFaceTB/SmolLM2-{}-Instruct"
 _KEPT = "--engines {engines}"
 _QUESTIONS = "--prompts {prompts}"
 _TREES = "--tree-size 4 --tree-size 6 --tree-size 8 --tree-size 16 --plot docs/tree-size.svg"
 PARTS = {
     "speed": Part("benchmarks.speed", f"{_KEPT} {_QUESTIONS}"),
-    "quality": Part("benchmarks.quality", f"{_KEPT} --model {_SMOLLM.format('360M')}"),
-    "large-quality": Part(
-        "benchmarks.quality", f"{_KEPT} --model {_SMOLLM.format('1.7B')} --only int4"
-    ),
+    "quality": Part("benchmarks.quality", f"{_KEPT} --model {smollm2('360M')}"),
+    "large-quality": Part("benchmarks.quality", f"{_KEPT} --model {smollm2('1.7B')} --only int4"),
     "tree-size": Part(
         "redraft",
         f"bench {{fp32}} {_QUESTIONS} --every 8 --against {{none}} {_TREES}",
@@ -62,7 +59,7 @@ PARTS = {
     "load": Part("benchmarks.load", _KEPT),
     "worst-cases": Part("benchmarks.worst_cases", f"{_KEPT} {_QUESTIONS} --every 2"),
     "memory": Part("benchmarks.memory", f"{MODEL} {{engines}}/memory"),
-    "large-memory": Part("benchmarks.memory", f"{_SMOLLM.format('1.7B')} {{engines}}/large-memory"),
+    "large-memory": Part("benchmarks.memory", f"{smollm2('1.7B')} {{engines}}/large-memory"),
 }
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.common import results_folder
+from benchmarks.common import results_folder, smollm2
 from benchmarks.race import OURS, Outcome, machine, race_class, race_parser
 from redraft.cli.common import print_table
 
@@ -48,7 +48,7 @@ def outcome_of(row, arguments):
     if not saved.exists():
         print(f"{row.title}:")
         changes = {
-            "model": f"HuggingFaceTB/SmolLM2-{row.size}-Instruct",
+            "model": smollm2(row.size),
             "every": every,
             "context": row.context,
             "openvino": arguments.openvino and row.size == "135M",
